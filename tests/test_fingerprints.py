@@ -55,9 +55,19 @@ def test_the_device_hash_is_one_function_in_both_frameworks_and_for_any_thread_c
     words = np.random.default_rng(0).integers(-(2**31), 2**31, hashing.ROW + 5).astype("int32")
     weights = hashing.row_weights()
     expected = [int((row.astype("int64") * weights[: len(row)]).sum()) for row in np.split(words, [hashing.ROW])]
-    for name, make in MAKERS.items():
-        sums = frameworks.load(name).fingerprint._device_sums(make(words))
-        assert [value for each in sums for value in each.tolist()] == expected
+    for (name, make), dtype in zip(MAKERS.items(), ("torch.int32", "INT32"), strict=True):
+        digest = hashing.mix(hashing.mix(hashing.describe(dtype, words.shape), expected[:1]), expected[1:])
+        assert frameworks.load(name).fingerprint.digests([make(words)], as_on_device=True) == [digest]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64, torch.bool, torch.complex64])
+def test_tensors_that_are_summed_together_keep_their_own_device_hash(dtype):
+    torch.manual_seed(0)
+    shapes = [(), (0,), (3, 5), (hashing.ROW,), (2, hashing.ROW + 1)] * 3 + [(hashing.ROW * 30,)] * 3
+    tensors = [torch.randint(2, shape).to(dtype) for shape in shapes]
+    digests = frameworks.load("torch").fingerprint.digests
+    with torch.autocast("cpu", torch.bfloat16):
+        assert digests(tensors, as_on_device=True) == [digests([each], as_on_device=True)[0] for each in tensors]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -53,6 +53,14 @@ def mix(seed: int, values: Iterable[int]) -> int:
     return xxhash.xxh3_64_intdigest(b"".join((value & MASK).to_bytes(8, "little") for value in values), seed)
 
 
+def mix_rows(digest: int, sums: bytes, count: int) -> int:
+    """Fold in the 64-bit row sums of a tensor of `count` words, in the blocks in which `row_sums` gives them."""
+    whole = count // ROW * 8
+    for start in range(0, whole, ROWS_AT_ONCE * 8):
+        digest = xxhash.xxh3_64_intdigest(sums[start : min(whole, start + ROWS_AT_ONCE * 8)], digest)
+    return xxhash.xxh3_64_intdigest(sums[whole:], digest) if count % ROW else digest
+
+
 @functools.cache
 def row_weights() -> Any:
     """The odd 64-bit weights, as a numpy array. They come from a hash, so no library's generator can change them."""

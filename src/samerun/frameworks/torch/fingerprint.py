@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import torch
 
 from samerun.frameworks import hashing
 from samerun.frameworks.protocols import Tensor
+from samerun.frameworks.torch import device_hash
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _ORDINARY_TYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64}
 
 
@@ -30,7 +30,7 @@ def refuse_capture(tensor: Tensor) -> None:
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     """Plain strided tensors that together hold the values of a tensor of any kind."""
-    if type(tensor) not in _PLAIN_TYPES:
+    if type(tensor) not in PLAIN_TYPES:
         if torch.nn.parameter.is_lazy(tensor):
             return []
         if hasattr(tensor, "__tensor_flatten__"):  # DTensor, jagged and quantised subclasses
@@ -59,34 +59,12 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
     return [tensor.detach().resolve_conj().resolve_neg().contiguous()]
 
 
-@functools.cache
-def _weights(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.from_numpy(hashing.row_weights()).to(device)
-
-
-def _device_sums(part: Tensor) -> list[Tensor]:
-    if part.numel() == 0:
-        return []
-    # A one-element tensor counts as contiguous whatever its stride, and `view` then refuses it.
-    flat = part.detach().as_strided([part.numel()], [1])
-    words = flat.view({1: torch.uint8, 2: torch.int16}.get(part.element_size(), torch.int32))
-    return hashing.row_sums(words, words.numel(), _weights(part.device), torch.Tensor.long)
-
-
-def _ordinary_digest(tensor: Tensor) -> int:
-    """The digest of a plain CPU tensor that starts its own memory, else 0. Most are, and each question costs time."""
+def _ordinary_address(tensor: Tensor) -> int:
+    """Where a plain tensor lies that starts its own memory, else 0. Most do, and each question costs time."""
     try:
-        dtype, address = tensor.dtype, tensor.data_ptr()
-        if (
-            dtype in _ORDINARY_TYPES
-            and address
-            and tensor.is_cpu
-            and tensor.is_contiguous()
-            and not tensor.storage_offset()
-        ):
-            return hashing.host_digest(address, tensor.nbytes, hashing.describe(dtype, tensor.shape))
-    except RuntimeError:  # sparse, nested or wrapped
+        if tensor.dtype in _ORDINARY_TYPES and tensor.is_contiguous() and not tensor.storage_offset():
+            return 0 if tensor.is_nested else int(tensor.data_ptr())
+    except RuntimeError:  # sparse or wrapped
         pass
     return 0
 
@@ -95,23 +73,20 @@ def digests(tensors: Sequence[Tensor | None], *, as_on_device: bool = False) -> 
     results: list[int] = []
     waiting: dict[torch.device, list[tuple[int, Tensor]]] = {}
     for index, tensor in enumerate(tensors):
-        if type(tensor) in _PLAIN_TYPES and not as_on_device and (digest := _ordinary_digest(tensor)):
-            results.append(digest)
-            continue
         digest = 0
-        for part in dense_parts(tensor) if tensor is not None else ():
-            digest = hashing.describe(part.dtype, tuple(part.shape)) ^ (digest * 3 & hashing.MASK)
-            if part.is_cpu and not as_on_device:
-                digest = hashing.host_digest(part.data_ptr(), part.numel() * part.element_size(), digest)
-            else:
-                waiting.setdefault(part.device, []).extend((index, sums) for sums in _device_sums(part))
+        if tensor is not None:
+            address = _ordinary_address(tensor) if type(tensor) in PLAIN_TYPES else 0
+            for part in (tensor,) if address else dense_parts(tensor):
+                digest = hashing.describe(part.dtype, part.shape) ^ (digest * 3 & hashing.MASK)
+                if part.is_cpu and not as_on_device:
+                    digest = hashing.host_digest(address or part.data_ptr(), part.nbytes, digest)
+                else:
+                    waiting.setdefault(part.device, []).append((index, part))
         results.append(digest)
-    for entries in filter(None, waiting.values()):
-        # One transfer per device, since each one waits for the device.
-        values, start = torch.cat([sums for _, sums in entries]).tolist(), 0
-        for index, sums in entries:
-            results[index] = hashing.mix(results[index], values[start : start + len(sums)])
-            start += len(sums)
+    for entries in waiting.values():
+        refuse_capture(entries[0][1])
+        for (index, _), sums in zip(entries, device_hash.summed([part for _, part in entries]), strict=True):
+            results[index] = hashing.mix_rows(results[index], *sums)
     return results
 
 

@@ -13,12 +13,11 @@ from samerun.frameworks.instruments import Lookout, Sentry
 from samerun.frameworks.position import here
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.frameworks.torch.compiler import eagerly, uncompiled
-from samerun.frameworks.torch.fingerprint import dense_parts, refuse_capture
+from samerun.frameworks.torch.fingerprint import PLAIN_TYPES, dense_parts, refuse_capture
 from samerun.frameworks.torch.hooks import in_backward
 from samerun.patching import Function, replace, replace_for_user
 from samerun.record.overflows import Census
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _WORTH_A_CALL = 4096
 """From so many values, `dot` gains more on the CPU than a call of its own costs."""
 _TESTS = ("isnan", "isinf", "isfinite")
@@ -132,7 +131,7 @@ def _real_parts(tensor: Tensor) -> list[Tensor]:
 
 
 def size(tensor: Tensor) -> int:
-    if type(tensor) in _PLAIN_TYPES:
+    if type(tensor) in PLAIN_TYPES:
         return tensor.numel() if tensor.is_floating_point() or tensor.is_complex() else 0
     return sum(part.numel() for part in _real_parts(tensor))
 
@@ -148,7 +147,7 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
     together: dict[torch.device, dict[int, Tensor]] = {}
     with torch.no_grad():
         for at, tensor in enumerate(tensors):
-            plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_meta
+            plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_meta
             if not plain or tensor.dtype not in (torch.float32, torch.bfloat16) or not tensor.data_ptr():
                 results[at] = _any_norm(tensor)
             elif tensor.numel() >= _WORTH_A_CALL and tensor.is_cpu and tensor.dtype is torch.float32:
