@@ -1,18 +1,13 @@
-"""Train a BERT-tiny classifier on 32 x 64 tokens, and print the wall-clock seconds of each step as JSON.
+"""Train a BERT classifier, and print the wall-clock seconds of each turn as JSON.
 
-An option changes every other step, so that both kinds see the same machine load:
-
---alternate    under samerun, it goes unrecorded
---guard        it asks a samerun.Guard
---peer         it runs under torch's DebugMode with tensor hashes
---anomaly      it runs under torch's detect_anomaly
---underflow    it runs under transformers' DebugUnderflowOverflow
+A turn is one step on a CPU. On a GPU it is several, with no wait for the device between them. An option changes every
+other turn, so that both kinds see the same machine load.
 """
 
+import argparse
 import contextlib
 import copy
 import json
-import sys
 import time
 
 import torch
@@ -22,7 +17,23 @@ from transformers.debug_utils import DebugUnderflowOverflow
 
 import samerun
 
-STEPS, OPTION = int(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else None
+CHANGES = {
+    "--alternate": "under samerun, it goes unrecorded",
+    "--guard": "it asks a samerun.Guard",
+    "--peer": "it runs under torch's DebugMode with tensor hashes",
+    "--anomaly": "it runs under torch's detect_anomaly",
+    "--underflow": "it runs under transformers' DebugUnderflowOverflow",
+}
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("turns", type=int)
+parser.add_argument("--size", default="2x128", help="layers x width")
+parser.add_argument("--batch", default="32x64", help="rows x tokens")
+parser.add_argument("--gpu", choices=["fp32", "bf16"])
+for flag, meaning in CHANGES.items():
+    parser.add_argument(flag, dest="change", action="store_const", const=flag, help=meaning)
+options = parser.parse_args()
+(layers, width), (rows, tokens) = (map(int, each.split("x")) for each in (options.size, options.batch))
+device, steps_in_a_turn = ("cuda", 4) if options.gpu else ("cpu", 1)
 
 
 @contextlib.contextmanager
@@ -40,24 +51,31 @@ def debug_mode():
 
 
 torch.manual_seed(0)
-config = BertConfig(hidden_size=128, num_hidden_layers=2, num_attention_heads=2, intermediate_size=512)
-model = other_model = BertForSequenceClassification(config).train()
+config = BertConfig(
+    hidden_size=width, num_hidden_layers=layers, num_attention_heads=width // 64, intermediate_size=4 * width
+)
+model = other_model = BertForSequenceClassification(config).to(device).train()
 optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-guard = samerun.Guard(model, optimizer) if OPTION == "--guard" else None
-if OPTION == "--underflow":  # its hooks cannot be removed, so they go on a twin with the same parameters
+guard = samerun.Guard(model, optimizer) if options.change == "--guard" else None
+if options.change == "--underflow":  # its hooks cannot be removed, so they go on a twin with the same parameters
     other_model = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     DebugUnderflowOverflow(other_model)
 contexts = {"--alternate": unrecorded, "--peer": debug_mode, "--anomaly": torch.autograd.detect_anomaly}
-every_other = contexts.get(OPTION, contextlib.nullcontext)
+every_other = contexts.get(options.change, contextlib.nullcontext)
 seconds = []
-for step in range(STEPS):
-    ids, labels = torch.randint(0, config.vocab_size, (32, 64)), torch.randint(0, 2, (32,))
+for turn in range(options.turns):
+    all_ids = torch.randint(0, config.vocab_size, (steps_in_a_turn, rows, tokens), device=device)
+    labels = torch.randint(0, 2, (rows,), device=device)
     start = time.perf_counter()
-    with every_other() if step % 2 else contextlib.nullcontext():
-        loss = (other_model if step % 2 else model)(input_ids=ids, labels=labels).loss
-        loss.backward()
-        if guard is None or not step % 2 or guard.allows(loss):
-            optimizer.step()
-        optimizer.zero_grad()
-    seconds.append(time.perf_counter() - start)
+    for ids in all_ids:
+        with every_other() if turn % 2 else contextlib.nullcontext():
+            with torch.autocast(device, torch.bfloat16, enabled=options.gpu == "bf16"):
+                loss = (other_model if turn % 2 else model)(input_ids=ids, labels=labels).loss
+            loss.backward()
+            if guard is None or not turn % 2 or guard.allows(loss):
+                optimizer.step()
+            optimizer.zero_grad()
+    if options.gpu:
+        torch.cuda.synchronize()
+    seconds.append((time.perf_counter() - start) / steps_in_a_turn)
 print(json.dumps(seconds))
