@@ -1,5 +1,6 @@
 import errno
 import itertools
+import os
 import pickle
 
 import numpy
@@ -22,8 +23,6 @@ from ckpt_models import (
     train,
     values,
 )
-
-from samerun.checkpoints import durable
 
 NEXT = range(5, 15)
 TWINS = [
@@ -234,7 +233,7 @@ def test_nothing_is_overwritten(tmp_path, monkeypatch):
     def full(path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(durable, "sync", full)
+    monkeypatch.setattr(os, "fsync", full)
     assert "disk is full" in refusal("convert", source, tmp_path / "other.pdparams", "--force")
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 

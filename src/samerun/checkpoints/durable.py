@@ -1,53 +1,38 @@
-"""Write files and folders so that a kill, a power cut or a full disk leaves the old one or the new one, whole."""
+"""Write folders so that a kill, a power cut or a full disk leaves the old one or the new one, whole."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-_DRAFT, _DISPLACED, _DOOMED = ".samerun-draft", ".samerun-displaced", ".samerun-doomed"
+from samerun.record import drafts
+from samerun.record.drafts import write_text as write_text
+
+_DRAFT, _DISPLACED, _DOOMED = drafts.SUFFIX, ".samerun-displaced", ".samerun-doomed"
 
 
 def _beside(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name}{suffix}")
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_text(path: Path, text: str) -> None:
-    draft = _beside(path, _DRAFT)
-    try:
-        draft.write_text(text, "utf-8")
-        sync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of `path` once the block has filled it."""
     draft, displaced = _beside(path, _DRAFT), _beside(path, _DISPLACED)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for written in (*draft.rglob("*"), draft):
-            sync(written)
-        if path.exists():
-            path.rename(displaced)
-        draft.rename(path)
-        sync(path.parent)
-    finally:
-        tidy(path.parent)
+    with drafts.naming(path):
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+            for written in (*draft.rglob("*"), draft):
+                drafts.sync(written)
+            if path.exists():
+                path.rename(displaced)
+            draft.rename(path)
+            drafts.sync(path.parent)
+        finally:
+            tidy(path.parent)
 
 
 def remove_folder(path: Path) -> None:

@@ -20,6 +20,7 @@ import xxhash
 from samerun import __version__
 from samerun.checkpoints import durable
 from samerun.errors import CheckpointError
+from samerun.record import typed
 from samerun.record.run import checksum
 
 FORMAT = 1
@@ -123,10 +124,10 @@ def read_manifest(folder: Path) -> tuple[Manifest, dict[str, str]]:
         if (version := fields.pop("format")) != FORMAT:
             raise NewerFormat(f"{path} has format {version}, and this release reads format {FORMAT}. Upgrade samerun.")
         checksums = {Path(name).name: value for name, value in fields.pop("checksums").items()}
-        return Manifest(**fields), checksums
+        return typed.built(Manifest, fields), checksums
     except FileNotFoundError:
         raise CheckpointError(f"{path} is missing.") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except typed.MALFORMED as error:
         raise CheckpointError(f"{path} is cut short or damaged ({error}).") from error
 
 

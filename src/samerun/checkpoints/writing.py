@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import filecmp
 import functools
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samerun.checkpoints import contents, convert, durable, moments, optimizers, saved, slots
+from samerun.checkpoints import contents, convert, moments, optimizers, saved, slots
 from samerun.checkpoints.convert import Hints
 from samerun.checkpoints.formats import paddle_pickle, safe_tensors, torch_zip
 from samerun.checkpoints.layout import Weights
@@ -19,6 +19,7 @@ from samerun.checkpoints.moments import OptimizerState
 from samerun.checkpoints.saved import Saved
 from samerun.checkpoints.stored import Stored, some
 from samerun.errors import CheckpointError
+from samerun.record import drafts
 
 
 @dataclass(frozen=True)
@@ -131,22 +132,14 @@ def write(outputs: list[Output], *, keep: tuple[Path, ...] = (), force: bool = F
             raise CheckpointError(f"{output.path} is an input, which is never overwritten. Choose another name.")
         if output.path.exists() and not output.path.is_file():
             raise CheckpointError(f"{output.path} is not a regular file. Name the file to write.")
-    drafts = {output.path: output.path.with_name(f".{os.getpid()}.{n}.converting") for n, output in enumerate(outputs)}
-    try:
+    with contextlib.ExitStack() as stack:
         for output in outputs:
             output.path.parent.mkdir(parents=True, exist_ok=True)
-            draft = drafts[output.path]
-            output.write(draft)
-            durable.sync(draft)
+            output.write(draft := stack.enter_context(drafts.replacing(output.path)))
+            drafts.sync(draft)  # a network disk tells only now that it is full
             taken = output.path.exists() and output.path.stat().st_size
             if taken and not force and not filecmp.cmp(draft, output.path, shallow=False):
                 raise CheckpointError(f"{output.path} exists. Choose another name, or replace it with --force.")
-        for path, draft in drafts.items():
-            draft.replace(path)
-    finally:
-        for draft in drafts.values():
-            if draft.exists():
-                draft.unlink()
 
 
 def _weights_of(source: Saved, hints: Hints) -> tuple[Weights, tuple[Path, ...]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import csv
 import json
-import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from samerun.errors import SamerunError
+from samerun.record import drafts
 
 Write = Callable[[Mapping[str, Any]], object]
 
@@ -59,17 +59,11 @@ def _json_writer(file: TextIO) -> Write:
 @contextlib.contextmanager
 def writing(path: Path, names: Sequence[str]) -> Iterator[Write]:
     """The file takes the place of any earlier one only when the block has ended well."""
-    table, target = is_table(path), path.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name[:50]}.{os.getpid()}.part")
-    try:
-        # Half of a character, carried along from JSON, comes out as the escape that it was there.
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            if target.exists():
-                draft.chmod(target.stat().st_mode & 0o777)
-            yield _csv_writer(file, names) if table else _json_writer(file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    table = is_table(path)
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    # Half of a character, carried along from JSON, comes out as the escape that it was there.
+    with (
+        drafts.replacing(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        yield _csv_writer(file, names) if table else _json_writer(file)

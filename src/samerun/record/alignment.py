@@ -9,6 +9,7 @@ from pathlib import Path
 
 from samerun.errors import RecordError
 from samerun.findings import Stage
+from samerun.record import drafts, typed
 
 FORMAT = 1
 FILE = "alignment.json"
@@ -46,17 +47,16 @@ class Alignment:
 
 
 def save(alignment: Alignment, folder: Path) -> None:
-    (folder / FILE).write_text(json.dumps({"format": FORMAT, **dataclasses.asdict(alignment)}, indent=1) + "\n")
+    drafts.write_text(folder / FILE, json.dumps({"format": FORMAT, **dataclasses.asdict(alignment)}, indent=1) + "\n")
 
 
 def load(folder: Path) -> Alignment | None:
     if not (path := folder / FILE).is_file():
         return None
     try:
-        fields = json.loads(path.read_text())
-        if fields["format"] > FORMAT:
+        fields = json.loads(path.read_bytes())
+        if fields.pop("format") > FORMAT:
             raise RecordError(f"{path} was written by a newer samerun. Upgrade samerun to read it.")
-        measures = tuple(Measure(**each | {"stage": Stage(each["stage"])}) for each in fields["measures"])
-        return Alignment(measures, tuple(fields["ref_losses"]), tuple(fields["port_losses"]), fields["pairs"])
-    except (KeyError, TypeError, ValueError) as error:
+        return typed.built(Alignment, fields)
+    except typed.MALFORMED as error:
         raise RecordError(f"{path} cannot be read ({error!r}). Run `samerun align` again.") from error

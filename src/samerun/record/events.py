@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from samerun.callsite import Site
 from samerun.errors import RecordError
 from samerun.findings import Stage
-from samerun.record import jsonlines
-from samerun.record.overflows import Blame, Census, ClockRead, Excuse, Excused, Fault, GuardActed, MadeInWorker, Symptom
+from samerun.record import jsonlines, typed
+from samerun.record.overflows import Blame, ClockRead, Excused, Fault, GuardActed, MadeInWorker
 from samerun.record.plan import Source
 from samerun.record.resuming import Role
 
@@ -232,12 +232,6 @@ class Restored:
     key: str
 
 
-def _held(fields: list[Any]) -> Held:
-    held = Held(*fields)
-    site, loaded_at = (place and Site(*place) for place in (held.site, held.loaded_at))
-    return held._replace(role=Role(held.role), site=site, loaded_at=loaded_at)
-
-
 Event = (
     Entered | Problem | Training | Halted | Exited | Bystanders | Passed
     | Sighting | GpuHazard | OpPinned | SideEffect | Spawned | OpTraced | ValueTraced
@@ -245,18 +239,6 @@ Event = (
     | Fault | Blame | MadeInWorker | Excused | ClockRead | GuardActed
 )  # fmt: skip
 _TYPES = {cls.__name__: cls for cls in Event.__args__}
-_FIELD_TYPES: dict[str, Any] = {
-    "site": lambda site: site and Site(*site),
-    "source": Source,
-    "stage": Stage,
-    "landmark": Landmark,
-    "pieces": lambda pieces: list(map(_held, pieces)),
-    "symptom": Symptom,
-    "excuse": Excuse,
-    "mask_site": lambda site: site and Site(*site),
-    "operands": lambda operands: [Census(*fields) for fields in operands],
-    "result": lambda fields: Census(*fields),
-}
 
 
 def write_event(folder: Path, event: Event) -> None:
@@ -264,16 +246,15 @@ def write_event(folder: Path, event: Event) -> None:
     jsonlines.append(folder / EVENTS_FILE, {"event": type(event).__name__, **fields})
 
 
-def parse_event(entry: dict[str, Any]) -> Event:
-    cls = _TYPES[entry.pop("event")]
-    event: Event = cls(**{key: _FIELD_TYPES[key](raw) if key in _FIELD_TYPES else raw for key, raw in entry.items()})
+def parse_event(entry: dict[str, Any], *, checked: bool = False) -> Event:
+    event: Event = typed.built(_TYPES[entry.pop("event")], entry, checked=checked)
     return event
 
 
-def read_events(folder: Path) -> Iterator[Event]:
+def read_events(folder: Path, *, checked: bool = False) -> Iterator[Event]:
     path = folder / EVENTS_FILE
     try:
         if path.exists():
-            yield from map(parse_event, jsonlines.read(path))
-    except (KeyError, TypeError, ValueError) as error:
+            yield from (parse_event(entry, checked=checked) for entry in jsonlines.read(path))
+    except typed.MALFORMED as error:
         raise RecordError(f"{path} holds an event that cannot be read ({error!r}). Record the run again.") from error

@@ -20,7 +20,7 @@ from pathlib import Path
 import xxhash
 
 from samerun.errors import RecordError
-from samerun.record import FORMAT
+from samerun.record import FORMAT, typed
 
 _CACHES = ("huggingface", "torch", "paddle", "pip", "matplotlib", "fontconfig", "clip", "whisper", "modelscope")
 _HOME_CACHES = (".triton", ".nv", ".keras", ".paddlenlp", ".paddleocr", ".paddlex", "nltk_data", "scikit_learn_data")
@@ -169,8 +169,8 @@ def _read_entry(path: Path) -> Original:
         fields = json.loads(path.read_bytes())
         if fields.pop("format") != FORMAT:
             raise ValueError("it is from a newer release")
-        return Original(**{**fields, "was": Was(fields["was"])})
-    except (ValueError, KeyError, TypeError) as error:
+        return typed.built(Original, fields, checked=False)
+    except typed.MALFORMED as error:
         raise RecordError(
             f"The journal entry {path} cannot be read: {error}. The .data file beside it holds your original. "
             "Put that back by hand, and delete the entry."

@@ -11,6 +11,7 @@ from typing import Any
 from samerun.errors import RecordError
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
+_decode = json.JSONDecoder().raw_decode
 
 
 def encode(entry: dict[str, Any]) -> bytes:
@@ -38,9 +39,9 @@ def read(path: Path) -> Iterator[dict[str, Any]]:
             if not line.endswith(b"\n"):
                 return
             try:
-                entry = json.loads(line)
-            except ValueError:
+                entry, end = _decode(text := line.decode())
+            except (ValueError, RecursionError):
                 entry = None
-            if not isinstance(entry, dict):
+            if not isinstance(entry, dict) or not text[end:].isspace():
                 raise RecordError(f"{path} is damaged at line {number}. Record the run again.")
             yield entry

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
@@ -15,7 +16,7 @@ import xxhash
 
 from samerun import __version__
 from samerun.errors import RecordError
-from samerun.record import FORMAT
+from samerun.record import FORMAT, drafts, typed
 from samerun.record.events import EVENTS_FILE, Event, Training, read_events
 from samerun.record.steps import Step, read_steps, stream_path, stream_paths
 
@@ -51,9 +52,7 @@ class Manifest:
     samerun: str = __version__
 
     def write(self, folder: Path) -> None:
-        draft = folder / f"{MANIFEST_FILE}.new"
-        draft.write_text(json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1))
-        draft.replace(folder / MANIFEST_FILE)
+        drafts.write_text(folder / MANIFEST_FILE, json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1))
 
     def sealed(self, folder: Path, ending: Ending, exit_status: int | None, seconds: float) -> Manifest:
         streams = stream_paths(folder)
@@ -87,19 +86,25 @@ class Run:
     manifest: Manifest
     output: str = ""
     """The end of what the command printed. It may hold secrets, so it is never stored."""
+    loaded: bool = False
+    """It was not recorded just now, so every value in it is checked."""
 
     @classmethod
     def load(cls, folder: Path) -> Run:
         manifest = _read_manifest(folder)
-        for name, expected in manifest.checksums.items():
-            path = folder / Path(name).name
-            if not path.is_file() or checksum(path) != expected:
-                state = "was cut short or changed" if path.is_file() else "has gone missing"
+        files = [folder / Path(name).name for name in manifest.checksums]
+        for path, expected in zip(files, manifest.checksums.values(), strict=True):
+            if not os.path.isfile(path) or checksum(path) != expected:
+                state = "was cut short or changed" if os.path.isfile(path) else "has gone missing"
                 raise RecordError(f"{path} {state} since it was recorded. Copy the record again, or record anew.")
-        if manifest.ending is Ending.UNFINISHED:
-            steps = {name: _count_steps(path) for name, path in stream_paths(folder).items()}
-            manifest = dataclasses.replace(manifest, steps=steps)
-        return cls(folder, manifest)
+        streams = stream_paths(folder)
+        if manifest.ending is not Ending.UNFINISHED:  # a process that outlived the command may have added one
+            streams = {name: path for name, path in streams.items() if path in files}
+        steps = {name: _count_steps(path) for name, path in streams.items()}
+        unsealed = {*folder.glob(EVENTS_FILE)} - {*files} if steps else ()
+        if manifest.ending is not Ending.UNFINISHED and (steps != manifest.steps or unsealed):
+            raise RecordError(f"{folder / MANIFEST_FILE} does not describe the files beside it. Copy the record again.")
+        return cls(folder, dataclasses.replace(manifest, steps=steps), loaded=True)
 
     @property
     def ending(self) -> Ending:
@@ -114,7 +119,7 @@ class Run:
 
     @cached_property
     def _events(self) -> list[Event]:
-        return list(read_events(self.folder))
+        return list(read_events(self.folder, checked=self.loaded))
 
     def events(self, cls: type[E]) -> list[E]:
         return [event for event in self._events if isinstance(event, cls)]
@@ -135,10 +140,6 @@ def _read_manifest(folder: Path) -> Manifest:
         fields = json.loads(path.read_bytes())
         if (version := fields.pop("format")) != FORMAT:
             raise RecordError(f"{path} has format {version}, and this release reads format {FORMAT}. Upgrade samerun.")
-        manifest = Manifest(**{**fields, "ending": Ending(fields["ending"])})
-        shapes = ((manifest.steps, int), (manifest.checksums, str), (manifest.host, str))
-        if not all(isinstance(value, kind) for table, kind in shapes for value in table.values()):
-            raise ValueError("a field has the wrong type")
-        return manifest
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        return typed.built(Manifest, fields)
+    except (OSError, *typed.MALFORMED) as error:
         raise RecordError(f"{path} is cut short or damaged ({error}). Copy the record again.") from error

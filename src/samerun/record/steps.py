@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import binascii
 import itertools
 import math
 import os
@@ -16,10 +17,11 @@ from typing import Any
 import xxhash
 
 from samerun.errors import RecordError
-from samerun.record import FORMAT, jsonlines
+from samerun.record import FORMAT, jsonlines, typed
 
 TAG_BYTES = 276
 """Spent per step on naming the gradients that differ, and as much on the weights. It keeps a step under 1 KB."""
+_MOST_STEPS = 10**12
 
 
 class Part(str, Enum):
@@ -30,6 +32,10 @@ class Part(str, Enum):
     LOSS = "loss"
     GRADIENTS = "gradients"
     WEIGHTS = "weights"
+
+
+_PARTS = {part.value: part for part in Part}
+"""An enum's own look-up and iteration would take most of the time that reading a step does."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,8 @@ class Step:
     """Under `watch`, those of the gradients and of the weights, where they were measured."""
 
     def first_difference(self, other: Step) -> Part | None:
+        if self.digests == other.digests:
+            return None
         return next((part for part in Part if self.digests.get(part) != other.digests.get(part)), None)
 
     def differing_tensors(self, other: Step, part: Part) -> tuple[str, ...]:
@@ -156,22 +164,32 @@ def _norms(gradients: Any, weights: Any) -> tuple[float | None, float | None]:
     return None if gradients is None else float(gradients), None if weights is None else float(weights)
 
 
+def _step(entry: dict[str, Any], layout: Layout) -> Step:
+    digests = {part: entry[name] for name, part in _PARTS.items() if name in entry}
+    if "loss" not in entry or set(map(type, digests.values())) != {str}:  # or two gaps would agree
+        raise ValueError("it lacks a digest")
+    if type(index := entry["step"]) is not int or not 0 <= index < _MOST_STEPS:
+        raise ValueError("it has no number")
+    return Step(
+        index,
+        digests,
+        layout,
+        {_PARTS[name]: binascii.a2b_base64(tags) for name, tags in entry["tags"].items()},
+        float(entry["value"]) if "value" in entry else None,
+        entry.get("skipped") is True,
+        entry.get("finite", True) is True,
+        _norms(*entry["norms"]) if "norms" in entry else None,
+    )
+
+
 def read_steps(path: Path) -> Iterator[Step]:
     layouts: dict[int, Layout] = {}
     try:
         for entry in jsonlines.read(path):
             if "names" in entry:
-                layouts[entry["layout"]] = Layout(tuple(entry["names"]), tuple(entry["hashes"]))
+                number = entry.pop("layout")
+                layouts[number] = typed.built(Layout, entry)
             elif "step" in entry:
-                yield Step(
-                    index=entry["step"],
-                    digests={part: entry[part.value] for part in Part if part.value in entry},
-                    layout=layouts[entry["layout"]],
-                    tags={Part(part): base64.b64decode(tags) for part, tags in entry["tags"].items()},
-                    loss=float(entry["value"]) if "value" in entry else None,
-                    skipped=entry.get("skipped", False),
-                    finite=entry.get("finite", True),
-                    norms=_norms(*entry["norms"]) if "norms" in entry else None,
-                )
-    except (KeyError, ValueError, TypeError, AttributeError) as error:
+                yield _step(entry, layouts[entry["layout"]])
+    except typed.MALFORMED as error:
         raise RecordError(f"{path} holds a step that cannot be read ({error!r}). Record the run again.") from error

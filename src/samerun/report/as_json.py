@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from samerun.findings import Diagnosis, Verdict
+from samerun.record import drafts
 
 FORMAT = 1
 
@@ -25,4 +26,4 @@ def encode(fields: dict[str, Any]) -> str:
 
 
 def write(diagnosis: Diagnosis, path: Path) -> None:
-    path.write_text(encode(fields(diagnosis)), "utf-8")
+    drafts.write_text(path, encode(fields(diagnosis)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import json
 import math
 import sys
 from collections.abc import Mapping
@@ -15,6 +14,8 @@ from samerun.checkpoints import optimizers
 from samerun.checkpoints.stored import shape_text, some
 from samerun.checkpoints.summary import Holdings, Summary, Use
 from samerun.findings import Verdict
+from samerun.record import drafts
+from samerun.report import as_json
 from samerun.report.terminal import Screen
 
 if TYPE_CHECKING:
@@ -169,5 +170,4 @@ def _plain(value: Any) -> Any:
 
 
 def write_json(fields: Mapping[str, Any], path: Path) -> None:
-    text = json.dumps(_plain({"format": FORMAT, **fields}), indent=2, ensure_ascii=False)
-    path.write_text(text + "\n", "utf-8", errors="backslashreplace")
+    drafts.write_text(path, as_json.encode(_plain({"format": FORMAT, **fields})))

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samerun.checkpoints import durable
 from samerun.errors import RecordError
 from samerun.findings import Diagnosis, Verdict
+from samerun.record import drafts, typed
 from samerun.report import as_json, excerpts, text
 from samerun.report.excerpts import Excerpt
 
@@ -34,23 +34,21 @@ def _fit_to_share(value: Any) -> Any:
 def save(diagnosis: Diagnosis, folder: Path) -> Kept:
     kept = Kept(diagnosis, tuple(excerpts.of(diagnosis)))
     fields = _fit_to_share(as_json.fields(diagnosis)) | {"excerpts": list(map(dataclasses.asdict, kept.excerpts))}
-    durable.write_text(folder / FILE, as_json.encode(fields))
+    drafts.write_text(folder / FILE, as_json.encode(fields))
     return kept
 
 
 def load(folder: Path) -> Kept | None:
-    import pydantic  # it is slow to import, and a diagnosis only saves
-
     if not (path := folder / FILE).is_file():
         return None
     try:
         fields = json.loads(path.read_bytes())
-        if (version := fields["format"]) != as_json.FORMAT:
+        if (version := fields.pop("format")) != as_json.FORMAT:
             raise RecordError(f"{path} has format {version}, and this release reads {as_json.FORMAT}. Upgrade samerun.")
         if fields["verdict"] == Verdict.INCONCLUSIVE:  # its first note repeats the summary
             fields["notes"] = fields["notes"][1:]
-        return pydantic.TypeAdapter(Kept).validate_python({"diagnosis": fields, "excerpts": fields.get("excerpts", ())})
-    except (ValueError, KeyError, TypeError) as error:
+        return typed.built(Kept, {"excerpts": fields.pop("excerpts", []), "diagnosis": fields})
+    except typed.MALFORMED as error:
         raise RecordError(f"{path} is cut short or damaged. Copy the folder again.") from error
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from samerun.checkpoints import durable, own
 from samerun.errors import CheckpointError, SamerunError
+from samerun.record import drafts, typed
 from samerun.training import history
 from samerun.training.job import Result
 
@@ -120,7 +121,7 @@ class RunFolder:
             fields = json.loads((self.path / BEST_FOLDER / BEST_FILE).read_bytes())
             metrics = {name: math.nan if value is None else float(value) for name, value in fields["metrics"].items()}
             return {"step": int(fields["step"]), "metrics": metrics, "valid": fields["valid"]}
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        except (FileNotFoundError, *typed.MALFORMED):
             return None
 
     def write_model(self, write: Callable[[Path], object], best: dict[str, Any] | None = None) -> None:
@@ -132,4 +133,4 @@ class RunFolder:
 
     def write_result(self, result: Result) -> None:
         fields = {name: value for name, value in vars(result).items() if name != "model"}
-        durable.write_text(self.path / RESULT_FILE, _as_json(fields))
+        drafts.write_text(self.path / RESULT_FILE, _as_json(fields))

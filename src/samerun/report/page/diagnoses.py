@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from samerun.diagnose.resume import alignment, checkpoints
 from samerun.errors import RecordError, SamerunError, explain
 from samerun.findings import Diagnosis, Verdict
 from samerun.record import alignment as alignments
+from samerun.record import typed
 from samerun.record.overflows import Fault, Symptom
 from samerun.record.plan import Plan
 from samerun.record.resuming import Resuming
@@ -53,9 +55,9 @@ def is_diagnosis(folder: Path) -> bool:
 
 def _plan(run: Path) -> Plan:
     try:
-        return Plan.from_json((run / PLAN_FILE).read_text())
-    except (ValueError, KeyError, TypeError) as error:
-        raise RecordError(f"{run / PLAN_FILE} is damaged, or from a newer release ({error!r}).") from error
+        return typed.built(Plan, json.loads((run / PLAN_FILE).read_bytes()))
+    except (FileNotFoundError, *typed.MALFORMED) as error:
+        raise RecordError(f"{run / PLAN_FILE} is missing, damaged or from a newer release ({error!r}).") from error
 
 
 def _diverged(difference: Difference | None, start: int = 0) -> Diagnosis | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from samerun.errors import RecordError
+from samerun.record import typed
 from samerun.report.page import series
 from samerun.report.page.axes import number
 from samerun.report.page.content import Cell, Chart, Curve, Events, Figure, Table, Tone
@@ -102,11 +103,11 @@ def _result(path: Path) -> dict[str, Any]:
             "metrics": scores(fields["metrics"]),
             "baseline": scores(fields["baseline"]),
             "best": scores(best.get("metrics", {})),
-            "best_step": int(best["step"]) if best else None,
+            "best_step": typed.whole(best["step"]) if best else None,
             "facts": [("samples a second", f"{speed:,.1f}"), ("fingerprint", str(fields["fingerprint"]))],
             "warnings": list(map(str, fields.get("warnings", ()))),
         }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except typed.MALFORMED as error:
         raise RecordError(f"{path} is cut short or damaged ({error!r}). Copy the folder again.") from error
 
 
