@@ -54,8 +54,9 @@ def flaw(run: Run, name: str) -> str | None:
             "on this machine, started without -S, -I or -E, and with the environment passed on."
         )
     return (
-        f"{name} took no step: no torch or Paddle optimizer made an update. Updates written by hand and Paddle's "
-        f"static graphs are not seen.{last_output(run)}"
+        f"{name} took no step: no optimizer of torch or Paddle made an update, and no weight changed after a backward "
+        "pass. Not seen are Paddle's static programs, updates by hand from torch.func's gradients, and in `align` "
+        f"all updates by hand.{last_output(run)}"
     )
 
 

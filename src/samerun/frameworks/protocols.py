@@ -87,6 +87,27 @@ class Hooks(Protocol):
         """Ops in the losses' graph that the framework documents as nondeterministic on a GPU."""
 
 
+class PassFollower(Protocol):
+    """Hears of outermost backward passes, those of `grad` too. Calls never raise."""
+
+    def optimizer_built(self) -> None: ...
+
+    def before_pass(self, losses: object, inputs: Sequence[Tensor] | None) -> None:
+        """`inputs` are those whose gradients the pass returns. None where it accumulates them in the leaves."""
+
+    def after_pass(self, gradients: Sequence[Tensor | None] | None) -> None: ...
+
+
+class Passes(Protocol):
+    def follow(self, follower: PassFollower) -> None: ...
+
+    def leaves(self, losses: object) -> list[Tensor]:
+        """The tensors in which a backward pass from these losses would accumulate gradients."""
+
+    def targets(self, losses: object) -> list[Tensor]:
+        """Those of the losses' targets that a `Listener` is only told of as `backward` begins."""
+
+
 class Place(NamedTuple):
     site: Site | None
     module: Module | None
@@ -214,3 +235,4 @@ class Framework:
     ops: Ops
     pins: Pins
     resuming: Resumable
+    passes: Passes

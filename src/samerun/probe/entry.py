@@ -14,6 +14,7 @@ from samerun import __version__, frameworks
 from samerun.frameworks.protocols import Framework
 from samerun.patching import Function, replace
 from samerun.probe import files, imports, loads, sources
+from samerun.probe.by_hand import HandSteps
 from samerun.probe.lines import LineWatcher
 from samerun.probe.recorder import Recorder
 from samerun.probe.session import Session
@@ -111,7 +112,12 @@ def _install(session: Session) -> None:
     def attach(name: str) -> None:
         framework = frameworks.load(name)
         recorder = recorder_for(framework)
-        framework.hooks.install(recorder)
+        if plan.aligning is None:
+            steps = HandSteps(recorder, framework)
+            framework.hooks.install(steps)
+            framework.passes.follow(steps)
+        else:
+            framework.hooks.install(recorder)
         framework.hooks.watch_optimizer_loads(functools.partial(loads.explain, session))
         if guard is not None:
             framework.hooks.guard_saves(guard.before_write)

@@ -15,7 +15,7 @@ from samerun.frameworks.protocols import Framework, Module
 from samerun.guard.own_loop import Guard
 from samerun.guard.policy import Action
 from samerun.guard.screening import Event
-from samerun.probe.optimizers import Optimizers
+from samerun.probe.optimizers import ByHand, Optimizers
 from samerun.probe.recorder import Recorder
 from samerun.probe.session import Session
 from samerun.record.overflows import GuardActed
@@ -50,7 +50,7 @@ class Guarding(Recorder):
         self._scaler: Any = None
         self._unscaled: object = None
         self._in_closure: Any = None
-        self._evaluations, self._refused = 0, False
+        self._evaluations, self._refused, self._has_declined = 0, False, False
 
     def attach(self) -> None:
         frameworks.instruments_of(self._framework.name).screening.follow_steps(self)
@@ -128,6 +128,14 @@ class Guarding(Recorder):
             except NonFinite as error:
                 self._say(Action.GIVE_UP.value, str(error))
                 raise
+
+    def moved(self, update: ByHand) -> None:
+        if not self._has_declined:
+            self._has_declined = True
+            self._say(
+                "", "updates written by hand are not guarded: the guard needs an optimizer whose step it can skip"
+            )
+        super().moved(update)
 
     def updated(self, optimizer: Any, *, skipped: bool) -> None:
         refused, self._refused, self._in_closure = self._refused, False, None

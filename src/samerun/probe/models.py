@@ -24,6 +24,8 @@ class Models:
     def __init__(self, framework: Framework) -> None:
         self._state = framework.state
         self._built: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        self.labels: dict[int, str] = {}
+        """The script's names for tensors that no model holds, by id."""
         self._memberships: dict[int, _Membership] = {}
         self._owners: dict[tuple[int, ...], list[weakref.ref[Module]]] = {}
 
@@ -130,5 +132,6 @@ class Models:
                     add(prefix + path, own_buffers)
                     buffers.update(id(tensor) for _, tensor in own_buffers.items())
         if not seen.issuperset(map(id, loose)):
-            add("optimizer parameter ", {str(index): tensor for index, tensor in enumerate(loose)})
+            for index, tensor in enumerate(loose):
+                add("", {self.labels.get(id(tensor), f"optimizer parameter {index}"): tensor})
         return named, buffers

@@ -1,4 +1,4 @@
-"""The script's optimizers, known from the moment that they are built."""
+"""The script's optimizers, known from the moment that they are built, and what stands for one where it has none."""
 
 from __future__ import annotations
 
@@ -7,6 +7,27 @@ from typing import Any
 
 from samerun.frameworks.protocols import Framework, Tensor
 from samerun.record.resuming import Role
+
+
+class ByHand:
+    """An update that the script writes itself, in the shape of an optimizer of either framework."""
+
+    def __init__(self) -> None:
+        self.parameters: list[Tensor] = []
+        self.before: dict[int, int] = {}
+        """The digests of the tensors as the backward pass left them, by id."""
+        self.former: dict[int, int] = {}
+        """Where the update makes new tensors, the id of the one that each replaces."""
+
+    @property
+    def param_groups(self) -> list[dict[str, list[Tensor]]]:
+        return [{"params": self.parameters}]
+
+    _param_groups = param_groups
+
+    def origins(self) -> list[int]:
+        """For each parameter, the id of the tensor that got the gradient."""
+        return [self.former.get(id(parameter), id(parameter)) for parameter in self.parameters]
 
 
 class Optimizers:

@@ -20,6 +20,7 @@ from samerun.frameworks.protocols import Framework, Module, Tensor
 from samerun.patching import Function, replace
 from samerun.probe import lineage
 from samerun.probe.models import Models
+from samerun.probe.optimizers import ByHand
 from samerun.probe.session import Session
 from samerun.record.events import Bystanders, Exited, GpuHazard, Landmark, Passed, Training
 from samerun.record.resuming import result_difference
@@ -35,7 +36,7 @@ _LIBRARIES = ("numpy", "transformers", "accelerate", "lightning", "pandas", "tok
 
 @dataclass
 class _Pending:
-    """What has happened since the last update. It holds digests only, so it keeps no batch or graph alive."""
+    """What has happened since the last update. It keeps no batch or graph alive."""
 
     batch: int = 0
     undifferentiated: list[int] = field(default_factory=list)
@@ -47,6 +48,8 @@ class _Pending:
     roots: dict[int, weakref.ref[Module]] = field(default_factory=dict)
     initial: list[int] | None = None
     gradients: dict[int, int] | None = None
+    models: list[Module] = field(default_factory=list)
+    """Without an optimizer: those of the last backward pass, kept until the update is seen."""
 
 
 class _PerThread(threading.local):
@@ -196,8 +199,42 @@ class Recorder:
         self._close_batch()
         pending, parameters = self._thread.pending, self._state.optimized(optimizer)
         gradients = pending.gradients if pending.gradients is not None else self._gradients(parameters)
-        named, _ = self._named_tensors(parameters)
-        tensors = list(named.values())
+        self._record(parameters, self._named_tensors(parameters)[0], gradients, skipped=skipped)
+
+    @shielded
+    def derived(self, update: ByHand, gradients: dict[int, Tensor | None]) -> None:
+        """A backward pass has ended in a script without an optimizer. `gradients` go by the ids of their tensors."""
+        pending = self._thread.pending
+        pending.gradients = dict(zip(gradients, self._fingerprint.digests(list(gradients.values())), strict=True))
+        pending.models = [root for reference in pending.roots.values() if (root := reference()) is not None]
+        pending.roots = {}
+
+    @shielded
+    def moved(self, update: ByHand) -> None:
+        """The script has made an update by hand. What has been called since the pass belongs to the next step."""
+        pending = self._thread.pending
+        following = _Pending(undifferentiated=pending.undifferentiated, roots=pending.roots)
+        pending.roots = {id(root): weakref.ref(root) for root in pending.models}
+        named, _ = self._named_tensors(update.parameters)
+        origins = dict(zip(map(id, update.parameters), update.origins(), strict=True))
+        if self._steps == 0 and self.session.plan.resuming is None:
+            pending.initial = [update.before.get(origins.get(id(tensor), 0), 0) for tensor in named.values()]
+        pending.finite &= not self._fingerprint.has_nan(update.parameters)
+        gradients = {key: (pending.gradients or {}).get(origin, 0) for key, origin in origins.items()}
+        self._record(update.parameters, named, gradients, skipped=False)
+        self._thread.pending = following
+
+    @shielded
+    def unmoved(self) -> None:
+        """An optimizer has been built, so the passes before it lead to no update by hand."""
+        pending = self._thread.pending
+        pending.roots = {id(root): weakref.ref(root) for root in pending.models} | pending.roots
+        pending.models = []
+
+    def _record(
+        self, parameters: list[Tensor], named: dict[str, Tensor], gradients: dict[int, int], *, skipped: bool
+    ) -> None:
+        pending, tensors = self._thread.pending, list(named.values())
         per_tensor = {
             Part.GRADIENTS: [gradients.get(id(tensor), 0) for tensor in tensors],
             Part.WEIGHTS: self._fingerprint.digests(tensors),

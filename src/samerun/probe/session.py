@@ -34,6 +34,10 @@ class Session:
         self.began = time.monotonic()
         self.steps = 0
         """How many steps this process has completed."""
+        self.step_may_be_over = False
+        """A backward pass has ended, and an update by hand would only be seen later."""
+        self.catch_up: list[Callable[[], None]] = []
+        """Each brings `steps` up to date with the updates made by hand."""
         self.stream = ""
         self.broken = False
         self.created: dict[str, int] = {}

@@ -28,12 +28,18 @@ class Tracer:
         self._calls: Counter[object] = Counter()
 
     def active(self) -> bool:
-        return self._session.steps == self._session.plan.trace_step and not self._session.broken
+        session = self._session
+        step = session.plan.trace_step
+        return (
+            step == session.steps or (session.step_may_be_over and step == session.steps + 1)
+        ) and not session.broken
 
     def _report(
         self, op: str, place: Place, backward: bool, inputs: str, outputs: list[str], **replays: object
     ) -> None:
-        stage = Stage.BACKWARD if backward else Stage.UPDATE if here.updating else Stage.FORWARD
+        session = self._session
+        by_hand = session.step_may_be_over and session.steps == session.plan.trace_step and place.module is None
+        stage = Stage.BACKWARD if backward else Stage.UPDATE if here.updating or by_hand else Stage.FORWARD
         module = None
         if place.module is not None:
             module = self._models.name(place.module) or f"<{type(place.module).__name__}>"

@@ -1,4 +1,4 @@
-from samerun.frameworks.paddle import fingerprint, hooks, ops, pins, resuming, state
+from samerun.frameworks.paddle import fingerprint, hooks, ops, passes, pins, resuming, state
 from samerun.frameworks.protocols import Framework
 
-FRAMEWORK = Framework("paddle", fingerprint, state, hooks, ops, pins, resuming)
+FRAMEWORK = Framework("paddle", fingerprint, state, hooks, ops, pins, resuming, passes)

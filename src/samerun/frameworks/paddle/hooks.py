@@ -102,7 +102,7 @@ def install(listener: Listener) -> None:
     paddle.optimizer.Optimizer.__init_subclass__ = classmethod(watch_optimizer)
 
 
-def gpu_hazards(losses: Sequence[Tensor]) -> list[str]:
+def nodes(losses: Sequence[Tensor]) -> list[Any]:
     queue = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
     seen = set()
     for node in queue:
@@ -110,7 +110,11 @@ def gpu_hazards(losses: Sequence[Tensor]) -> list[str]:
             if parent is not None and parent.node_ptr() not in seen:
                 seen.add(parent.node_ptr())
                 queue.append(parent)
-    names = {node.name() for node in queue}
+    return queue
+
+
+def gpu_hazards(losses: Sequence[Tensor]) -> list[str]:
+    names = {node.name() for node in nodes(losses)}
     return sorted({op for prefix, op in _GPU_HAZARDS.items() if any(name.startswith(prefix) for name in names)})
 
 

@@ -91,7 +91,7 @@ def install(listener: Listener) -> None:
         return call
 
     def before_backward(losses: object) -> None:
-        listener.aimed(_targets(losses))
+        listener.aimed(saved_targets(losses))
         listener.differentiating(losses)
 
     def differentiating(original: Function) -> Function:
@@ -151,7 +151,7 @@ def _within(context: Function, original: Function) -> Function:
     return step
 
 
-def _nodes(losses: object) -> Iterator[Any]:
+def nodes(losses: object) -> Iterator[Any]:
     """The autograd graph, nearest to the losses first."""
     queue = [loss.grad_fn for loss in nesting.find(losses, is_tensor) if loss.grad_fn is not None]
     seen = set(queue)
@@ -168,10 +168,10 @@ def _target_name(node_type: type) -> str | None:
     return next((name for name in ("target", "targets") if hasattr(node_type, f"_raw_saved_{name}")), None)
 
 
-def _targets(losses: object) -> list[Tensor]:
+def saved_targets(losses: object) -> list[Tensor]:
     """The targets that loss kernels saved for their backward pass. Wrapping the losses would break TorchScript."""
     targets = []
-    for node in itertools.islice(_nodes(losses), _LOSS_NODES):
+    for node in itertools.islice(nodes(losses), _LOSS_NODES):
         if name := _target_name(node.__class__):
             saved = getattr(node, f"_raw_saved_{name}")
             # Unpacking through a hook would run a checkpointed region once more.
@@ -182,7 +182,7 @@ def _targets(losses: object) -> list[Tensor]:
 
 
 def gpu_hazards(losses: Sequence[Tensor]) -> list[str]:
-    names = {node.name() for node in _nodes(losses)}
+    names = {node.name() for node in nodes(losses)}
     return sorted({op for prefix, op in _GPU_HAZARDS.items() if any(name.startswith(prefix) for name in names)})
 
 

@@ -66,20 +66,28 @@ def name_batch(calls: Sequence[Any], is_tensor: Callable[[object], bool]) -> dic
     return named
 
 
+def arrays(framework: Framework, named: Mapping[str, Tensor]) -> dict[str, Any]:
+    tensors, copies = frameworks.backend(framework.name).tensors, {}
+    for name, tensor in named.items():
+        with contextlib.suppress(Exception):  # sparse, sharded or not yet initialised
+            copies[name] = tensors.to_numpy(tensor).copy(order="C")
+    return copies
+
+
 def save(framework: Framework, named: Mapping[str, Tensor], path: Path) -> None:
+    write(arrays(framework, named), path)
+
+
+def write(copies: dict[str, Any], path: Path) -> None:
     """The first process to come writes the file. Failing to is no reason to disturb the training."""
     from safetensors.numpy import save_file
 
-    tensors, arrays = frameworks.backend(framework.name).tensors, {}
-    for name, tensor in named.items():
-        with contextlib.suppress(Exception):  # sparse, sharded or not yet initialised
-            arrays[name] = tensors.to_numpy(tensor).copy(order="C")
-    if not arrays or path.exists():
+    if not copies or path.exists():
         return
     draft = path.with_suffix(f".{os.getpid()}")
     try:
         with contextlib.suppress(Exception):
-            save_file(arrays, draft, {"samerun_format": str(FORMAT)})
+            save_file(copies, draft, {"samerun_format": str(FORMAT)})
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -10,6 +10,7 @@ from samerun.frameworks import nesting, position
 from samerun.frameworks.instruments import Call, Value
 from samerun.frameworks.protocols import Framework, Place, Tensor
 from samerun.probe import lineage
+from samerun.probe.optimizers import ByHand
 from samerun.probe.overflow import evidence
 from samerun.probe.overflow.makers import Makers
 from samerun.probe.overflow.taint import Origin, Taints, first
@@ -82,7 +83,7 @@ class Retracer(Watcher):
 
     def before_update(self, optimizer: Any, *, with_closure: bool) -> None:
         self._taints.stage = Stage.DATA if with_closure else Stage.UPDATE
-        if self._tracing:
+        if self._tracing and not isinstance(optimizer, ByHand):
             settings = self.instruments.screening.settings(optimizer)
             self._settings = ", ".join([type(optimizer).__name__, *(f"{k}={v:.3g}" for k, v in settings.items())])
         if self._steps == self.watching.expected and self.watching.saves_weights:

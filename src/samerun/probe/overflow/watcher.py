@@ -7,6 +7,7 @@ import math
 import time
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,7 @@ from samerun.frameworks import hashing, nesting, position
 from samerun.frameworks.position import here
 from samerun.frameworks.protocols import Framework, Module, Tensor
 from samerun.probe import lineage
-from samerun.probe.optimizers import Optimizers
+from samerun.probe.optimizers import ByHand, Optimizers
 from samerun.probe.overflow import evidence
 from samerun.probe.overflow.weights import Spoilt, WeightScreen
 from samerun.probe.recorder import Recorder, shielded
@@ -67,6 +68,7 @@ class Watcher(Recorder):
         self._odd_loss: Suspicion | None = None
         self._doubt: Suspicion | None = None
         self._last_skip: Suspicion | None = None
+        self._sound_weights: dict[str, Any] | None = None
         self._found: set[bool] = set()
         """Holds False after a fault in training, and True after one in an evaluation."""
         self._excused: set[Excuse] = set()
@@ -120,7 +122,8 @@ class Watcher(Recorder):
         if fault.step == fault.seen or fault.skips:
             evidence.save(self._framework, suspicion.batch, folder / batch_file(fault.stream))
         if fault.symptom is not Symptom.WEIGHTS:
-            evidence.save(self._framework, self.weights.named(), folder / WEIGHTS_FILE)
+            weights = self._sound_weights or evidence.arrays(self._framework, self.weights.named())
+            evidence.write(weights, folder / WEIGHTS_FILE)
         later = "" if self.watching.stop else ". The cause is traced when the run ends; Ctrl-C ends it now."
         self.session.tell(fault.describe() + later)
         if self.watching.stop:
@@ -221,13 +224,42 @@ class Watcher(Recorder):
 
     @shielded
     def differentiated(self) -> None:
-        if self._screens:
+        if self._screens and not self.session.step_may_be_over:
             self._screen_gradients(self._optimizers.parameters())
         if self._doubt is not None and here.updating and self._scaler is None:  # in a closure: nothing comes between
             self._convict(self._doubt)
 
-    def _screen_gradients(self, parameters: list[Tensor]) -> None:
-        gradients = {id(each): found for each in parameters if (found := self._state.gradient(each)) is not None}
+    @shielded
+    def derived(self, update: ByHand, gradients: dict[int, Tensor | None]) -> None:
+        if not self._screens:
+            return
+        self.weights.meet_optimizer(update, self._steps)
+        had_doubt = self._doubt is not None
+        self._screen_gradients(update.parameters, lambda parameter: gradients[id(parameter)])
+        if self._doubt is not None and not had_doubt:  # by the time that it is certain, the weights are spoilt
+            self._sound_weights = evidence.arrays(self._framework, self.weights.named())
+        self.before_update(update, with_closure=False)
+
+    @shielded
+    def moved(self, update: ByHand) -> None:
+        reached = zip(update.parameters, update.origins(), strict=True)
+        harmed = {str(origin): parameter for parameter, origin in reached if origin in self._odd_gradients}
+        if self._screens and self._doubt is not None and harmed:
+            if self._odd(harmed):
+                self._convict(self._doubt)
+            else:
+                self._excuse(Excuse.CLEANED)
+        self.unmoved()
+        self._end_step(update, skipped=False)
+
+    def unmoved(self) -> None:
+        self._doubt, self._odd_gradients, self._sound_weights = None, set(), None
+
+    def _screen_gradients(
+        self, parameters: list[Tensor], read: Callable[[Tensor], Tensor | None] | None = None
+    ) -> None:
+        read = read or self._state.gradient
+        gradients = {id(each): found for each in parameters if (found := read(each)) is not None}
         norms = self._screening.norms(list(gradients.values()))
         self._now.path, self._now.norm = hashing.digest_of_numbers(norms, self._now.path), math.hypot(*norms)
         self._odd_gradients = set()
@@ -280,6 +312,9 @@ class Watcher(Recorder):
 
     @shielded
     def updated(self, optimizer: Any, *, skipped: bool) -> None:
+        self._end_step(optimizer, skipped=skipped)
+
+    def _end_step(self, optimizer: Any, *, skipped: bool) -> None:
         now, self._now = self._now, _Step()
         called = [model for reference in now.models.values() if (model := reference()) is not None]
         screened = self._screens

@@ -72,8 +72,11 @@ class WeightScreen:
 
         def loose() -> dict[str, Tensor]:
             parameters = [each for alive in _alive(reference) for each in self._state.optimized(alive)]
-            named = self._models.tensors(self._models.owning(parameters), parameters)[0]
-            return {name: tensor for name, tensor in named.items() if name.startswith("optimizer parameter ")}
+            owners = self._models.owning(parameters)
+            held = self._models.tensors(owners, [])[0]
+            return {
+                name: each for name, each in self._models.tensors(owners, parameters)[0].items() if name not in held
+            }
 
         own = self._group(optimizer, loose, step)
         owners = self._models.owning(self._state.optimized(optimizer))

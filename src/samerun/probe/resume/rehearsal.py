@@ -15,6 +15,7 @@ from samerun.frameworks.protocols import Framework, Module
 from samerun.probe import lineage
 from samerun.probe.files import FileGuard
 from samerun.probe.lines import LineWatcher
+from samerun.probe.optimizers import ByHand
 from samerun.probe.recorder import Recorder
 from samerun.probe.resume import values
 from samerun.probe.resume.generators import Generators
@@ -181,6 +182,14 @@ class Rehearsal(Recorder):
         super().updating(optimizer, with_closure=with_closure)
 
     def updated(self, optimizer: Any, *, skipped: bool) -> None:
+        self._end_step()
+        super().updated(optimizer, skipped=skipped)
+
+    def moved(self, update: ByHand) -> None:
+        self._end_step()
+        super().moved(update)
+
+    def _end_step(self) -> None:
         with self._inside():
             self._halt_if_far_enough()
             if self._is_capturing():
@@ -190,4 +199,3 @@ class Rehearsal(Recorder):
             self._opened, self._has_called, self._saves_at_backward = False, False, None
             self._generators.next_step()
             self._stage.lines.visits.clear()
-        super().updated(optimizer, skipped=skipped)

@@ -24,6 +24,8 @@ class Saves:
         self._reads = 0
 
     def writing(self, path: str, *, renamed_from: str | None = None) -> None:
+        for catch_up in self._session.catch_up if may_be_checkpoint(path) else ():
+            catch_up()
         steps = self._session.steps
         if steps and (may_be_checkpoint(path) or renamed_from):
             self._session.report_once(Saved(path, steps, user_site(), _library(), renamed_from))

@@ -1,0 +1,67 @@
+"""Updates without an optimizer are steps, and what a script does by hand around an optimizer is none.
+
+One recorded process forks once for each loop, so that the framework is imported only once.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from samerun.record.run import Run
+
+LOOPS = Path(__file__).parent / "loops"
+STEPS = {
+    "torch": {
+        "without_gradients": 4, "through_data": 4, "new_data": 4, "returned_gradients": 4, "bare": 4, "replaced": 4,
+        "accumulated": 2, "evaluated": 4, "two_models": 8, "with_penalty": 4, "never_updated": 0,
+        "around_an_optimizer": 4, "attacked": 4, "after_an_optimizer": 5,
+    },
+    "paddle": {
+        "set_value": 4, "in_place": 4, "returned_gradients": 4, "bare": 4, "replaced": 4, "never_updated": 0,
+        "around_an_optimizer": 4,
+    },
+}  # fmt: skip
+
+
+def start(project, framework):
+    shutil.copyfile(LOOPS / f"{framework}_loops.py", project / "train.py")
+    project.environment["OMP_NUM_THREADS"] = "1"
+    return ("python", "train.py", *STEPS[framework])
+
+
+def steps_by_loop(folder, framework):
+    run = Run.load(folder)
+    streams = {name: f"process{number}" for number, name in enumerate(STEPS[framework], 1)}
+    return {name: list(run.steps(each)) if each in run.manifest.steps else [] for name, each in streams.items()}
+
+
+@pytest.mark.parametrize("framework", STEPS)
+def test_each_update_is_one_step(project, framework):
+    done = project.record("record", command=start(project, framework))
+    assert done.returncode == 0, done.stderr
+    steps = steps_by_loop(project / "record", framework)
+    assert {name: len(each) for name, each in steps.items()} == STEPS[framework]
+    for name, taken in steps.items():
+        for part in ("loss", "gradients", "weights"):
+            # The successors of the last tensors to be replaced are never seen.
+            expected = len(taken) - ((name, part) == ("replaced", "weights"))
+            assert len({step.digests[part] for step in taken}) == expected, (name, part)
+    # The same arithmetic, however it is written down.
+    first, *others = list(STEPS[framework])[: 4 if framework == "torch" else 3]
+    assert all(steps[name] == steps[first] for name in others)
+    assert steps["bare"][0].layout.names == steps["replaced"][2].layout.names == ("bias", "weight")
+    assert steps["bare"][:3] == steps["replaced"][:3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", STEPS)
+def test_watch_counts_the_same_steps_and_no_bit_changes(project, framework):
+    command = start(project, framework)
+    result = project.diagnose("watch", "--", *command)
+    assert result["verdict"] == "finite", result["text"]
+    steps = steps_by_loop(project / result["folder"] / "run-1", framework)
+    assert {name: len(each) for name, each in steps.items()} == STEPS[framework]
+    plain = project.call(*command).stdout
+    assert plain and plain in result["text"]
+    assert project.record("record", command=command).stdout == plain
