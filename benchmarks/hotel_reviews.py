@@ -14,6 +14,7 @@ VOCABULARY = "google-bert/bert-base-chinese"
 SIZES = {
     "2x128": {"num_hidden_layers": 2, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 512},
     "6x384": {"num_hidden_layers": 6, "hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536},
+    "12x768": {"num_hidden_layers": 12, "hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072},
 }
 RATE, VALID_ROWS = 5e-4, 500
 

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import texts
@@ -46,11 +48,22 @@ def test_packed_texts_give_the_outputs_and_gradients_of_padded_ones(project, kin
     del batch["labels"]
     shapes, real = [], batch["attention_mask"].bool()
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: shapes.append(inputs[0].numel()))
+    treated = []
+    for layer in model.base_model.encoder.layer:
+        layer.intermediate.register_forward_hook(lambda _, inputs, output: treated.append(output[..., 0].numel()))
     logits = packing.call(model, batch, first_only=True).logits, model(**batch).logits
     torch.testing.assert_close(*logits)
     torch.testing.assert_close(*(torch.autograd.grad(each.square().mean(), model.parameters()) for each in logits))
     torch.testing.assert_close(packing.call(model.base_model, batch)[0][real], model.base_model(**batch)[0][real])
     assert shapes[0] < 0.85 * shapes[1]
+    assert treated[:2] == [real.sum(), 16]
+
+
+@pytest.mark.parametrize("setting", ["gradient_checkpointing", "chunk_size_feed_forward"])
+def test_an_encoder_that_runs_its_layers_in_parts_or_twice_is_not_packed(project, setting):
+    path = project / "bert" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {setting: 1}))
+    assert texts.trainer(project, "data.valid=null", "train.steps=1").fit(project / "out", procs=1).steps == 1
 
 
 def test_packing_works_in_bfloat16(project):

@@ -70,10 +70,12 @@ def test_sentence_transformers_gives_the_same_outputs(project, pooling):
 
 
 def test_training_beats_the_untuned_encoder(project):
-    write(project, "train.csv", [(*row[:2], row[2] / 2) for row in texts.scored_pairs(300)])
+    for name, rows in (("train.csv", texts.scored_pairs(300)), ("valid.csv", texts.scored_pairs(60, 1))):
+        # Filler that says nothing about the score misleads the untuned encoder.
+        write(project, name, [("the " * (at % 7) + a, b, kept / 2) for at, (a, b, kept) in enumerate(rows)])
     settings = ("train={steps: 40, eval_every: 0, micro_batch: 32}", "optimizer.lr=1e-2")
     result = texts.trainer(project, *settings).fit(project / "out", procs=1)
-    assert result.metrics["spearman"] > result.baseline["spearman"]
+    assert result.metrics["spearman"] > result.baseline["spearman"] + 0.1
     assert result.warnings == ()
 
 

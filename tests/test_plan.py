@@ -59,6 +59,14 @@ def test_micro_batches_hold_like_lengths_and_the_halves_balance():
     assert all(max(part.samples) - min(part.samples) == 7 for part in parts)
 
 
+def test_packed_micro_batches_get_equal_sums_of_lengths():
+    plan = BatchPlan(seed=0, size=30, batch_size=30, micro_batch=8, length=lambda index: index + 5, packed=True)
+    parts = [part.samples for part in plan.micro_batches(0)]
+    assert (sorted(sum(parts, ())), sorted(map(len, parts))) == (list(range(30)), [7, 7, 8, 8])
+    sums = [sum(map(plan.length, part)) for part in parts]
+    assert max(sums) - min(sums) <= 6
+
+
 @pytest.mark.parametrize(("leaves", "processes"), list(itertools.product([1, 2, 5, 7, 8], [1, 2, 3, 4, 9])))
 def test_any_number_of_processes_adds_in_the_same_order(leaves, processes):
     def add(left, right):

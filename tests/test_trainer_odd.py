@@ -10,6 +10,7 @@ from test_trainer import saved
 from torch import nn
 
 import samerun
+import samerun.api
 from samerun.errors import CheckpointError, ConfigError
 
 ROWS = torch.randn(24, 6, generator=torch.Generator().manual_seed(0))
@@ -53,6 +54,20 @@ def test_odd_models_give_the_same_finite_bits(build, tmp_path):
     fit(build, tmp_path / "four", procs=4, valid=ROWS)
     assert saved(tmp_path / "one") == saved(tmp_path / "four")
     assert math.isfinite(getattr(model, "most", 0))
+
+
+def test_a_forked_process_adds_complex_half_and_missing_gradients_as_one_process_does(tmp_path):
+    def build():
+        model = Odd(forward)
+        model.turn, model.narrow = nn.Parameter(torch.randn(6, dtype=torch.cfloat)), nn.Parameter(torch.ones(()).half())
+        return model
+
+    def forward(model, x):
+        return linear(model, x) * model.narrow + ((x * model.turn.conj()).sum().real if x[0, 0] > 0.5 else 0)
+
+    results = [fit(build, tmp_path / str(procs), procs, save=lambda *_: None) for procs in (1, 3)]
+    assert results[0].fingerprint == results[1].fingerprint
+    assert samerun.api.diff(tmp_path / "1", tmp_path / "3").verdict.value == "identical"
 
 
 class Merging(nn.Linear):

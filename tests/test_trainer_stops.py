@@ -19,6 +19,7 @@ from test_trainer import both, saved
 from samerun import SamerunError, api
 from samerun.checkpoints import own
 from samerun.errors import CheckpointError, Stopped
+from samerun.training import identity
 
 TOYS = str(Path(toys.__file__))
 
@@ -184,6 +185,17 @@ def test_a_resume_with_a_change_is_refused(fields, words, project):
     with pytest.raises(CheckpointError, match=words):
         toys.trainer(**fields).fit(project.folder, procs=1, resume=True)
     assert project.files() == before
+
+
+def test_a_run_that_another_release_cut_otherwise_goes_on_with_a_warning(tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(identity, "__version__", "0.0.1")
+        stop_early(tmp_path)
+    with pytest.raises(CheckpointError, match=r"optimizer\.lr"):
+        toys.trainer(optimizer={"lr": 0.5}).fit(tmp_path, procs=1, resume=True)
+    cut = {"train": {"micro_batch": 5}, "length": lambda data, index: index, "packed": True}
+    assert toys.trainer(**cut).fit(tmp_path, procs=1, resume=True).steps == 9
+    assert "samerun: was 0.0.1" in capsys.readouterr().err
 
 
 def test_a_run_at_a_constant_rate_can_be_made_longer(tmp_path):

@@ -72,7 +72,7 @@ def _keep_freed_memory() -> None:
     """glibc returns each large block to the system at once, and the next step pays a page fault for every 4 KB."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _relaunch_on_gpus(config: TaskConfig, procs: int | None) -> None:

@@ -5,19 +5,27 @@ Each text keeps its own positions and sees only itself, so the outputs are those
 
 from __future__ import annotations
 
+import contextlib
 import heapq
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 _FROM_ZERO, _FROM_PADDING, _RELATIVE = ("bert", "electra", "ernie"), ("roberta", "xlm-roberta", "camembert"), ("nezha",)
 """By how they count positions. Other kinds may mix tokens in ways that a mask does not stop."""
+_UNUSUAL = ("is_decoder", "chunk_size_feed_forward")
 _ROW_COUNTS_TRIED = 6
 _ATTENTION_COST = 0.4
 """Of one more token in a row, for each of its tokens, in units of a token's dense layers over the model's width."""
+_BEFORE_ATTENTION = 0.25
+"""The share of the dense layers that makes queries, keys and values. The others can leave the gaps in a row out."""
+_FULL = 0.97
+"""Rows that are fuller gain nothing from that."""
 
 
 class _Layout(NamedTuple):
@@ -29,7 +37,12 @@ class _Layout(NamedTuple):
 
 def can_pack(config: Any) -> bool:
     known = config.model_type in (*_FROM_ZERO, *_FROM_PADDING, *_RELATIVE)
-    return known and config.num_hidden_layers > 0 and not getattr(config, "is_decoder", False)
+    return known and config.num_hidden_layers > 0 and not any(getattr(config, name, False) for name in _UNUSUAL)
+
+
+def applies_to(model: Any) -> bool:
+    """Activation checkpointing would run the layers again after our hooks are gone."""
+    return can_pack(model.config) and not model.base_model.encoder.layer[-1].gradient_checkpointing
 
 
 def _spread(lengths: Sequence[int], rows: int) -> _Layout:
@@ -42,50 +55,85 @@ def _spread(lengths: Sequence[int], rows: int) -> _Layout:
     return _Layout(rows, max(ends)[0], places)
 
 
-def _cheapest(lengths: Sequence[int], hidden_size: int) -> _Layout:
+def _cheapest(lengths: Sequence[int], per_place: float) -> _Layout:
     most = min(sum(lengths) // max(lengths) + 1, len(lengths))
     layouts = (_spread(lengths, rows) for rows in (len(lengths), *range(most, 0, -1)[:_ROW_COUNTS_TRIED]))
-    return min(layouts, key=lambda each: each.rows * each.width * (hidden_size + _ATTENTION_COST * each.width))
+    return min(layouts, key=lambda each: each.rows * each.width * (per_place + _ATTENTION_COST * each.width))
 
 
-def _packed(config: Any, inputs: Mapping[str, Tensor], layout: _Layout, places: Tensor) -> dict[str, Tensor]:
-    real = inputs["attention_mask"].bool()
-    (texts, columns), targets = real.nonzero().T, places[real]
+class _Tokens(NamedTuple):
+    """The real ones, and where each lies in a flattened batch."""
 
+    shape: Sequence[int]
+    places: Tensor
+
+    def taken(self, values: Tensor) -> Tensor:
+        return values.flatten(0, 1).index_select(0, self.places)
+
+    def put(self, values: Tensor) -> Tensor:
+        """With zeros in between. On a CPU, `index_copy` is slower."""
+        zeros = values.new_zeros([math.prod(self.shape), *values.shape[1:]])
+        return zeros.index_add_(0, self.places, values).unflatten(0, self.shape)
+
+
+def _packed(config: Any, inputs: Mapping[str, Tensor], padded: _Tokens, packed: _Tokens) -> dict[str, Tensor]:
     def moved(values: Tensor, filler: int) -> Tensor:
-        return (
-            values.new_full([layout.rows * layout.width], filler).index_copy(0, targets, values).view(layout.rows, -1)
-        )
+        return packed.put(values - filler) + filler
 
-    owners = moved(texts, -1)
+    ids, width = padded.taken(inputs["input_ids"]), padded.shape[1]
+    types = padded.taken(inputs["token_type_ids"]) if "token_type_ids" in inputs else torch.zeros_like(ids)
+    first_position = config.pad_token_id + 1 if config.model_type in _FROM_PADDING else 0
+    owners = moved(padded.places // width, -1)
     seen = owners[:, :, None] == owners[:, None]
     return {
-        "input_ids": moved(inputs["input_ids"][real], config.pad_token_id or 0),
-        "token_type_ids": moved(inputs.get("token_type_ids", torch.zeros_like(places))[real], 0),
-        "position_ids": moved(columns, 0) + (config.pad_token_id + 1 if config.model_type in _FROM_PADDING else 0),
+        "input_ids": moved(ids, config.pad_token_id or 0),
+        "token_type_ids": packed.put(types),
+        "position_ids": packed.put(padded.places % width) + first_position,
         "attention_mask": seen if config.model_type in _RELATIVE else ~seen[:, None] * (torch.finfo().min / 2),
     }
 
 
-def call(model: Any, inputs: Mapping[str, Tensor], *, first_only: bool = False) -> Any:
+@contextlib.contextmanager
+def _only_at(layer: Any, tokens: _Tokens, arrange: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """After its attention, a layer treats each token by itself. So it need not treat those that nobody reads."""
+    with (
+        layer.attention.output.register_forward_pre_hook(lambda _, inputs: tuple(map(tokens.taken, inputs))),
+        layer.output.register_forward_hook(lambda _module, _inputs, states: arrange(states)),
+    ):
+        yield
+
+
+def call(model: Any, inputs: Mapping[str, Tensor], *, first_only: bool = False, only_at: Tensor | None = None) -> Any:
     """As `model(**inputs)` for inputs that are padded on the right. The states at the padding are arbitrary.
 
-    `first_only` says that the model's head reads nothing but each text's first token.
+    `first_only` says that the model's head reads nothing but each text's first token. With `only_at`, which needs
+    `applies_to`, the head gets one row of the states at these places of the flattened batch.
     """
-    if not can_pack(model.config):
+    if not applies_to(model):
         return model(**inputs)
     mask = inputs["attention_mask"]
-    layout = _cheapest(mask.sum(1).tolist(), model.config.hidden_size)
-    if layout.rows == len(mask):
+    lengths = mask.sum(1).tolist()
+    layout = _cheapest(lengths, model.config.hidden_size * (_BEFORE_ATTENTION if mask.is_cpu else 1))
+    texts, columns = (numpy.arange(mask.shape[1]) < numpy.array(lengths)[:, None]).nonzero()
+
+    def tokens(shape: Sequence[int], starts: NDArray[Any]) -> _Tokens:
+        return _Tokens(shape, torch.from_numpy(starts[texts] + columns).to(mask.device))
+
+    packed = padded = tokens(mask.shape, numpy.arange(len(mask)) * mask.shape[1])
+    if layout.rows < len(mask):
+        packed = tokens((layout.rows, layout.width), numpy.array(layout.places) @ (layout.width, 1))
+        inputs = _packed(model.config, inputs, padded, packed)
+    *others, last = model.base_model.encoder.layer
+    with contextlib.ExitStack() as hooks:
+        if mask.is_cpu and len(texts) < _FULL * math.prod(packed.shape):  # a GPU would only wait for more kernels
+            for layer in others:
+                hooks.enter_context(_only_at(layer, packed, packed.put))
+        if first_only or only_at is not None:
+            places = padded.put(packed.places)
+            read = places[:, :1] if only_at is None else places.take(only_at)[None]
+            hooks.enter_context(
+                _only_at(last, _Tokens(packed.shape, read.flatten()), lambda states: states.unflatten(0, read.shape))
+            )
+        else:
+            hooks.enter_context(_only_at(last, packed, padded.put))
         return model(**inputs)
-    starts = torch.from_numpy(numpy.array(layout.places) @ (layout.width, 1)).to(mask.device)
-    places = (starts[:, None] + torch.arange(mask.shape[1], device=mask.device)) * mask
-
-    def unpack(_module: Any, _inputs: Any, output: Any) -> Any:
-        states = output[0] if isinstance(output, tuple) else output
-        # Unlike indexing, this has a backward pass that adds in a fixed order.
-        states = torch.nn.functional.embedding(places[:, :1] if first_only else places, states.flatten(0, 1))
-        return (states, *output[1:]) if isinstance(output, tuple) else states
-
-    with model.base_model.encoder.layer[-1].register_forward_hook(unpack):
-        return model(**_packed(model.config, inputs, layout, places))

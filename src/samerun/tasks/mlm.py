@@ -14,6 +14,7 @@ from pydantic import Field
 
 from samerun.data.tables import Row
 from samerun.errors import ConfigError
+from samerun.models import packing
 from samerun.tasks import cache, scoring, tokens
 from samerun.tasks.config import TextData
 from samerun.tasks.encoders import Encoder, EncoderConfig
@@ -39,6 +40,8 @@ class Config(EncoderConfig):
 
 def logits_at(model: Any, inputs: Batch, positions: torch.Tensor) -> torch.Tensor:
     """At the flat `positions` only. Most of a small model's time would go into the logits that nobody looks at."""
+    if packing.applies_to(model):
+        return packing.call(model, inputs, only_at=positions).logits[0]
 
     def keep_positions(_module: Any, _inputs: Any, output: Any) -> Any:
         kept = output[0].flatten(0, 1).index_select(0, positions)[None]
@@ -129,6 +132,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         loss,
         collate=collate,
         length=cache.Rows.length,
+        packed=packing.can_pack(encoder.config),
         valid=valid,
         metrics=Metrics(_measure, _summarize, doubts=lambda _: shared),
         train=config.train,

@@ -167,6 +167,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         design.loss,
         collate=embedder.collate_pairs,
         length=embedder.length,
+        packed=embedder.packed,
         valid=valid,
         metrics=metrics,
         train=sizing.for_texts(config.train, embedder.encoder.config, train.mean_length("first", "second")),

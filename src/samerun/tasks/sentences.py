@@ -92,11 +92,12 @@ class Embedder:
         return {"pooling": self.pooling, "data.max_length": self.max_length} | self.encoder.facts()
 
     @property
-    def length(self) -> Callable[[cache.Rows, int], int] | None:
-        """Packed texts need no sorting, and unsorted they give every process about as much work."""
-        if packing.can_pack(self.encoder.config):
-            return None
-        return lambda rows, index: max(map(len, rows[index].values()))
+    def packed(self) -> bool:
+        return packing.can_pack(self.encoder.config)
+
+    def length(self, rows: cache.Rows, index: int) -> int:
+        lengths = list(map(len, rows[index].values()))
+        return sum(lengths) if self.packed else max(lengths)
 
     def build(self) -> Any:
         return self.encoder.build(transformers.AutoModel)

@@ -145,6 +145,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         ),
         collate=functools.partial(_collate, embedder),
         length=embedder.length,
+        packed=embedder.packed,
         valid=valid.rows,
         metrics=valid.metrics,
         train=sizing.for_texts(config.train, embedder.encoder.config, length),

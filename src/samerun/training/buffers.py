@@ -8,7 +8,7 @@ from samerun.errors import ConfigError
 from samerun.frameworks.backend import Array, Backend
 from samerun.frameworks.protocols import Tensor
 from samerun.training.replica import CACHE_ADVICE, Replica, is_real
-from samerun.training.team import Terms
+from samerun.training.tree import Terms
 
 
 class Buffers:

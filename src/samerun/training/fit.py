@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from pathlib import Path
 
 from samerun.errors import ConfigError
+from samerun.frameworks.backend import Channel
 from samerun.training import stopping, workers
 from samerun.training.job import Job, Progress, Result
 from samerun.training.keeper import Start
 from samerun.training.loop import Loop
 from samerun.training.replica import Replica
 from samerun.training.setup import Setup, prepared
+from samerun.training.sharing import SharedSums
 from samerun.training.team import Team
+from samerun.training.tree import Tree
 
 
 def _local_processes(setup: Setup, procs: int | None) -> int:
@@ -48,19 +52,22 @@ def fit(job: Job, out: Path, progress: Progress, *, procs: int | None, start: St
         backend, patience = setup.backend, setup.train.timeout
         replica = Replica(backend, setup.model, setup.optimizer, setup.train.average)
 
-        def work(team: Team) -> Result:
+        def work(channel: Channel | None, shared: SharedSums | None = None) -> Result:
+            team = Team(backend.tensors, channel, shared)
             if team.rank == 0:
                 _announce(setup, team.size, progress)
             return Loop(setup, replica, team, stop, progress).run(out, start)
 
         launched = backend.collectives.launched()
-        if launched is None:
-            result = workers.forked(backend, _local_processes(setup, procs), patience, work)
-        elif procs not in (None, launched):
+        if launched is not None and procs not in (None, launched):
             raise ConfigError(f"A launcher has started {launched} processes, but procs is {procs}. Leave procs out.")
-        elif launched == 1:
-            result = work(Team(backend.tensors, None))
+        if (size := launched or _local_processes(setup, procs)) == 1:
+            result = work(None)
+        elif launched is None:
+            trees = [Tree(leaves, size) for leaves in (setup.plan.most_micro_batches, setup.plan.last_micro_batches)]
+            shared = SharedSums(backend.tensors, list(replica.parameters.values()), trees)
+            result = workers.forked(backend, size, patience, functools.partial(work, shared=shared))
         else:
             with contextlib.closing(backend.collectives.join(setup.feed.device, patience)) as channel:
-                result = work(Team(backend.tensors, channel))
+                result = work(channel)
     return dataclasses.replace(result, model=setup.model)

@@ -67,6 +67,8 @@ class Job:
     collate: Callable[[list[Any]], Batch] | None = None
     length: Callable[[Any, int], int] | None = None
     """The length of a data set's sample, by its index. Samples of like length then share a micro-batch."""
+    packed: bool = False
+    """The model spends no time on padding. Micro-batches then get equal sums of `length` instead."""
     tally: Callable[[Batch], Mapping[str, int]] | None = None
     """Counts something in a micro-batch, such as rejected crops. The sums over the whole run are reported."""
     valid: Samples | None = None

@@ -95,14 +95,17 @@ class Keeper:
     def _check(self, manifest: own.Manifest, path: Path) -> None:
         if path != self.folder.path:
             continuing.require_optimizer(manifest, path, self._setup.optimizer)
-        if changes := identity.changes(manifest.settings, self._settings):
+        settings, environment = manifest.settings, manifest.environment
+        if environment.get("samerun") != self._environment["samerun"]:  # no setting could bring its bits back
+            settings = identity.as_in_this_release(settings, self._settings)
+        if changes := identity.changes(settings, self._settings):
             raise CheckpointError(
                 f"{path} cannot be resumed, because the run would not be the same:{changes}\n"
                 f"To continue that run, undo this. To start from its weights, use --init-from {path} and a new folder."
             )
         if manifest.step > self._setup.steps:
             raise CheckpointError(f"{path} is at step {manifest.step}, but train.steps ends it at {self._setup.steps}.")
-        if changes := identity.changes(manifest.environment, self._environment):
+        if changes := identity.changes(environment, self._environment):
             self._say(f"warning: the bits may differ from an unbroken run's, because this has changed:{changes}")
 
     def _open_logs(self, stack: contextlib.ExitStack, facts: identity.Facts, step: int, keep: int | None) -> None:

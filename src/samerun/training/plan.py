@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy
@@ -70,6 +71,18 @@ def _balanced(parts: list[tuple[int, ...]], cost: Callable[[tuple[int, ...]], in
     return _balanced(halves[0], cost) + _balanced(halves[1], cost)
 
 
+def _dealt(lengths: Mapping[int, int], sizes: Sequence[int]) -> list[tuple[int, ...]]:
+    """Into parts of these sizes with about equal sums: the longest sample first, each to the lightest part."""
+    parts: list[list[int]] = [[] for _ in sizes]
+    unfilled = [(0, at) for at in range(len(sizes))]
+    for sample in sorted(lengths, key=lengths.__getitem__, reverse=True):
+        load, at = heapq.heappop(unfilled)
+        parts[at].append(sample)
+        if len(parts[at]) < sizes[at]:
+            heapq.heappush(unfilled, (load + lengths[sample], at))
+    return list(map(tuple, parts))
+
+
 @dataclass(frozen=True)
 class BatchPlan:
     seed: int
@@ -78,6 +91,8 @@ class BatchPlan:
     micro_batch: int
     drop_last: bool = False
     length: Length | None = None
+    packed: bool = False
+    """Whether a micro-batch takes as long as its lengths add up to, and not as if all were its longest."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -86,6 +101,11 @@ class BatchPlan:
     @property
     def most_micro_batches(self) -> int:
         return math.ceil(min(self.batch_size, self.size) / self.micro_batch)
+
+    @property
+    def last_micro_batches(self) -> int:
+        """Of an epoch's last step."""
+        return math.ceil(len(self.samples(self.steps_per_epoch - 1)) / self.micro_batch)
 
     def samples(self, step: int) -> list[int]:
         epoch, at = divmod(step, self.steps_per_epoch)
@@ -99,10 +119,12 @@ class BatchPlan:
 
     def micro_batches(self, step: int) -> list[MicroBatch]:
         samples = self.samples(step)
-        if self.length is None:
+        lengths = {sample: self.length(sample) for sample in samples} if self.length else {}
+        if not lengths:
             parts = cut(samples, self.micro_batch)
+        elif self.packed:
+            parts = _dealt(lengths, [len(part) for part in cut(samples, self.micro_batch)])
         else:
-            lengths = {sample: self.length(sample) for sample in samples}
             parts = cut(sorted(samples, key=lengths.__getitem__), self.micro_batch)
             parts = _balanced(parts, lambda part: len(part) * lengths[part[-1]])
         return [MicroBatch(part, self.seed_for(step, index)) for index, part in enumerate(parts)]

@@ -45,6 +45,8 @@ class Setup:
         """The settings that decide the bits. With a constant rate the length is not among them, so a run can grow."""
         train = self.train.model_dump(include={"seed", "batch_size", "drop_last", "average", "precision"})
         train |= {"micro_batch": self.plan.micro_batch, "sorted by length": self.plan.length is not None}
+        if self.plan.packed:
+            train["packed"] = True
         if self.schedule.shape != "constant":
             train["steps"] = self.steps
         optimizer = self.optimizer.model_dump() | {"warmup": f"{self.schedule.warmup} steps"}
@@ -75,7 +77,8 @@ def _plan(job: Job, train: TrainSettings, device: DeviceType) -> BatchPlan:
     if train.drop_last and size < train.batch_size:
         raise ConfigError(f"train.drop_last leaves no step: the batch is {train.batch_size}, the data {size} samples.")
     length = None if job.length is None else functools.partial(job.length, job.data)
-    return BatchPlan(train.seed, size, train.batch_size, train.micro_batch_on(device), train.drop_last, length)
+    micro_batch = train.micro_batch_on(device)
+    return BatchPlan(train.seed, size, train.batch_size, micro_batch, train.drop_last, length, job.packed)
 
 
 def device_for(train: TrainSettings, backend: Backend) -> DeviceType:

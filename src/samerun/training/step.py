@@ -22,8 +22,8 @@ from samerun.training.feed import Feed
 from samerun.training.job import Coupled, Job, Sum
 from samerun.training.plan import BatchPlan
 from samerun.training.replica import Replica, is_real
-from samerun.training.team import Team, Terms, add_terms
-from samerun.training.tree import Tree, fold
+from samerun.training.team import Team
+from samerun.training.tree import Terms, Tree, add_terms, fold
 
 N = TypeVar("N")
 

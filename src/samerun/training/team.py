@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -12,26 +13,17 @@ from samerun.checkpoints.own import Arrays
 from samerun.errors import SamerunError
 from samerun.frameworks.backend import Channel, Tensors
 from samerun.frameworks.protocols import Tensor
-from samerun.training.tree import Tree
+from samerun.training.sharing import SharedSums
+from samerun.training.tree import Terms, Tree
 
 T = TypeVar("T")
-Terms = dict[int, Tensor]
-"""The terms of several sums, by number. A missing one adds nothing."""
-
-
-def add_terms(left: Terms, right: Terms) -> Terms:
-    """Empties `right`. The sums are not made in place, since autograd may give two parameters the same memory."""
-    while right:
-        slot, term = right.popitem()
-        left[slot] = left[slot] + term if slot in left else term
-    return left
 
 
 class Team:
     """All its methods must be called by every process, in the same order."""
 
-    def __init__(self, tensors: Tensors, channel: Channel | None) -> None:
-        self._tensors, self._channel = tensors, channel
+    def __init__(self, tensors: Tensors, channel: Channel | None, shared: SharedSums | None = None) -> None:
+        self._tensors, self._channel, self._shared = tensors, channel, shared
         self.rank, self.size = (0, 1) if channel is None else (channel.rank, channel.size)
 
     def _carry_array(self, channel: Channel, array: Any, source: int, target: int) -> Any:
@@ -44,6 +36,12 @@ class Team:
         (size,) = self._carry_array(channel, numpy.array([len(payload)], numpy.int64), source, target)
         array = numpy.empty(size, numpy.uint8) if self.rank == target else numpy.frombuffer(payload, numpy.uint8)
         return bytes(self._carry_array(channel, array, source, target).data)
+
+    def _wait(self, channel: Channel) -> None:
+        """Until every process has come here."""
+        others = range(1, self.size)
+        for source, target in [*((rank, 0) for rank in others), *((0, rank) for rank in others)]:
+            self._carry_array(channel, numpy.zeros(1, numpy.uint8), source, target)
 
     def share(self, value: T) -> list[T]:
         """Every process's value, by rank. For small things."""
@@ -92,10 +90,14 @@ class Team:
         if self._channel is None:
             (terms,) = sums.values()
             return terms
+        totals: Terms = {}
+        if self._shared is not None:
+            slots = [slot for slot in shapes if slot in self._shared.slots]
+            totals = self._shared.total(tree, self.rank, sums, slots, functools.partial(self._wait, self._channel))
         by_type: dict[object, dict[int, Tensor]] = {}
         for slot, like in shapes.items():
-            by_type.setdefault(like.dtype, {})[slot] = like
-        totals: Terms = {}
+            if slot not in totals:
+                by_type.setdefault(like.dtype, {})[slot] = like
         for alike in by_type.values():
             totals |= self._total_of_one_type(self._channel, tree, sums, alike)
         return totals

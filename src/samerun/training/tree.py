@@ -6,7 +6,19 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from samerun.frameworks.protocols import Tensor
+
 T = TypeVar("T")
+Terms = dict[int, Tensor]
+"""The terms of several sums, by number. A missing one adds nothing."""
+
+
+def add_terms(left: Terms, right: Terms) -> Terms:
+    """Empties `right`. The sums are not made in place, since autograd may give two parameters the same memory."""
+    while right:
+        slot, term = right.popitem()
+        left[slot] = left[slot] + term if slot in left else term
+    return left
 
 
 def _halves(node: range) -> tuple[range, range]:
@@ -40,6 +52,10 @@ class Tree:
                 yield from self.subtrees(rank, half)
         elif self.owner(node[0]) == rank:
             yield node
+
+    def pieces(self) -> list[range]:
+        """The subtrees of all processes, from left to right."""
+        return [node for rank in range(self.processes) for node in self.subtrees(rank)]
 
     def join(
         self, sums: Mapping[range, T], add: Callable[[T, T], T], carry: Callable[[T | None, int, int], T | None]

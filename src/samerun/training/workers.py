@@ -21,7 +21,6 @@ import psutil
 
 from samerun.errors import LostPeer, SamerunError, explain
 from samerun.frameworks.backend import Backend, Channel
-from samerun.training.team import Team
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
@@ -112,10 +111,8 @@ def _cause(workers: Sequence[_Worker]) -> str | None:
     return None
 
 
-def forked(backend: Backend, size: int, patience: float, work: Callable[[Team], T]) -> T:
+def forked(backend: Backend, size: int, patience: float, work: Callable[[Channel], T]) -> T:
     """Do the work in `size` processes. This one is rank 0, and the others end with it."""
-    if size == 1:
-        return work(Team(backend.tensors, None))
     workers: list[_Worker] = []
     with tempfile.TemporaryDirectory(prefix="samerun-") as folder, contextlib.ExitStack() as cleanup:
 
@@ -123,14 +120,14 @@ def forked(backend: Backend, size: int, patience: float, work: Callable[[Team], 
             return backend.collectives.connect(Path(folder), rank, size, patience, alive)
 
         def work_as(rank: int) -> None:
-            work(Team(backend.tensors, connect(rank, lambda: True)))
+            work(connect(rank, lambda: True))
 
         try:
             for rank in range(1, size):
                 workers.append(_fork(rank, functools.partial(work_as, rank)))
             channel = connect(0, lambda: all(worker.process.is_alive() for worker in workers))
             cleanup.callback(channel.close)
-            return work(Team(backend.tensors, channel))
+            return work(channel)
         except LostPeer as error:
             raise LostPeer(_cause(workers) or str(error)) from None
         finally:

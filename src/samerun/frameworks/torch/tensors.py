@@ -22,7 +22,7 @@ def statistics(model: Module) -> dict[str, Tensor]:
 
 
 def to_numpy(tensor: Tensor) -> Array:
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach().cpu().resolve_conj()
     if tensor.dtype is torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(bfloat16())
     return tensor.numpy()
@@ -73,7 +73,9 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def times(tensor: Tensor, factor: float) -> Tensor:
-    return tensor.contiguous() * factor
+    product = tensor.contiguous() * factor
+    # A complex sum's signs of zero depend on who added it up. This makes them all positive.
+    return product + 0 if product.is_complex() else product
 
 
 def scale(tensors: Sequence[Tensor], factor: float) -> None:
