@@ -1,8 +1,12 @@
 """Whole diagnoses of the scripts in cases/. Each marks the lines to blame with `# cause: KIND`."""
 
+import re
+import shutil
 from pathlib import Path
 
 import pytest
+
+import samerun
 
 CASES = [
     pytest.param(path, id=path.stem.removeprefix("slow_"), marks=[pytest.mark.slow] * path.stem.startswith("slow_"))
@@ -79,3 +83,24 @@ def test_a_second_run_that_resumes_at_the_end_is_a_leftover(project):
     """)
     result = project.check()
     assert [(each["kind"], each["line"]) for each in result["findings"]] == [("leftover-state", 3)]
+
+
+def test_a_cause_takes_one_module_and_one_line(project, tmp_path):
+    """Follows CONTRIBUTING.md to the letter, in a copy of the package."""
+    recipe = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text("utf-8").partition("## Add a cause")[2]
+    line, name, module = re.search(
+        r"plan.py`: `(.+?)`.*?`(causes/\w+.py)`.*?```python\n(.+?)```", recipe, re.S
+    ).groups()
+    package = shutil.copytree(Path(samerun.__file__).parent, tmp_path / "src" / "samerun")
+    plan = package / "record" / "plan.py"
+    plan.write_text(plan.read_text().replace("    PROCESS_ID =", f"    {line}\n    PROCESS_ID ="))
+    (package / name).write_text(module)
+    project.environment["PYTHONPATH"] = str(package.parent)
+    project.script("""
+        import threading, tiny
+        print(threading.get_native_id())
+        tiny.train([threading.get_native_id()])
+    """)
+    (finding,) = project.check()["findings"]
+    assert (finding["kind"], finding["line"], finding["confirmed"]) == ("environment", 3, True)
+    assert finding["message"] == "threading.get_native_id() reaches the training."

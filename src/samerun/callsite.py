@@ -18,6 +18,15 @@ class Site(NamedTuple):
     line: int
 
 
+def short_path(path: str) -> str:
+    relative = os.path.relpath(path)
+    return path if relative.startswith(os.pardir) else relative
+
+
+def place(site: Site) -> str:
+    return f"{short_path(site.file)}:{site.line}"
+
+
 @functools.cache
 def _library_roots() -> tuple[str, ...]:
     folders = [os.path.dirname(os.__file__), os.path.dirname(__file__), os.path.join(sys.prefix, "bin")]

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from samerun import signals
+from samerun.callsite import place
 from samerun.diagnose import explain, verdicts
 from samerun.diagnose.compare import Comparison, Difference, compare
 from samerun.diagnose.lab import ExperimentError, Lab, Progress
@@ -150,7 +151,7 @@ def remarks(lab: Lab) -> list[str]:
     """What the runs did that the user should know of, whatever the verdict."""
     notes = list(lab.wrong_loads)
     for effect in list(lab.side_effects.values())[:5]:
-        where = f" at {explain.place(effect.site)}" if effect.site else ""
+        where = f" at {place(effect.site)}" if effect.site else ""
         notes.append(f"The script {effect.what}{where}. Whatever it did there was not undone.")
     return notes
 

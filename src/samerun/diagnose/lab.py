@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from samerun import causes
+from samerun.causes.base import Pinned
 from samerun.diagnose.compare import Difference, compare
 from samerun.diagnose.launch import Launch
 from samerun.diagnose.restore import Changes
@@ -17,10 +19,10 @@ from samerun.diagnose.workspace import Workspace
 from samerun.errors import SamerunError
 from samerun.record import host
 from samerun.record.events import SideEffect, Spawned, WrongOptimizer
-from samerun.record.plan import GLOBAL_GENERATORS, Plan, Source
+from samerun.record.plan import Plan, Source
 from samerun.record.run import Ending, Run
 
-STANDARD_PINS = (*GLOBAL_GENERATORS, Source.ENTROPY, Source.HASH, Source.LISTING, Source.CLOCK, Source.MEMORY)
+STANDARD_PINS = causes.pinned(Pinned.ALWAYS)
 _PATIENCE = 20, 120
 """An experiment is given up as hung after so many times the first run, plus so many seconds."""
 

@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import samerun
-from samerun import signals
+from samerun import causes, signals
 from samerun.diagnose import processes
 from samerun.errors import SamerunError
 from samerun.record.events import EVENTS_FILE, INTACT_FILE, Exited, Halted, Training, parse_event, read_events
-from samerun.record.plan import PLAN_VARIABLE, Plan, Source
+from samerun.record.plan import PLAN_VARIABLE, Plan
 from samerun.record.run import Ending, Manifest, Run
 from samerun.record.secrets import redact, redact_command
 from samerun.record.steps import stream_path
@@ -44,14 +44,8 @@ def environment_for(plan: Plan, plan_file: Path) -> dict[str, str]:
     environment = dict(os.environ)
     environment[PLAN_VARIABLE] = str(plan_file)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
-    if Source.HASH in plan.pins and os.environ.get("PYTHONHASHSEED", "") in ("", "random"):
-        environment["PYTHONHASHSEED"] = str(plan.hash_seed)
-    if Source.KERNELS in plan.pins:
-        environment.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if Source.HEAP in plan.pins:
-        # glibc then fills each allocation with this byte's complement, except those from its per-thread cache.
-        environment["MALLOC_PERTURB_"] = str(0xFF ^ (0x3C if plan.releases(Source.HEAP) else 0))
-        environment["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0"
+    for source in plan.pins:
+        environment |= causes.definition(source).variables(plan)
     if plan.launcher is not None:
         environment |= _OFFLINE_TRACKERS
         environment["PYTHONUNBUFFERED"] = "1"  # or a killed run's last output would be lost

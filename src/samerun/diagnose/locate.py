@@ -7,12 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from samerun import causes
 from samerun.callsite import Site
+from samerun.causes.base import Lines
 from samerun.diagnose.compare import Difference
 from samerun.diagnose.lab import Lab
 from samerun.diagnose.narrowing import shortest_prefix
 from samerun.diagnose.restore import Changes
-from samerun.diagnose.suspects import sightings, sites
+from samerun.diagnose.suspects import sightings
 from samerun.record.events import ValueTraced
 from samerun.record.plan import GLOBAL_GENERATORS, Source, Suspect
 from samerun.record.run import Run
@@ -20,8 +22,9 @@ from samerun.record.run import Run
 _PURPOSE = "find the line"
 
 
-def _first(candidates: Sequence[Site], differs: Callable[[Sequence[Site]], bool], *, complete: bool) -> Site | None:
-    """The first line that matters. Unless the list is known to be `complete`, it may hold none."""
+def _first(lines: Lines, differs: Callable[[Sequence[Site]], bool]) -> Site | None:
+    """The first line that matters, if any does."""
+    candidates, complete = lines
     count = len(candidates)
     found = shortest_prefix(lambda length: differs(candidates[:length]), 0, count if complete else count + 1)
     return candidates[found - 1] if 0 < found <= count else None
@@ -37,25 +40,17 @@ def line_of(
         suspects = tuple(Suspect(source, site) for site in chosen)
         return lab.differs(_PURPOSE, against, released=suspects, **reach, **plan)[1] is not None
 
-    site = None
+    def differs_with_files(chosen: Sequence[Site]) -> bool:
+        read = tuple(sighting.value for sighting in sightings(released, source) if sighting.site in chosen)
+        return differs((), files={path: kept for path, kept in leftovers.items() if path.startswith(read)})
+
+    lines = causes.definition(source).lines(sightings(baseline, source), sightings(released, source))
     if source in GLOBAL_GENERATORS:
-        candidates = sites(sightings(baseline, source))
-        draws = tuple(Suspect(source, site) for site in candidates)
-        own_streams = lab.experiment(_PURPOSE, draws=draws, **reach) if len(candidates) > 1 else baseline
-        site = _first(candidates, lambda chosen: differs(chosen, own_streams, draws=draws), complete=True)
-    elif source is Source.CLOCK:
-        # Last first: of the two readings behind an elapsed time, the later is where it is used.
-        site = _first(sites(sightings(released, source))[::-1], differs, complete=True)
-    elif source is Source.HASH:
-        site = _first(sites(sightings(baseline, source)), differs, complete=False)
-    elif source is Source.LEFTOVER:
-        seen = sorted(sightings(released, source), key=lambda sighting: not sighting.direct)
-
-        def differs_with_files(chosen: Sequence[Site]) -> bool:
-            read = tuple(sighting.value for sighting in seen if sighting.site in chosen)
-            return differs((), files={path: kept for path, kept in leftovers.items() if path.startswith(read)})
-
-        site = _first(sites(seen), differs_with_files, complete=False)
+        draws = tuple(Suspect(source, site) for site in lines.candidates)
+        own_streams = lab.experiment(_PURPOSE, draws=draws, **reach) if len(draws) > 1 else baseline
+        site = _first(lines, lambda chosen: differs(chosen, own_streams, draws=draws))
+    else:
+        site = _first(lines, differs_with_files if source is Source.LEFTOVER else differs)
     files = leftovers if source is Source.LEFTOVER else None
     return site or by_values(lab, difference, released=(Suspect(source),), variant=variant, files=files)
 

@@ -7,24 +7,28 @@ each is confirmed by pairs of runs that differ without its pin, and agree with i
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
+from samerun import causes
 from samerun.callsite import Site
+from samerun.causes.base import Pinned
 from samerun.diagnose import locate
-from samerun.diagnose.causes import Cause
 from samerun.diagnose.compare import Difference
+from samerun.diagnose.explain import Cause
 from samerun.diagnose.lab import STANDARD_PINS, ExperimentError, Lab
-from samerun.diagnose.suspects import sightings, sites
-from samerun.record.events import WORKERS, OpTraced
+from samerun.diagnose.suspects import sightings
+from samerun.record.events import OpTraced
 from samerun.record.plan import Source, Suspect
 from samerun.record.run import Run
 
 Pin = Source | str
 """A source, or the name of an op."""
 TRIALS = 4
-_SIGHTED = (Source.ARRIVAL, Source.PROCESS_ID)
-_LAST_RESORTS = (Source.KERNELS, Source.LIBRARY_CLOCK, Source.HEAP)
+_SIGHTED = causes.pinned(Pinned.IF_SIGHTED)
+_LAST_RESORTS = causes.pinned(Pinned.LAST)
 
 
 def _is_op(pin: Pin) -> bool:
@@ -138,7 +142,7 @@ class Races:
 
     def confirm(self, baseline: Run) -> list[Cause]:
         """The runs agree under all the pins. Release each in turn, and drop those that they agree without."""
-        needed, causes = list(self.pins), []
+        needed, confirmed = list(self.pins), []
         for pin in self.pins:
             others = [other for other in needed if other != pin]
             known = self._seen_without.get(pin)
@@ -151,25 +155,25 @@ class Races:
                     needed = others
                     continue
                 difference = found
-            causes.append(self._cause(pin, baseline, difference, trials, others))
-        return causes
+            confirmed.append(self._cause(pin, baseline, difference, trials, others))
+        return confirmed
 
     def _cause(self, pin: Pin, baseline: Run, difference: Difference, trials: int, others: list[Pin]) -> Cause:
+        confirmed = functools.partial(Cause, difference=difference, confirmed=True, trials=trials)
         if not isinstance(pin, Source):
-            op = self._ops[pin]
-            return Cause(Source.KERNELS, difference, op.site, op=op, confirmed=True, trials=trials)
+            return confirmed(Source.KERNELS, self._ops[pin].site, op=self._ops[pin])
         seen = sightings(baseline, pin)
         if pin in _SIGHTED:
-            # What collects results as they finish comes before the workers that make them.
-            candidates = sites(sorted(seen, key=lambda sighting: sighting.what.startswith(WORKERS)))
-            site = self._line_that_suffices(pin, candidates, difference)
+            site = self._line_that_suffices(pin, causes.definition(pin).lines(seen, ()).candidates, difference)
         elif pin is Source.KERNELS and (varied := self._likeliest_op()):
-            return Cause(pin, difference, varied.site, op=varied, confirmed=True, trials=trials, by_switch=True)
+            return Cause(
+                pin, varied.site, difference=difference, op=varied, confirmed=True, trials=trials, by_switch=True
+            )
         else:
             site = locate.by_values(self._lab, difference, self._plan(others))
-        return Cause(pin, difference, site, seen, confirmed=True, trials=trials)
+        return confirmed(pin, site, seen)
 
-    def _line_that_suffices(self, source: Source, candidates: list[Site], difference: Difference) -> Site | None:
+    def _line_that_suffices(self, source: Source, candidates: Sequence[Site], difference: Difference) -> Site | None:
         for site in candidates if len(candidates) > 1 else ():
             released = tuple(Suspect(source, other) for other in candidates if other != site)
             if self._trial("find the line", {"released": released, "limit": difference.step + 1}, 2)[0] is None:
@@ -182,8 +186,8 @@ class Races:
     def unexplained(self, difference: Difference) -> Cause:
         """No pin makes the runs agree. Name the best suspect."""
         if op := self._likeliest_op():
-            return Cause(Source.KERNELS, difference, op.site, op=op)
-        return Cause(None, difference, locate.by_values(self._lab, difference))
+            return Cause(Source.KERNELS, op.site, difference=difference, op=op)
+        return Cause(None, locate.by_values(self._lab, difference), difference=difference)
 
     def too_rare(self, difference: Difference) -> Cause:
         """The pinned runs never differed, whatever was released. Try what no suspect covers."""
@@ -193,8 +197,9 @@ class Races:
         zeros = self._lab.experiment("zero the heap", **filled)
         if found := self._lab.differs("release heap", zeros, released=other, **filled)[1]:
             agreed = self._lab.differs("zero the heap again", zeros, **filled)[1] is None
-            return Cause(
-                Source.HEAP, found, locate.by_values(self._lab, found, filled, released=other), confirmed=agreed
-            )
+            site = locate.by_values(self._lab, found, filled, released=other)
+            return Cause(Source.HEAP, site, difference=found, confirmed=agreed)
         ops = [self._ops[pin] for pin in self._varying_ops(difference.step) if not self._ops[pin].auxiliary]
-        return Cause(Source.KERNELS, difference, ops[0].site, op=ops[0]) if ops else Cause(None, difference)
+        if ops:
+            return Cause(Source.KERNELS, ops[0].site, difference=difference, op=ops[0])
+        return Cause(None, difference=difference)

@@ -8,19 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from samerun import causes
+from samerun.callsite import place
 from samerun.diagnose import launch, verdicts
-from samerun.diagnose.explain import place
 from samerun.record import host
 from samerun.record.events import OpPinned, Sighting
 from samerun.record.overflows import GuardActed
-from samerun.record.plan import GLOBAL_GENERATORS, PLAN_VARIABLE, Plan, Source
+from samerun.record.plan import PLAN_VARIABLE, Plan, Source
 from samerun.record.run import Ending, Run
 
-# The clock is only watched here. Its readings are reported as not pinned.
-_PINS = (
-    *GLOBAL_GENERATORS, Source.ENTROPY, Source.HASH, Source.LISTING, Source.MEMORY, Source.ARRIVAL, Source.KERNELS,
-    Source.CLOCK,
-)  # fmt: skip
+_PINS = {source: words for source in Source if (words := causes.definition(source).in_training)}
 _LINES_SHOWN = 4
 _GUARD_ACTIONS = {
     "skip": ("skipped {}", "update"),
@@ -38,7 +35,7 @@ class Recording:
 
 
 def plan_for(*, pin: bool, ops: Sequence[str], seed: int, guard: bool = False) -> Plan:
-    return Plan(pins=_PINS if pin else (), pinned_ops=tuple(ops), seed=seed, guard=guard)
+    return Plan(pins=tuple(_PINS) if pin else (), pinned_ops=tuple(ops), seed=seed, guard=guard)
 
 
 def record(command: Sequence[str], folder: Path, plan: Plan) -> Recording:
@@ -102,20 +99,18 @@ def _pin_report(run: Run, plan: Plan) -> list[str]:
     ]
     if not plan.pins or not run.step_count:
         return lines
-    lines.append(
-        f"pinned, with seed {plan.seed}: unseeded generators, string hashing, folder listings, uninitialised memory, "
-        "loader order, and the frameworks' determinism switches"
-    )
+    *held, last = dict.fromkeys(words.pinned for words in _PINS.values() if words.pinned)
+    lines.append(f"pinned, with seed {plan.seed}: {', '.join(held)}, and {last}")
     loose: dict[str, dict[str, None]] = {}
     for sighting in run.events(Sighting):
         if not sighting.pinned:
-            what = {Source.CLOCK: "the clock", Source.KERNELS: f"{sighting.what}, for want of a deterministic form"}
-            lines_of = loose.setdefault(what.get(sighting.source, sighting.what), {})
+            form = _PINS[sighting.source].loose if sighting.source in _PINS else "{}"
+            lines_of = loose.setdefault(form.format(sighting.what), {})
             lines_of.update({place(sighting.site): None} if sighting.site else {})
-    for what_, places in loose.items():
+    for what, places in loose.items():
         more = ", and more" if len(places) > _LINES_SHOWN else ""
         where = f" ({', '.join(list(places)[:_LINES_SHOWN])}{more})" if places else ""
-        lines.append(f"not pinned: {what_}{where}")
+        lines.append(f"not pinned: {what}{where}")
     if loose:
         lines.append(
             "What is not pinned matters only if it reaches the training. `samerun check` tells whether it does."

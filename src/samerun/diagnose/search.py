@@ -11,10 +11,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from samerun.callsite import place
 from samerun.diagnose import locate, suspects
-from samerun.diagnose.causes import Cause
 from samerun.diagnose.compare import Difference
-from samerun.diagnose.explain import place
+from samerun.diagnose.explain import Cause
 from samerun.diagnose.lab import ExperimentError, Lab
 from samerun.diagnose.narrowing import shortest_prefix
 from samerun.diagnose.races import Races
@@ -145,7 +145,7 @@ class Search:
             self._rule_out_a_race(released, run, difference)
         seen = suspects.sightings(run if source is Source.LEFTOVER else self._baseline, source)
         # Listed before its line is known, and as confirmed only once runs with it pinned have agreed.
-        self.causes.append(Cause(source, difference, None if site == NOWHERE else site, seen))
+        self.causes.append(Cause(source, None if site == NOWHERE else site, seen, difference=difference))
         if site is None:
             if not seen and not self._agreements:
                 self._repeat_baseline()

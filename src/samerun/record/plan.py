@@ -19,22 +19,25 @@ PLAN_VARIABLE = "SAMERUN_PLAN"
 
 
 class Source(str, Enum):
-    """A way in which one run can differ from the next."""
+    """A way in which one run can differ from the next. Each has a module of its name in `causes`.
 
+    Pins are installed in this order, so a later one wraps an earlier one's functions. Equally likely suspects keep it.
+    """
+
+    LEFTOVER = "leftover"
+    ENTROPY = "entropy"
     PYTHON_RNG = "python-rng"
     NUMPY_RNG = "numpy-rng"
     TORCH_RNG = "torch-rng"
     PADDLE_RNG = "paddle-rng"
-    ENTROPY = "entropy"
     HASH = "hash"
     LISTING = "listing"
-    CLOCK = "clock"
     MEMORY = "memory"
-    LEFTOVER = "leftover"
     ARRIVAL = "arrival"
+    CLOCK = "clock"
     KERNELS = "kernels"
-    HEAP = "heap"
     LIBRARY_CLOCK = "library-clock"
+    HEAP = "heap"
     PROCESS_ID = "process-id"
 
 
@@ -97,15 +100,8 @@ class Plan:
     def releases(self, source: Source, site: Site | None = None) -> bool:
         return Suspect(source) in self.released or Suspect(source, site or NOWHERE) in self.released
 
-    @property
-    def turns_sets(self) -> bool:
-        """Another hash seed leaves a small set in the same order half the time, so the second try reverses them all."""
-        return self.releases(Source.HASH) and self.variant == 2
-
-    @property
-    def hash_seed(self) -> int:
-        other = self.releases(Source.HASH) and not self.turns_sets
-        return (self.seed + (self.variant if other else 0)) % 2**32
+    def holds(self, source: Source, site: Site | None = None) -> bool:
+        return source in self.pins and not self.releases(source, site)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))

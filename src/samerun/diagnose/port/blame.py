@@ -6,8 +6,7 @@ import linecache
 import math
 from dataclasses import dataclass, replace
 
-from samerun.callsite import Site
-from samerun.diagnose.explain import short_path
+from samerun.callsite import Site, short_path
 from samerun.diagnose.port.matching import Graph
 from samerun.findings import Finding, Kind, Stage
 from samerun.record.alignment import Measure

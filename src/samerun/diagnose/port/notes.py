@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from samerun.diagnose.explain import place
+from samerun.callsite import place
 from samerun.diagnose.port.blame import listed
 from samerun.record.porting.outcome import Outcome
 from samerun.record.porting.sketches import SAME

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from samerun.callsite import short_path
 from samerun.diagnose import verdicts
 from samerun.diagnose.check import WHAT_IS_UNDONE, duration, open_lab, remarks
 from samerun.diagnose.compare import Comparison, Difference, compare
-from samerun.diagnose.explain import short_path
 from samerun.diagnose.lab import ExperimentError, Lab, Progress
 from samerun.diagnose.restore import Changes
 from samerun.diagnose.resume import alignment, checkpoints, explain, losses

@@ -5,8 +5,8 @@ from __future__ import annotations
 import linecache
 from collections.abc import Sequence
 
+from samerun.callsite import short_path
 from samerun.diagnose.compare import Difference
-from samerun.diagnose.explain import short_path
 from samerun.diagnose.resume.checkpoints import Checkpoint
 from samerun.diagnose.resume.losses import Loss
 from samerun.diagnose.resume.search import Cause, Search

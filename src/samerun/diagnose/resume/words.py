@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from samerun.callsite import Site
-from samerun.diagnose.explain import place
+from samerun.callsite import Site, place
 from samerun.diagnose.resume import losses
 from samerun.diagnose.resume.alignment import Position
 from samerun.diagnose.resume.checkpoints import Checkpoint

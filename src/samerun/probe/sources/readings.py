@@ -13,7 +13,8 @@ from typing import Any
 
 from samerun.callsite import Site, is_users, user_site
 from samerun.patching import Function, Wrap, replace_for_user, set_on_builtin
-from samerun.probe.sources.base import Context
+from samerun.probe.lineage import Lineage
+from samerun.probe.session import Session
 from samerun.record.events import read_events
 from samerun.record.overflows import ClockRead
 
@@ -23,8 +24,8 @@ _CLOCKS = ("time", "perf_counter", "monotonic")
 
 
 class _Tape:
-    def __init__(self, context: Context, first_run: str | None) -> None:
-        self._context, self._first_run = context, first_run
+    def __init__(self, session: Session, lineage: Lineage, first_run: str | None) -> None:
+        self._session, self._lineage, self._first_run = session, lineage, first_run
         self._turns: Counter[tuple[Site, str]] = Counter()
         self._lag: dict[str, float] = {}
         os.register_at_fork(after_in_child=self._turns.clear)
@@ -38,16 +39,15 @@ class _Tape:
         return readings
 
     def read(self, clock: str, real: float) -> float:
-        lineage = self._context.seeds.lineage
-        if lineage is None or (site := user_site()) is None:
+        if (site := user_site()) is None:
             return real
         turn = self._turns[site, clock]
         self._turns[site, clock] += 1
         if self._first_run is None:
             if turn < _KEPT:
-                self._context.session.report(ClockRead(lineage.name, site, clock, real))
+                self._session.report(ClockRead(self._lineage.name, site, clock, real))
             return real
-        readings = self._recorded[lineage.name, site, clock]
+        readings = self._recorded[self._lineage.name, site, clock]
         if turn >= len(readings):
             return real - self._lag.get(clock, 0)
         self._lag[clock] = real - readings[turn]
@@ -72,10 +72,8 @@ class _Tape:
         set_on_builtin(datetime.datetime, "now", classmethod(now))
 
 
-def install(context: Context) -> None:
-    if (watching := context.plan.watching) is None:
-        return
-    tape = _Tape(context, watching.first_run)
+def install(session: Session, lineage: Lineage, first_run: str | None) -> None:
+    tape = _Tape(session, lineage, first_run)
     for name in _CLOCKS:
         for form in (name, f"{name}_ns"):
             replace_for_user(time, form, tape.counter(form))

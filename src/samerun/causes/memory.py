@@ -5,9 +5,20 @@ from __future__ import annotations
 import sys
 
 from samerun.callsite import libraries_between, user_site
+from samerun.causes.base import (
+    Definition,
+    Evidence,
+    InTraining,
+    Likelihood,
+    Pinned,
+    Ranked,
+    Seen,
+    Words,
+    sites,
+)
+from samerun.causes.context import Context
+from samerun.findings import Kind
 from samerun.patching import Function, replace_for_user
-from samerun.probe import imports
-from samerun.probe.sources.base import Context
 from samerun.record.plan import Source
 
 _LARGEST = 256 * 2**20
@@ -18,15 +29,12 @@ _OFTEN_ZEROED = 128 * 2**10
 
 def install(context: Context) -> None:
     plan = context.plan
-    if Source.MEMORY not in plan.pins:
-        return
-
     largest = _OFTEN_ZEROED if plan.released and not plan.experiment else _LARGEST
 
     def filler(size: int, *, through_library: bool = False) -> float | None:
         if not 0 < size < largest or (not through_library and libraries_between()) or (site := user_site()) is None:
             return None
-        context.session.sight(Source.MEMORY, site, "an allocation without initial values")
+        context.sight(Source.MEMORY, site, "an allocation without initial values")
         # Small, so that a script that reads it trains on and does not overflow.
         return plan.variant / 64 if plan.releases(Source.MEMORY, site) else 0.0
 
@@ -44,5 +52,19 @@ def install(context: Context) -> None:
         for name in ("empty", "empty_like"):
             replace_for_user(sys.modules["numpy"], name, filling)
 
-    imports.after_import("numpy", pin_numpy)
-    context.for_frameworks.append(lambda framework: framework.pins.fill_empty(filler))
+    context.after_import("numpy", pin_numpy)
+    context.with_framework(lambda framework: framework.pins.fill_empty(filler))
+
+
+def _suspects(seen: Seen) -> Ranked:
+    return ((site, Likelihood.POSSIBLE) for site in sites(seen.baseline))
+
+
+def _words(_found: Evidence) -> Words:
+    message = "This line allocates memory without filling it, and some of it is read before it is written."
+    return Words(Kind.UNINITIALIZED_MEMORY, message, "allocate it with zeros(...), or initialise all of it", "--pin")
+
+
+DEFINITION = Definition(
+    Pinned.ALWAYS, _words, install, suspects=_suspects, in_training=InTraining("uninitialised memory")
+)

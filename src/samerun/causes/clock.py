@@ -8,8 +8,19 @@ import time
 from typing import Any
 
 from samerun.callsite import libraries_between, user_site
+from samerun.causes.base import (
+    Definition,
+    Evidence,
+    InTraining,
+    Lines,
+    Pinned,
+    Sightings,
+    Words,
+    sites,
+)
+from samerun.causes.context import Context
+from samerun.findings import Kind
 from samerun.patching import Function, Wrap, replace, replace_for_user, set_on_builtin
-from samerun.probe.sources.base import Context
 from samerun.record.plan import Source, Suspect
 
 _TICK_NS = 1_234_567
@@ -36,7 +47,7 @@ class _Clock:
         if source is Source.LIBRARY_CLOCK and source not in plan.pins:
             return None
         site = user_site()
-        self._context.session.sight(source, site, what, direct=source is Source.CLOCK, pinned=plan.experiment)
+        self._context.sight(source, site, what, direct=source is Source.CLOCK, pinned=plan.experiment)
         if not plan.experiment:
             return None
         elapsed = self._elapsed[source]
@@ -103,8 +114,6 @@ class _Clock:
 
 
 def install(context: Context) -> None:
-    if Source.CLOCK not in context.plan.pins:
-        return
     clock = _Clock(context)
     # Libraries time their waits, so they keep the real clock unless nothing else explains a difference.
     if Source.LIBRARY_CLOCK in context.plan.pins:
@@ -119,3 +128,17 @@ def install(context: Context) -> None:
     replace_for_user(time, "strftime", clock.formatting)
     replace_for_user(time, "sleep", clock.sleeping)
     clock.pin_datetime()
+
+
+def _lines(_baseline: Sightings, released: Sightings) -> Lines:
+    """Last first: of the two readings behind an elapsed time, the later is where it is used."""
+    return Lines(sites(released)[::-1], complete=True)
+
+
+def words(found: Evidence) -> Words:
+    where = " inside a library" if found.source is Source.LIBRARY_CLOCK else ""
+    message = f"The time that {found.what('the clock')} gives{where} reaches the training."
+    return Words(Kind.CLOCK, message, "use a fixed seed, and count steps instead of seconds")
+
+
+DEFINITION = Definition(Pinned.ALWAYS, words, install, lines=_lines, in_training=InTraining(None, loose="the clock"))

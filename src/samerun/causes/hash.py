@@ -1,21 +1,34 @@
-"""Hash order. The launcher fixes PYTHONHASHSEED; this finds the lines where the order is used, and turns it at one."""
+"""Hash order. PYTHONHASHSEED pins it; the probe finds the lines where the order is used, and turns it at one."""
 
 from __future__ import annotations
 
 import builtins
 import itertools
 import numbers
+import os
 import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from samerun.callsite import is_users, user_site
+from samerun.callsite import is_users, place, user_site
+from samerun.causes.base import (
+    Definition,
+    Evidence,
+    InTraining,
+    Likelihood,
+    Pinned,
+    Ranked,
+    Seen,
+    Words,
+    sites,
+)
+from samerun.causes.context import Context
+from samerun.findings import Kind
 from samerun.patching import Function, replace, replace_slot
-from samerun.probe.sources.base import Context
-from samerun.record.events import BY_ADDRESS
-from samerun.record.plan import Source, Suspect
+from samerun.record.plan import Plan, Source, Suspect
 
+_BY_ADDRESS = "the order of a set of objects"
 _SAMPLE = 8
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
@@ -45,8 +58,20 @@ def _content(value: object) -> str:
     return _ADDRESS.sub("", repr((value, getattr(value, "__dict__", None))))
 
 
+def _turns_all(plan: Plan) -> bool:
+    """Another hash seed leaves a small set in the same order half the time, so the second try reverses them all."""
+    return plan.releases(Source.HASH) and plan.variant == 2
+
+
+def _variables(plan: Plan) -> dict[str, str]:
+    if os.environ.get("PYTHONHASHSEED", "") not in ("", "random"):
+        return {}
+    other = plan.releases(Source.HASH) and not _turns_all(plan)
+    return {"PYTHONHASHSEED": str((plan.seed + (plan.variant if other else 0)) % 2**32)}
+
+
 def install(context: Context) -> None:
-    plan, session = context.plan, context.session
+    plan = context.plan
     if not plan.experiment:
         return
 
@@ -58,8 +83,8 @@ def install(context: Context) -> None:
             if not any(map(_salted, sample)):
                 return original(members)
             site, by_address = user_site(), any(map(_by_address, sample))
-            session.sight(Source.HASH, site, BY_ADDRESS if by_address else "the order of a set")
-            turned = plan.turns_sets or Suspect(Source.HASH, site) in plan.released
+            context.sight(Source.HASH, site, _BY_ADDRESS if by_address else "the order of a set")
+            turned = _turns_all(plan) or Suspect(Source.HASH, site) in plan.released
             if not turned and (not by_address or plan.releases(Source.HASH)):
                 return original(members)
             ordered = sorted(original(members), key=_content) if by_address else list(original(members))
@@ -73,7 +98,7 @@ def install(context: Context) -> None:
             if not is_users(sys._getframe().f_back) or not _salted(value):
                 return result
             site = user_site()
-            session.sight(Source.HASH, site, "hash() of a string")
+            context.sight(Source.HASH, site, "hash() of a string")
             return original((result, plan.variant)) if Suspect(Source.HASH, site) in plan.released else result
 
         return salted_hash
@@ -82,3 +107,27 @@ def install(context: Context) -> None:
         replace_slot(cls, "__iter__", iterating)
     if plan.survey or any(suspect.source is Source.HASH and suspect.site for suspect in plan.released):
         replace(builtins, "hash", hashing)
+
+
+def _suspects(seen: Seen) -> Ranked:
+    yield None, Likelihood.POSSIBLE if seen.baseline else Likelihood.UNLIKELY
+
+
+def _words(found: Evidence) -> Words:
+    what = found.what("the order of a set, or a string's hash,")
+    if what == _BY_ADDRESS:
+        message = "The order of a set of objects follows their addresses in memory, which change from run to run."
+        return Words(Kind.HASH_ORDER, message, "keep the objects in a list or a dict, or sort them by name")
+    message = (
+        f"{what.capitalize()} reaches the training, and Python salts string hashes anew in every process. "
+        "Setting PYTHONHASHSEED from within the script comes too late."
+    )
+    if others := [place(site) for site in sites(found.sightings) if site != found.site]:
+        message += f" These lines use hash order too, and may need the same fix: {', '.join(others[:5])}."
+    fix = "use a stable hash, such as zlib.crc32(text.encode())" if what.startswith("hash()") else "use sorted(...)"
+    return Words(Kind.HASH_ORDER, message, f"{fix}, or set PYTHONHASHSEED=0 in the shell", "--pin")
+
+
+DEFINITION = Definition(
+    Pinned.ALWAYS, _words, install, _variables, suspects=_suspects, in_training=InTraining("string hashing")
+)

@@ -11,13 +11,23 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from samerun.callsite import libraries_between, user_site
+from samerun.causes.base import (
+    Definition,
+    Evidence,
+    InTraining,
+    Lines,
+    Pinned,
+    Sightings,
+    Words,
+    sites,
+)
+from samerun.causes.context import Context
+from samerun.causes.turns import Turns
+from samerun.findings import Kind
 from samerun.patching import Function, Wrap, replace
-from samerun.probe import imports
-from samerun.probe.sources.base import Context
-from samerun.probe.sources.turns import Turns
-from samerun.record.events import WORKERS
 from samerun.record.plan import Source
 
+_WORKERS = "work shared among "
 _LONGEST_WAIT = 60
 """Seconds. The earlier process may be waiting for the later one."""
 
@@ -37,16 +47,15 @@ class _Arrival:
 
     def keep_order(self, what: str) -> bool:
         site = user_site()
-        self._context.session.sight(Source.ARRIVAL, site, what, direct="importlib" not in libraries_between())
-        return Source.ARRIVAL in self._plan.pins and not self._plan.releases(Source.ARRIVAL, site)
+        self._context.sight(Source.ARRIVAL, site, what, direct="importlib" not in libraries_between())
+        return self._plan.holds(Source.ARRIVAL, site)
 
     def one_at_a_time(self, what: str) -> bool:
         """Whether to take the parallelism out of workers that the user's code starts. Only an experiment does."""
         if not set(libraries_between()) <= {"multiprocessing"} or (site := user_site()) is None:
             return False
-        self._context.session.sight(Source.ARRIVAL, site, f"{WORKERS}{what}", pinned=self._plan.experiment)
-        pinned = Source.ARRIVAL in self._plan.pins and not self._plan.releases(Source.ARRIVAL, site)
-        return pinned and self._plan.experiment
+        self._context.sight(Source.ARRIVAL, site, f"{_WORKERS}{what}", pinned=self._plan.experiment)
+        return self._plan.holds(Source.ARRIVAL, site) and self._plan.experiment
 
     def single_worker(self, what: str, keyword: str) -> Wrap:
         def wrap(original: Function) -> Function:
@@ -113,7 +122,7 @@ class _Arrival:
         def pin() -> None:
             replace(getattr(sys.modules[module], name), "__init__", self.single_worker(f"a {name}", "max_workers"))
 
-        imports.after_import(module, pin)
+        self._context.after_import(module, pin)
 
     def pin_producers(self) -> None:
         """Processes that share a queue run one after the other."""
@@ -166,13 +175,30 @@ class _Arrival:
 
 
 def install(context: Context) -> None:
-    if not context.plan.experiment and Source.ARRIVAL not in context.plan.pins:
-        return
     arrival = _Arrival(context)
-    imports.after_import("multiprocessing.pool", arrival.pin_pools)
-    imports.after_import("concurrent.futures", arrival.pin_futures)
+    context.after_import("multiprocessing.pool", arrival.pin_pools)
+    context.after_import("concurrent.futures", arrival.pin_futures)
     arrival.pin_executor("concurrent.futures.thread", "ThreadPoolExecutor")
     arrival.pin_executor("concurrent.futures.process", "ProcessPoolExecutor")
-    imports.after_import("multiprocessing.process", arrival.pin_producers)
+    context.after_import("multiprocessing.process", arrival.pin_producers)
     arrival.pin_threads()
-    context.for_frameworks.append(lambda framework: framework.pins.order_loaders(arrival.keep_order))
+    context.with_framework(lambda framework: framework.pins.order_loaders(arrival.keep_order))
+
+
+def _lines(baseline: Sightings, _released: Sightings) -> Lines:
+    """What collects results as they finish comes before the workers that make them."""
+    return Lines(sites(sorted(baseline, key=lambda sighting: sighting.what.startswith(_WORKERS))))
+
+
+def _words(found: Evidence) -> Words:
+    what = found.what(f"{_WORKERS}threads")
+    if what.startswith(_WORKERS):
+        message = f"The result of {what} depends on which worker comes first."
+        fix = "collect results by index, not as they arrive, and give each task a generator of its own"
+        return Words(Kind.DATA_ORDER, message, fix)
+    message = f"{what} yields results in the order in which its workers finish."
+    fix = "use the ordered form: in_order=True, order=True, imap, or the futures in the order of submission"
+    return Words(Kind.DATA_ORDER, message, fix, None if what.startswith("wait") else "--pin")
+
+
+DEFINITION = Definition(Pinned.IF_SIGHTED, _words, install, lines=_lines, in_training=InTraining("loader order"))

@@ -1,29 +1,21 @@
-"""What every source is given."""
+"""Seeds that stand in for entropy: equal from run to run, and different for every process, thread and request."""
 
 from __future__ import annotations
 
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import xxhash
 
 from samerun.callsite import Site
-from samerun.frameworks.protocols import Framework
 from samerun.probe.lineage import Lineage
-from samerun.probe.lines import LineWatcher
-from samerun.probe.session import Session
 from samerun.record.plan import Plan, Source
 
 
 class Seeds:
-    """Seeds that stand in for entropy: equal from run to run, and different for every process, thread and request."""
-
-    def __init__(self, session: Session) -> None:
-        self._plan = session.plan
-        self.lineage = Lineage(session.folder) if session.plan.pins else None
+    def __init__(self, plan: Plan, lineage: Lineage) -> None:
+        self._plan, self._lineage = plan, lineage
         self._requests: Counter[object] = Counter()
         os.register_at_fork(after_in_child=self._requests.clear)
 
@@ -33,21 +25,9 @@ class Seeds:
         key = (source.value, tuple(site or ()) if plan.experiment else (), purpose, threading.current_thread().name)
         self._requests[key] += 1
         variant = plan.variant if plan.releases(source, site) else 0
-        process = self.lineage and self.lineage.name
+        process = self._lineage.name
         return xxhash.xxh3_128_intdigest(ascii((plan.seed, process, key, self._requests[key], variant)).encode())
 
     def small(self, source: Source, site: Site | None = None, purpose: str = "") -> int:
         """A seed that every generator takes whole. Paddle reads 0 as no seed."""
         return self.draw(source, site, purpose) % (2**31 - 1) + 1
-
-
-@dataclass(frozen=True)
-class Context:
-    session: Session
-    lines: LineWatcher
-    seeds: Seeds
-    for_frameworks: list[Callable[[Framework], None]] = field(default_factory=list)
-
-    @property
-    def plan(self) -> Plan:
-        return self.session.plan

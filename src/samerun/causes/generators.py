@@ -6,18 +6,40 @@ import os
 import random
 import sys
 from types import FrameType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from samerun.callsite import Site
-from samerun.frameworks import position
-from samerun.frameworks.protocols import Framework, GlobalGenerator
+from samerun.callsite import Site, place
+from samerun.causes.base import (
+    Definition,
+    Evidence,
+    InTraining,
+    Likelihood,
+    Lines,
+    Pinned,
+    Ranked,
+    Seen,
+    Sightings,
+    Words,
+    sites,
+)
+from samerun.causes.context import Context
+from samerun.findings import Kind
 from samerun.patching import Function, replace
-from samerun.probe import imports
-from samerun.probe.sources.base import Context
-from samerun.record.events import FORKED, SEEDED_LATE, Sighting
+from samerun.record.events import SEEDED_LATE
 from samerun.record.plan import Source, Suspect
+
+if TYPE_CHECKING:
+    from samerun.causes.context import Framework, GlobalGenerator
+
+_FORKED = "a draw in a forked process"
+_NAMES = {
+    Source.PYTHON_RNG: ("Python's global generator", "random.seed(SEED)"),
+    Source.NUMPY_RNG: ("numpy's global generator", "numpy.random.seed(SEED)"),
+    Source.TORCH_RNG: ("torch's global generator", "torch.manual_seed(SEED)"),
+    Source.PADDLE_RNG: ("Paddle's global generator", "paddle.seed(SEED)"),
+}
 
 
 class _ModuleGenerator:
@@ -92,26 +114,22 @@ class _Generators:
                 generator.seed(self._context.seeds.small(source, site))
 
     def see_draws(self, site: Site | None, _frame: FrameType) -> None:
-        session, lineage = self._context.session, self._context.seeds.lineage
-        with position.flagged("inside_probe"):
-            for source, generator in list(self._generators.items()):
-                if not generator.unseeded():
-                    if source in self._drawn and site is not None:
-                        self._drawn.remove(source)
-                        session.report_once(Sighting(source, site, SEEDED_LATE))
-                    self._positions.pop(source, None)
-                    continue
-                before, self._positions[source] = self._positions.get(source), generator.position()
-                if site is not None and before not in (None, self._positions[source]):
-                    self._drawn.add(source)
-                    forked = source is Source.PYTHON_RNG and lineage is not None and lineage.forked
-                    session.sight(source, site, FORKED if forked else "draw")
+        for source, generator in list(self._generators.items()):
+            if not generator.unseeded():
+                if source in self._drawn and site is not None:
+                    self._drawn.remove(source)
+                    self._context.sight(source, site, SEEDED_LATE)
+                self._positions.pop(source, None)
+                continue
+            before, self._positions[source] = self._positions.get(source), generator.position()
+            if site is not None and before not in (None, self._positions[source]):
+                self._drawn.add(source)
+                forked = source is Source.PYTHON_RNG and self._context.forked
+                self._context.sight(source, site, _FORKED if forked else "draw")
 
 
 def install(context: Context) -> None:
     plan, generators = context.plan, _Generators(context)
-    if Source.PYTHON_RNG not in plan.pins:
-        return
 
     def add_numpy() -> None:
         generators.add(Source.NUMPY_RNG, _ModuleGenerator(sys.modules["numpy.random"], "get_state", "set_state"))
@@ -122,9 +140,34 @@ def install(context: Context) -> None:
     generators.add(Source.PYTHON_RNG, _ModuleGenerator(random, "getstate", "setstate"))
     # Python reseeds `random` from entropy in every forked child. The other generators are inherited.
     os.register_at_fork(after_in_child=lambda: generators.restart(Source.PYTHON_RNG))
-    imports.after_import("numpy.random", add_numpy)
-    context.for_frameworks.append(add_framework)
+    context.after_import("numpy.random", add_numpy)
+    context.with_framework(add_framework)
     if plan.survey:
-        context.lines.leaving.append(generators.see_draws)
+        context.after_line(generators.see_draws)
     if plan.draws:
-        context.lines.entering.append(generators.own_stream)
+        context.before_line(generators.own_stream)
+
+
+def _suspects(seen: Seen) -> Ranked:
+    yield None, Likelihood.LIKELY if seen.baseline else Likelihood.UNSEEN
+
+
+def _lines(baseline: Sightings, _released: Sightings) -> Lines:
+    return Lines(sites(baseline), complete=True)
+
+
+def _words(found: Evidence) -> Words:
+    assert found.source is not None
+    name, call = _NAMES[found.source]
+    if found.what("") == _FORKED:
+        message = f"This line draws from {name} in a forked process, where Python reseeds it from entropy."
+        return Words(Kind.UNSEEDED_RNG, message, f"call {call} in the worker, with a seed per task", "--pin")
+    late = next((sighting.site for sighting in found.sightings if sighting.what == SEEDED_LATE), None)
+    state = f"is seeded only later, at {place(late)}" if late else "has not been seeded"
+    message = f"This line, or a library that it calls, draws from {name}, which {state}."
+    return Words(Kind.UNSEEDED_RNG, message, f"call {call} before this line, at the top of the script", "--pin")
+
+
+DEFINITION = Definition(
+    Pinned.ALWAYS, _words, install, suspects=_suspects, lines=_lines, in_training=InTraining("unseeded generators")
+)

@@ -5,14 +5,26 @@ from __future__ import annotations
 import os
 import random
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from samerun.callsite import libraries_between, user_site
-from samerun.frameworks.protocols import Framework
+from samerun.causes.base import (
+    Definition,
+    Evidence,
+    InTraining,
+    Likelihood,
+    Pinned,
+    Ranked,
+    Seen,
+    Words,
+)
+from samerun.causes.context import Context
+from samerun.findings import Kind
 from samerun.patching import Function, replace
-from samerun.probe import imports
-from samerun.probe.sources.base import Context
-from samerun.record.plan import Source
+from samerun.record.plan import NOWHERE, Source
+
+if TYPE_CHECKING:
+    from samerun.causes.context import Framework
 
 _PLAIN_CALLERS = {"random", "numpy", "torch", "paddle", "secrets"}
 _NEVER_PINNED = {"multiprocessing", "ssl", "socket", "psutil"}
@@ -32,9 +44,7 @@ def _makes_a_secret() -> bool:
 
 
 def install(context: Context) -> None:
-    if Source.ENTROPY not in context.plan.pins:
-        return
-    session, experiment = context.session, context.plan.experiment
+    experiment = context.plan.experiment
 
     def fresh(what: str, *, may_be_secret: bool = False) -> int | None:
         """Bits to use in place of entropy, or None where real entropy must stay."""
@@ -45,9 +55,9 @@ def install(context: Context) -> None:
         direct = not others and "importlib" not in libraries
         if not experiment and (may_be_secret or _NAMING.intersection(libraries)):
             if direct or others == ["uuid"]:
-                session.sight(Source.ENTROPY, site, what if direct else "uuid", pinned=False)
+                context.sight(Source.ENTROPY, site, what if direct else "uuid", pinned=False)
             return None
-        session.sight(Source.ENTROPY, site, f"{what} inside {others[-1]}" if others else what, direct=direct)
+        context.sight(Source.ENTROPY, site, f"{what} inside {others[-1]}" if others else what, direct=direct)
         return context.seeds.draw(Source.ENTROPY, site, f"{what} {others[:1]}")
 
     def seeding(original: Function) -> Function:
@@ -88,5 +98,35 @@ def install(context: Context) -> None:
     random.seed = random._inst.seed  # the module's functions are bound methods of this one instance
     replace(os, "urandom", reading("os.urandom()"))
     replace(random, "_urandom", reading("random.SystemRandom"))
-    imports.after_import("numpy.random", pin_numpy)
-    context.for_frameworks.append(pin_framework)
+    context.after_import("numpy.random", pin_numpy)
+    context.with_framework(pin_framework)
+
+
+def _suspects(seen: Seen) -> Ranked:
+    for sighting in seen.baseline:
+        if sighting.site is not None:
+            yield sighting.site, Likelihood.LIKELY if sighting.direct else Likelihood.UNLIKELY
+    yield NOWHERE, Likelihood.UNSEEN
+
+
+def _words(found: Evidence) -> Words:
+    what = found.what("A library")
+    if " inside " in what or not found.sighting:
+        library = what.rpartition(" inside ")[2]
+        message = f"{library} takes fresh entropy from the operating system here, whatever the global seeds are."
+        if library in ("uuid", "tempfile"):
+            return Words(Kind.UNSEEDED_RNG, message, "keep the random name out of the data, its order and the seeds")
+        return Words(Kind.UNSEEDED_RNG, message, "pass the library a seed or a seeded generator of its own", "--pin")
+    if what.endswith(".seed()"):
+        message = f"{what} without a value reseeds the generator from the operating system's entropy."
+        fix = "seed it with a fixed value; to go back to an earlier stream, save the generator's state and restore it"
+    elif what.startswith(("os.", "random.System")):
+        message = f"{what} reads the operating system's entropy, which no seed controls."
+        fix = "draw from a seeded generator, such as random.Random(SEED)"
+    else:
+        message = f"This line makes {what}, which takes fresh entropy and ignores the global seeds."
+        fix = "give it a seed; in a DataLoader worker, derive one from the worker's own seed"
+    return Words(Kind.UNSEEDED_RNG, message, fix, "--pin")
+
+
+DEFINITION = Definition(Pinned.ALWAYS, _words, install, suspects=_suspects, in_training=InTraining(None))

@@ -6,8 +6,15 @@ import os
 from typing import Any
 
 from samerun.callsite import user_site
+from samerun.causes.base import (
+    Definition,
+    Evidence,
+    Pinned,
+    Words,
+)
+from samerun.causes.context import Context
+from samerun.findings import Kind
 from samerun.patching import Function, replace_for_user
-from samerun.probe.sources.base import Context
 from samerun.record.plan import Source
 
 _NO_SUCH_PROCESS = 2**22 + 1
@@ -15,16 +22,13 @@ _NO_SUCH_PROCESS = 2**22 + 1
 
 
 def install(context: Context) -> None:
-    plan = context.plan
-    if not plan.experiment:
-        return
     made_up: dict[int, int] = {}
 
     def reading(original: Function) -> Function:
         def getpid() -> int:
             site, real = user_site(), original()
-            context.session.sight(Source.PROCESS_ID, site, "os.getpid()")
-            if Source.PROCESS_ID not in plan.pins or plan.releases(Source.PROCESS_ID, site):
+            context.sight(Source.PROCESS_ID, site, "os.getpid()")
+            if not context.plan.holds(Source.PROCESS_ID, site):
                 return int(real)
             if real not in made_up:
                 made_up[real] = _NO_SUCH_PROCESS + context.seeds.small(Source.PROCESS_ID) % 2**20
@@ -40,3 +44,10 @@ def install(context: Context) -> None:
 
     replace_for_user(os, "getpid", reading)
     replace_for_user(os, "kill", signalling)
+
+
+def _words(_found: Evidence) -> Words:
+    return Words(Kind.ENVIRONMENT, "The process id reaches the training.", "use a fixed seed, plus the worker's number")
+
+
+DEFINITION = Definition(Pinned.IF_SIGHTED, _words, install)

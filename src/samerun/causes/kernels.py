@@ -1,0 +1,60 @@
+"""Kernels that vary on equal inputs, pinned all at once by the frameworks' own switches."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from typing import TYPE_CHECKING
+
+from samerun.callsite import user_site
+from samerun.causes.base import (
+    Definition,
+    Evidence,
+    InTraining,
+    Pinned,
+    Words,
+)
+from samerun.causes.context import Context
+from samerun.findings import Kind
+from samerun.record.plan import Plan, Source
+
+if TYPE_CHECKING:
+    from samerun.causes.context import Framework
+
+_ALL_KERNELS_FIX = "turn on the framework's deterministic algorithms, or use one thread"
+
+
+def install(context: Context) -> None:
+    def cannot(op: str) -> None:
+        context.sight(Source.KERNELS, user_site(), op, pinned=False)
+
+    def switch(framework: Framework) -> None:
+        framework.pins.switch_to_deterministic(cannot, one_thread=context.plan.experiment)
+
+    context.with_framework(switch)
+
+
+def _variables(_plan: Plan) -> dict[str, str]:
+    return {"CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")}
+
+
+def _words(found: Evidence) -> Words:
+    kind, op = Kind.NONDETERMINISTIC_KERNEL, found.op
+    if op is None:
+        message = "A kernel varies on equal inputs, in compiled or native code that cannot be traced op by op."
+        return Words(kind, message, _ALL_KERNELS_FIX, "--pin")
+    seen = f"{op.distinct} different results in {op.replays} replays" if op.replays else "different results in two runs"
+    message = f"{op.op} gave {seen}, on equal inputs and with equal generator state."
+    if not found.confirmed:
+        return Words(kind, message, "replace the op by one that computes the same in a fixed order")
+    if found.by_switch:
+        return Words(kind, message, _ALL_KERNELS_FIX, "--pin")
+    if op.switchable:
+        fix = "call torch.use_deterministic_algorithms(True), or compute this with another op"
+        return Words(kind, message, fix, f"--pin-op {shlex.quote(op.op)}")
+    fix = "no determinism switch covers this op: compute this with another one, or run it on one CPU thread"
+    return Words(kind, message, fix, f"--pin-op {shlex.quote(op.op)}")
+
+
+_IN_TRAINING = InTraining("the frameworks' determinism switches", loose="{}, for want of a deterministic form")
+DEFINITION = Definition(Pinned.LAST, _words, install, _variables, in_training=_IN_TRAINING)
