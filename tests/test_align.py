@@ -199,3 +199,9 @@ def test_a_bad_mapping_file_is_refused(tmp_path, text, problem):
     (tmp_path / "map.yaml").write_text(text, "utf-8")
     with pytest.raises(SamerunError, match=problem):
         mapping_file.read(tmp_path / "map.yaml")
+
+
+def test_an_align_that_measured_nothing_still_leaves_its_page(project):
+    result = project.diagnose("align", "--ref", "python -c pass", "--port", "python -c pass", "--out", "records")
+    assert result["verdict"] == "inconclusive" and "page was not written" not in result["text"]
+    assert "the reference took no step" in (project / "records/report.html").read_text("utf-8")

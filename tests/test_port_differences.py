@@ -224,6 +224,28 @@ def rmsprop_momentum():
 
 
 @proof
+def sparse_adam():
+    def trained(table, optimizer, tensor):
+        for rows in ([0, 1], [1]):
+            (table(tensor(rows)) ** 2).sum().backward()
+            optimizer.step()
+            (optimizer.zero_grad if tensor is t else optimizer.clear_grad)()
+        return table.weight
+
+    def ref(optimizer, sparse):
+        table = tn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False, sparse=sparse)
+        return trained(table, optimizer(table.parameters(), 0.1), t)
+
+    def port(sparse, **more):
+        table = pn.Embedding(3, 1, sparse=sparse, weight_attr=pn.initializer.Constant(1))
+        return trained(table, po.Adam(0.1, parameters=table.parameters(), **more), p)
+
+    # Row 0 is looked up in the first step only. Adam moves it by the rate, and the second step's correction by less.
+    assert port(True, lazy_mode=True)[0].item() == pytest.approx(1 - 0.1 * (0.1 / 0.19) * 1.999**0.5, abs=1e-4)
+    return ref(to.SparseAdam, True), port(True), port(False), ref(to.Adam, False)
+
+
+@proof
 def adagrad():
     ports = (lambda **w: po.Adagrad(0.1, **w)), lambda **w: po.Adagrad(0.1, 1e-10, **w)
     return optimizers(lambda w: to.Adagrad(w, 0.1), *ports, gradients=(1e-5,))

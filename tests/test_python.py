@@ -208,3 +208,9 @@ def test_a_record_is_kept_until_it_no_longer_holds(project):
     project.script("import tiny\ntiny.train(steps=5)")
     with pytest.raises(AssertionError, match="one run ends here"):
         same()
+
+
+def test_a_misspelt_option_is_refused():
+    for call in (samerun.check, samerun.watch, assert_repeatable):
+        with pytest.raises(TypeError, match="'cdw'"):
+            call("train.py", cdw=".")

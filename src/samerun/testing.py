@@ -1,15 +1,22 @@
-"""Assertions for a regression test, under pytest or unittest. A run that gives no conclusion fails them too."""
+"""Assertions for a regression test, under pytest or unittest. A run that gives no conclusion fails them too.
+
+Each also takes `cwd` and `env`, as `samerun.check` does.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from samerun.api import calling, regression
-from samerun.api.calling import AnyPath, Command, Steps, Variables
+from samerun.api.calling import AnyPath, Command, Steps, Where
 from samerun.findings import Diagnosis, Verdict
 from samerun.report import terminal
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 __all__ = ["assert_repeatable", "assert_resumes", "assert_same_run"]
 __tracebackhide__ = __unittest = True  # both runners then show the failure at the test's own line
@@ -24,16 +31,10 @@ def _require_identical(diagnosis: Diagnosis, *advice: str) -> Diagnosis:
 
 
 def assert_repeatable(
-    command: Command,
-    *,
-    steps: Steps = 200,
-    runs: int = 2,
-    timeout: float | None = None,
-    cwd: AnyPath | None = None,
-    env: Variables | None = None,
+    command: Command, *, steps: Steps = 200, runs: int = 2, timeout: float | None = None, **where: Unpack[Where]
 ) -> Diagnosis:
     """Fail, with the cause and the fix, unless the runs of a training command agree bit for bit."""
-    return _require_identical(calling.check(command, steps=steps, runs=runs, timeout=timeout, cwd=cwd, env=env))
+    return _require_identical(calling.check(command, steps=steps, runs=runs, timeout=timeout, **where))
 
 
 def assert_resumes(
@@ -42,17 +43,14 @@ def assert_resumes(
     *,
     steps: Steps = 200,
     timeout: float | None = None,
-    cwd: AnyPath | None = None,
-    env: Variables | None = None,
+    **where: Unpack[Where],
 ) -> Diagnosis:
     """Fail, with the state that is lost, unless a run that is killed and resumed agrees with an unbroken one.
 
     Without `resume_with`, the command is expected to find its checkpoint by itself.
     """
     resume = command if resume_with is None else resume_with
-    return _require_identical(
-        calling.check(command, resume_with=resume, steps=steps, timeout=timeout, cwd=cwd, env=env)
-    )
+    return _require_identical(calling.check(command, resume_with=resume, steps=steps, timeout=timeout, **where))
 
 
 def assert_same_run(
@@ -62,14 +60,13 @@ def assert_same_run(
     update: bool = False,
     steps: Steps = 200,
     timeout: float | None = None,
-    cwd: AnyPath | None = None,
-    env: Variables | None = None,
     how_to_update: str = "pass update=True",
+    **where: Unpack[Where],
 ) -> Diagnosis:
     """Fail unless a run agrees with the record in a folder. With `update`, store it there if the command repeats."""
     folder = Path(record).expanduser().resolve()
     if update:
-        check = functools.partial(calling.check, command, steps=steps, timeout=timeout, cwd=cwd, env=env)
+        check = functools.partial(calling.check, command, steps=steps, timeout=timeout, **where)
         return _require_identical(regression.renew(folder, check))
-    found = calling.against_record(command, folder, steps=steps, timeout=timeout, cwd=cwd, env=env)
+    found = calling.against_record(command, folder, steps=steps, timeout=timeout, **where)
     return _require_identical(found, f"To make the run as it is now the record, {how_to_update}.")

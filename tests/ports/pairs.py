@@ -267,6 +267,7 @@ PAIRS = [
     Pair("encoder/last-norm", {"layer, 2)": "layer, 2, nn.LayerNorm(WIDTH))"}, FORWARD),
     Pair("encoder/shared-layer", {"self.encoder(x, keep)": "self.encoder.layers[0](self.encoder.layers[0](x, keep), keep)"}, FORWARD + BACKWARD),
     Pair("encoder/no-pooler", {"paddle.tanh(self.pooler(pooled))": "pooled"}, FORWARD, ("pooled",)),
+    Pair("encoder/sparse-adam", {"padding_idx=0": "padding_idx=0, sparse=True"}, UPDATE, ("Adam(",), says="use `sparse=False`"),
     Pair("encoder/sparse-table", {"padding_idx=0": "padding_idx=0, sparse=True", "Adam(": "SGD("}, ref_edits={"Adam(": "SGD("}),
     Pair("encoder/pooler-not-meant", {MAX_POOL: "x[:, 0]"}, FORWARD, ("pooled = ",), {TORCH_MAX_POOL: MEAN_POOL, "torch.tanh(self.pooler(pooled))": "pooled"}),
     Pair("images/ceil-mode", {"F.avg_pool2d(y, 2)": "F.avg_pool2d(y, 3, 2, ceil_mode=True)"}, FORWARD),

@@ -7,9 +7,9 @@ import numbers
 import os
 import shlex
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from samerun.api import diagnosing, regression
 from samerun.api.apart import Setting, turn
@@ -17,12 +17,27 @@ from samerun.diagnose.resume.check import parse_command
 from samerun.errors import ConfigError
 from samerun.findings import Diagnosis
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 AnyPath = str | os.PathLike[str]
 Command = AnyPath | Sequence[AnyPath | float]
 Steps = int | Literal["all"] | None
-Variables = Mapping[str, object]
 
 _PYTHON = Path(sys.executable).name
+
+
+class Where(TypedDict, total=False):
+    cwd: AnyPath | None
+    """The folder in which the command runs."""
+    env: Mapping[str, object] | None
+    """Variables to add, or with None to take away."""
+
+
+class Options(Where, total=False):
+    out: AnyPath | None
+    """The folder for the records."""
+    json_file: AnyPath | None
 
 
 def _words(command: Command, name: str, setting: Setting) -> list[str]:
@@ -69,6 +84,21 @@ def _path(path: AnyPath | None) -> Path | None:
     return None if path is None else Path(path).expanduser().absolute()
 
 
+def _setting(options: Where, allowed: type[Where]) -> Setting:
+    if unknown := [name for name in options if name not in allowed.__annotations__]:
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    return Setting.of(_path(options.get("cwd")), options.get("env"))
+
+
+def _outputs(options: Options) -> dict[str, Any]:
+    return {"out": _path(options.get("out")), "json_file": _path(options.get("json_file"))}
+
+
+def _in_turn(setting: Setting, call: Callable[[], Diagnosis]) -> Diagnosis:
+    with turn(setting.folder):
+        return setting.diagnose(call)
+
+
 def check(
     command: Command,
     *,
@@ -76,43 +106,33 @@ def check(
     runs: int = 2,
     timeout: float | None = None,
     resume_with: Command | None = None,
-    cwd: AnyPath | None = None,
-    env: Variables | None = None,
-    out: AnyPath | None = None,
-    json_file: AnyPath | None = None,
+    **options: Unpack[Options],
 ) -> Diagnosis:
     """Tell whether a training command repeats, and if not, why. Its files are left as they were.
 
     With `resume_with`, tell instead whether that command goes on from a checkpoint as if the run had never stopped.
-    The command runs in the folder `cwd`, with the variables of `env` added.
+    The command runs in the folder `cwd`, with the variables of `env` added. Records go to `out`, and the result also
+    to `json_file`.
     """
-    setting = Setting.of(_path(cwd), env)
+    setting = _setting(options, Options)
     resume = None if resume_with is None else shlex.join(_words(resume_with, "resume_with", setting))
     call = functools.partial(
         diagnosing.check, _words(command, "command", setting), steps=_limit(steps), runs=_count(runs, "runs", 2),
-        timeout=_seconds(timeout), resume_with=resume, out=_path(out), json_file=_path(json_file),
+        timeout=_seconds(timeout), resume_with=resume, **_outputs(options),
     )  # fmt: skip
-    with turn(setting.folder):
-        return setting.diagnose(call)
+    return _in_turn(setting, call)
 
 
-def watch(
-    command: Command,
-    *,
-    steps: Steps = "all",
-    stop: bool = False,
-    cwd: AnyPath | None = None,
-    env: Variables | None = None,
-    out: AnyPath | None = None,
-    json_file: AnyPath | None = None,
-) -> Diagnosis:
-    """Run a command as real training, and if it overflows, find the op and line that made the harmful value."""
-    setting = Setting.of(_path(cwd), env)
-    call = functools.partial(
-        diagnosing.watch, _words(command, "command", setting), steps=_limit(steps), stop=stop, out=_path(out),
-        json_file=_path(json_file),
-    )  # fmt: skip
-    return setting.diagnose(call)
+def watch(command: Command, *, steps: Steps = "all", stop: bool = False, **options: Unpack[Options]) -> Diagnosis:
+    """Run a command as real training, and if it overflows, find the op and line that made the harmful value.
+
+    `cwd`, `env`, `out` and `json_file` are those of `check`.
+    """
+    setting = _setting(options, Options)
+    words = _words(command, "command", setting)
+    return setting.diagnose(
+        functools.partial(diagnosing.watch, words, steps=_limit(steps), stop=stop, **_outputs(options))
+    )
 
 
 def align(
@@ -122,32 +142,29 @@ def align(
     steps: int = 20,
     mapping: AnyPath | None = None,
     timeout: float | None = None,
-    cwd: AnyPath | None = None,
-    env: Variables | None = None,
-    out: AnyPath | None = None,
-    json_file: AnyPath | None = None,
+    **options: Unpack[Options],
 ) -> Diagnosis:
-    """Find where the training command `port` first departs from `ref`. Their files are left as they were."""
+    """Find where the training command `port` first departs from `ref`. Their files are left as they were.
+
+    `cwd`, `env`, `out` and `json_file` are those of `check`.
+    """
     from samerun.api import aligning
 
-    setting = Setting.of(_path(cwd), env)
+    setting = _setting(options, Options)
     call = functools.partial(
         aligning.align, shlex.join(_words(ref, "ref", setting)), shlex.join(_words(port, "port", setting)),
-        steps=_count(steps, "steps", 1), mapping=_path(mapping), timeout=_seconds(timeout), out=_path(out),
-        json_file=_path(json_file),
+        steps=_count(steps, "steps", 1), mapping=_path(mapping), timeout=_seconds(timeout), **_outputs(options),
     )  # fmt: skip
-    with turn(setting.folder):
-        return setting.diagnose(call)
+    return _in_turn(setting, call)
 
 
 def against_record(
-    command: Command, record: Path, *, steps: Steps, timeout: float | None, cwd: AnyPath | None, env: Variables | None
+    command: Command, record: Path, *, steps: Steps, timeout: float | None, **where: Unpack[Where]
 ) -> Diagnosis:
     """Run a command once, and compare it with the record in a folder. Its files are left as they were."""
-    setting = Setting.of(_path(cwd), env)
+    setting = _setting(where, Where)
     call = functools.partial(
         regression.against_record, _words(command, "command", setting), record.absolute(), steps=_limit(steps),
         timeout=_seconds(timeout),
     )  # fmt: skip
-    with turn(setting.folder):
-        return setting.diagnose(call)
+    return _in_turn(setting, call)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol
 
 from samerun.callsite import Site, user_site
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import Function, replace
 from samerun.record.porting.sketches import Array
 from samerun.record.porting.steps import Role, Treatment
 
@@ -133,23 +132,6 @@ def mark(thing: Any, event: str) -> None:
 def marked(thing: Any, event: str) -> Site | None:
     site: Site | None = getattr(thing, "__dict__", {}).get(f"_samerun_{event}")
     return site
-
-
-def before(owner: Any, name: str, action: Callable[..., None]) -> None:
-    """Call `action` with the arguments of each call of `owner.name`, in the classes below it too."""
-
-    def announcing(original: Function) -> Function:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            action(*args, **kwargs)
-            return original(*args, **kwargs)
-
-        return call
-
-    if not isinstance(owner, type) or name in vars(owner):
-        replace(owner, name, announcing)
-    below: list[type] = owner.__subclasses__() if isinstance(owner, type) else []
-    for subclass in below:
-        before(subclass, name, action)
 
 
 def describe_settings(values: Any) -> str:

@@ -169,6 +169,12 @@ TABLE = {
         "it scales only what is added",
         "keep the rate fixed, or accept that the two differ after each change of it",
     ),
+    "sparse-adam": Known(
+        "Adam on an embedding with `sparse=True`",
+        "`SparseAdam` moves only the rows looked up",
+        "moves all rows unless `lazy_mode` is on, and on the CPU 3.3 corrects its bias as for the next step",
+        "use `sparse=False` and `Adam` on both sides",
+    ),
     "adagrad": Known("Adagrad's epsilon", "1e-10", "1e-6", "give both the same epsilon"),
     "adadelta": Known("Adadelta", "rate 1.0, `rho` 0.9", "rate 0.001, `rho` 0.95", "give both the same rate and `rho`"),
     "adamax": Known("Adamax's rate", "0.002", "0.001", "give both the same rate"),

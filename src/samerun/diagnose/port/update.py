@@ -138,6 +138,10 @@ def _decay(treatment: Treatment) -> str:
     return f"{treatment.decay:.6g}, {how}" if treatment.decay else "none"
 
 
+def _kind_of_gradient(treatment: Treatment) -> str:
+    return "sparse" if treatment.sparse else "dense"
+
+
 def _settings(scene: Scene, weight: Weight, ours: Treatment, theirs: Treatment) -> tuple[list[str], str]:
     """The settings that differ, each as the port's against the reference's, and the fix."""
     if _family(ours) != _family(theirs):
@@ -157,6 +161,9 @@ def _settings(scene: Scene, weight: Weight, ours: Treatment, theirs: Treatment) 
             fix = "decay the same parameters by the same amount; AdamW decays all by 0.01 unless told otherwise"
     if not found and _family(ours) == "rmsprop" and ours.settings.get("momentum"):
         fix = known.advice("rmsprop-momentum", scene.across, fix)
+    if not found and _family(ours) == "adam" and (ours.sparse or theirs.sparse):
+        found.append("the gradient is {} against {}".format(*map(_kind_of_gradient, (ours, theirs))))
+        fix = known.advice("sparse-adam", scene.across, "use a sparse embedding on both sides, or on neither")
     return found, fix
 
 

@@ -131,7 +131,7 @@ class Follower(Side):
                 after = self._values(self.weights.held[use.weight])
                 count, biased = values.size // after.size, self.step.framework == "paddle"
                 self._judge.variances.add(use.weight, tag.kept[use.weight], after, op.momentum, count, biased=biased)
-        if self.is_layer(tag):
+        if self.graph.is_layer(tag):
             values = self._follow_layer(tag, values)
         elif self._twin and not op.moves and not any(word in op.name for word in _EXACT):
             values = disturbed(values, tag.epsilon, node.number)
@@ -169,15 +169,13 @@ class Follower(Side):
         self._measured, theirs = [], {}
         for number, pair in self._pairing.pairs.items():
             if number in self.step.weights and any(piece.ref in self._ref.treatments for piece in pair.pieces):
-                own = self.gradient(self.weights.held[number])
+                own = self.equipment.gradient(self.weights.held[number].tensor)
                 miss, theirs[number] = self._judge.gradient(self.step.weights[number], pair, own)
                 self._measured.append((miss, pair.pieces[0].ref))
         last = len(self.step.losses) >= len(self._ref.losses)
         if last if self._twin else all(miss.measure.excess <= 1 for miss, _ in self._measured):
             for number, values in theirs.items():
-                self.updates.put_gradient(
-                    self.weights.held[number].tensor, values * self.scale() if self.scale() != 1 else values
-                )
+                self.equipment.put_gradient(self.weights.held[number].tensor, values)
 
     def before_update(self) -> None:
         if self._judged:  # a further optimizer of the same step
@@ -205,7 +203,7 @@ class Follower(Side):
             if sum(p.rows[1] - p.rows[0] for p in (pairs[number].pieces if number in pairs else ())) < math.prod(
                 weight.shape
             ):
-                gradient = self.gradient(self.weights.held[number])
+                gradient = self.equipment.gradient(self.weights.held[number].tensor)
                 if gradient is not None and largest(gradient) > negligible / 10:
                     self._outcome.unpaired[number] = weight
         covered: dict[int, set[tuple[int, int]]] = {}
@@ -250,7 +248,7 @@ class Follower(Side):
                 del self._before[number]
             if ref is not own:
                 self._assign(held, ref)
-        misses += self._judge.buffers(self.changed_buffers())
+        misses += self._judge.buffers(self.weights.changed_buffers(self.step.weights))
         if misses and not self._twin:
             self._stop(sorted(misses, key=lambda miss: miss.measure.stage is Stage.UPDATE))
         self._outcome.steps += 1

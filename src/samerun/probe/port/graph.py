@@ -103,6 +103,15 @@ class Graph:
         """The results of layers that a backward pass could still reach."""
         return [tag for tag in self._learning if tag.epoch == self.epoch]
 
+    def is_layer(self, tag: Tag) -> bool:
+        """Its result means the same in any framework. What a recurrent layer computes in which op does not."""
+        uses = tag.node.uses
+        if not uses or not tag.parents or not uses[-1].learning:
+            return False
+        if any(part in self._weights.held[uses[-1].weight].name for part in ("_ih", "_hh")):
+            return False
+        return uses[0].role <= Role.TABLE or uses[-1].after is not None or "norm" in tag.node.op
+
     def meets_data(self, op: Op, seen: dict[int, Seen]) -> bool:
         """An op on weights alone may be averaging or logging, and so belong to the step before."""
         others = (operand.tensor for place, operand in enumerate(op.operands) if place not in seen)

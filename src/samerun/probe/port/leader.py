@@ -20,7 +20,7 @@ class Leader(Side):
         self._has_gradients = False
 
     def computed(self, tag: Tag, tensor: Tensor, values: Array, op: Op) -> Array:
-        if self.is_layer(tag):
+        if self.graph.is_layer(tag):
             tag.kept[None] = values.copy()
         return values
 
@@ -42,7 +42,7 @@ class Leader(Side):
         step, arrays = self.step, self.tape.arrays(self.step.index)
         self._has_gradients = True
         for number in step.weights:
-            if (values := self.gradient(self.weights.held[number])) is not None:
+            if (values := self.equipment.gradient(self.weights.held[number].tensor)) is not None:
                 step.gradients[number] = arrays.put(values, over=step.gradients.get(number))
             else:
                 step.gradients.pop(number, None)
@@ -58,7 +58,7 @@ class Leader(Side):
             self._on_tape[number] = self._fingerprint.digests([tensor])[0]
             if self._on_tape[number] != known and (values := self.flow.read(tensor)) is not None:
                 step.after[number] = arrays.put(values)
-        step.buffers = {name: arrays.put(values) for name, values in self.changed_buffers().items()}
+        step.buffers = {name: arrays.put(values) for name, values in self.weights.changed_buffers(step.weights).items()}
         self.tape.write(step)
         while step.index + 1 < self.plan.steps and self.tape.size() > self.plan.budget:
             self.tape.paused.touch()

@@ -16,6 +16,7 @@ from samerun.frameworks import nesting
 from samerun.frameworks.porting import Op, mark, marked, porting_of
 from samerun.frameworks.position import flagged, here
 from samerun.frameworks.protocols import Framework, Module, Tensor
+from samerun.probe.port.equipment import Equipment
 from samerun.probe.port.graph import Graph, Tag, ancestry
 from samerun.probe.port.tolerances import norm
 from samerun.probe.port.weights import Held, Weights, is_librarys
@@ -25,17 +26,13 @@ from samerun.record.events import Problem
 from samerun.record.porting.batches import is_mask
 from samerun.record.porting.plan import Aligning
 from samerun.record.porting.sketches import Array
-from samerun.record.porting.steps import Batch, Dropout, Role, Step, Use
+from samerun.record.porting.steps import Batch, Dropout, Step, Use
 from samerun.record.porting.tape import Tape
 from samerun.record.resuming import Role as Built
 
 _LARGEST_BATCH = 1 << 26
 _BATCH_VALUES_PER_STEP = 1 << 27
 """An evaluation between two steps may go through any amount of data."""
-
-
-def is_recurrent(name: str) -> bool:
-    return "_ih" in name or "_hh" in name
 
 
 class Side(Recorder):
@@ -47,15 +44,14 @@ class Side(Recorder):
         porting = porting_of(framework.name)
         self.plan, self.tape = plan, Tape(Path(plan.tape))
         self.flow, self.updates, self._chance = porting.flow, porting.updates, porting.chance
-        self.weights = Weights(self.models, framework.state, self.flow)
+        self.weights = Weights(self.models, framework, self.flow)
+        self.equipment = Equipment(self.updates)
         self.graph = Graph(framework, self.flow, self.models, self.weights, self)
         self.step = Step(0, framework.name)
         self.over = False
         """All the steps that were asked for are done."""
-        self._made: dict[Built, list[Any]] = {role: [] for role in Built}
         self._stale, self._has_updated, self._in_backward = True, False, False
         self._batch_values, self._process, self._frozen = 0, os.getpid(), False
-        self._buffer_digests: dict[str, int] = {}
         self._awaited: Any = None
         """The optimizer whose closure is running."""
 
@@ -103,7 +99,7 @@ class Side(Recorder):
     def op(self, op: Op) -> Any:
         with flagged("inside_probe"), numpy.errstate(all="ignore"):
             with self.session.guarded():
-                if self._stale and self._made[Built.OPTIMIZER]:
+                if self._stale and self.equipment.optimizers:
                     self._refresh()
                 seen = self.graph.weights_of(op)
                 matters = self.graph.matters(op, seen)
@@ -126,18 +122,6 @@ class Side(Recorder):
     def using(self, held: Held, use: Use) -> None:
         if not self.over:
             self.use(held, use)
-
-    def is_layer(self, tag: Tag) -> bool:
-        """Its result means the same in any framework. What a recurrent layer computes in which op does not."""
-        uses = tag.node.uses
-        if (
-            not uses
-            or not tag.parents
-            or not uses[-1].learning
-            or is_recurrent(self.weights.held[uses[-1].weight].name)
-        ):
-            return False
-        return uses[0].role <= Role.TABLE or uses[-1].after is not None or "norm" in tag.node.op
 
     def fetch(self, run: Callable[[], Any]) -> Any:
         if not self.active():
@@ -177,14 +161,6 @@ class Side(Recorder):
 
     # Steps.
 
-    def scale(self) -> float:
-        """By which a gradient scaler multiplies the loss."""
-        return max(map(self.updates.scale_of, self._made[Built.SCALER]), default=1.0)
-
-    def gradient(self, held: Held) -> Array | None:
-        values, scale = self.updates.gradient(held.tensor), self.scale()
-        return values if values is None or scale == 1 else values / scale
-
     @shielded
     def _before_backward(self, losses: list[Tensor]) -> None:
         self._begin()
@@ -199,7 +175,7 @@ class Side(Recorder):
         step.passes += 1
         step.losses += [tag.node.number for tag in tags]
         total = sum(float(values.sum(dtype=float)) for loss in losses if (values := self.flow.read(loss)) is not None)
-        step.loss = (step.loss or 0.0) + total / self.scale()
+        step.loss = (step.loss or 0.0) + total / self.equipment.scale()
 
     def _trace(self, tags: list[Tag]) -> None:
         step = self.step
@@ -243,11 +219,11 @@ class Side(Recorder):
 
     def _treat(self, optimizer: Any) -> None:
         step = self.step
-        if len(self._made[Built.OPTIMIZER]) > 1:  # what has been computed already may be for the next one's loss
+        if len(self.equipment.optimizers) > 1:  # what has been computed already may be for the next one's loss
             self._trace(self.graph.awaiting())
         step.idle = [self.weights.describe(held) for held in self.weights.held if held.number not in step.weights]
         numbers = {id(held.tensor): held.number for held in self.weights.held if not held.statistic}
-        for parameter, treatment in self.updates.treatments(optimizer, self._made[Built.SCHEDULER]):
+        for parameter, treatment in self.equipment.treatments(optimizer):
             if (number := numbers.get(id(parameter))) in step.weights:
                 step.treatments[number] = treatment
                 step.applied[number] = norm(gradient := self.updates.gradient(parameter))
@@ -282,20 +258,10 @@ class Side(Recorder):
         self.over |= self.step.index >= self.plan.steps
         self._stale = True
 
-    def changed_buffers(self) -> dict[str, Array]:
-        """State that the models keep by hand, such as a running centre. What is constant shows in the forward pass."""
-        owners = (self.weights.held[number].owner for number in self.step.weights)
-        buffers = self.weights.other_buffers([self.models.root(owner) for owner in owners if owner is not None])
-        buffers = {name: tensor for name, tensor in buffers.items() if self.flow.epsilon(tensor)}
-        digests = dict(zip(buffers, self._fingerprint.digests(list(buffers.values())), strict=True))
-        before, self._buffer_digests = self._buffer_digests, digests
-        changed = (name for name, digest in digests.items() if before.get(name, digest) != digest)
-        return {name: values for name in changed if (values := self.flow.read(buffers[name])) is not None}
-
     def _refresh(self) -> None:
         self._stale = False
         self.weights.refresh(
-            each for optimizer in self._made[Built.OPTIMIZER] for each in self._state.optimized(optimizer)
+            each for optimizer in self.equipment.optimizers for each in self._state.optimized(optimizer)
         )
 
     def called(self, module: Module, inputs: object) -> None:
@@ -324,13 +290,9 @@ class Side(Recorder):
             mark(module, "built")
 
     def _object_built(self, role: Built, thing: Any) -> None:
-        mark(thing, "built")
-        if not any(thing is each for each in self._made[role]):
-            self._made[role].append(thing)
-            self._stale = True
-        if role is Built.SCALER:
-            with flagged("inside_probe"), self.session.guarded():
-                self.updates.calm(thing)
+        self._stale = True
+        with flagged("inside_probe"), self.session.guarded():
+            self.equipment.add(role, thing)
 
     def _loading(self, thing: Any) -> None:
         if self._state.is_module(thing):

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from samerun.callsite import user_file
 from samerun.frameworks.porting import Flow, Memory, Operand, marked
-from samerun.frameworks.protocols import Module, State, Tensor
+from samerun.frameworks.protocols import Framework, Module, Tensor
 from samerun.probe.models import Models
+from samerun.record.porting.sketches import Array
 from samerun.record.porting.steps import Role, Rows, Weight
 
 _STATISTICS = (Role.MEAN, Role.VARIANCE)
@@ -42,9 +43,11 @@ def is_librarys(module: Module) -> bool:
 
 
 class Weights:
-    def __init__(self, models: Models, state: State, flow: Flow) -> None:
+    def __init__(self, models: Models, framework: Framework, flow: Flow) -> None:
         self.held: list[Held] = []
-        self._models, self._state, self._flow = models, state, flow
+        self._models, self._state, self._flow = models, framework.state, flow
+        self._digests = framework.fingerprint.digests
+        self._buffer_digests: dict[str, int] = {}
         self._known: set[int] = set()
         self._prefixes: dict[int, str] = {}
         self._starts: list[int] = []
@@ -97,9 +100,17 @@ class Weights:
         frozen = marked(held.tensor, "frozen")
         return Weight(held.number, held.name, tuple(held.tensor.shape), trainable, held.statistic, built, frozen)
 
-    def other_buffers(self, roots: list[Module]) -> dict[str, Tensor]:
-        named, buffers = self._models.tensors(roots, [])
-        return {name: each for name, each in named.items() if id(each) in buffers and id(each) not in self._known}
+    def changed_buffers(self, numbers: Iterable[int]) -> dict[str, Array]:
+        """State that the models of these weights keep by hand, such as a running centre, if it has changed since the
+        last call. What is constant shows in the forward pass."""
+        owners = (self.held[number].owner for number in numbers)
+        named, ids = self._models.tensors([self._models.root(owner) for owner in owners if owner is not None], [])
+        others = ids - self._known
+        buffers = {name: each for name, each in named.items() if id(each) in others and self._flow.epsilon(each)}
+        digests = dict(zip(buffers, self._digests(list(buffers.values())), strict=True))
+        before, self._buffer_digests = self._buffer_digests, digests
+        changed = (name for name, digest in digests.items() if before.get(name, digest) != digest)
+        return {name: values for name in changed if (values := self._flow.read(buffers[name])) is not None}
 
 
 def how_used(seen: Seen, operand: Operand) -> tuple[Role, bool, Rows]:

@@ -133,6 +133,8 @@ class Treatment:
     schedule: Schedule | None = None
     clipper: str = ""
     clipper_built: Site | None = None
+    sparse: bool = False
+    """The gradient lists only the rows that were looked up."""
 
 
 class Dropout(NamedTuple):

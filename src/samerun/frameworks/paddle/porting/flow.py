@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 import paddle
 
-from samerun.frameworks import nesting, position
+from samerun.frameworks import nesting, port_hooks, position
 from samerun.frameworks.paddle import ops
 from samerun.frameworks.paddle.fingerprint import host_values, is_tensor
 from samerun.frameworks.porting import Draw, Memory, Observer, Op, Operand, describe_settings
@@ -102,15 +102,6 @@ def follow(observer: Observer) -> None:
 
         return op
 
-    def differentiating(original: Function) -> Function:
-        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            return observer.backward(nesting.find(tensors, is_tensor), lambda: original(tensors, *args, **kwargs))
-
-        return backward
-
-    def fetching(original: Function) -> Function:
-        return lambda iterator: observer.fetch(lambda: original(iterator))
-
     def unseen_by_observer(original: Function) -> Function:
         return position.flagged("inside_probe")(original)
 
@@ -119,12 +110,11 @@ def follow(observer: Observer) -> None:
     unseen = tuple(prefix for prefix in ops.UNTRACED_PREFIXES if prefix not in ("sync_", "broadcast"))
     ops.wrap_bindings(lambda name, original: None if name.startswith(unseen) else wrap(name, original), _METHODS)
     replace(paddle, "to_tensor", lambda original: wrap("to_tensor", original))
-    replace(paddle.Tensor, "backward", differentiating)
-    replace(paddle.autograd, "backward", differentiating)
-    # No public hook sees a loader hand over a batch.
+    for owner in (paddle.Tensor, paddle.autograd):
+        replace(owner, "backward", port_hooks.differentiating(observer, is_tensor))
     iterators = sys.modules["paddle.io.dataloader.dataloader_iter"]
     for cls in (iterators._DataLoaderIterSingleProcess, iterators._DataLoaderIterMultiProcess):
-        replace(cls, "__next__", fetching)
+        replace(cls, "__next__", port_hooks.fetching(observer))
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -11,7 +11,8 @@ import paddle
 from samerun.callsite import libraries_between
 from samerun.frameworks.paddle import state
 from samerun.frameworks.paddle.porting import flow
-from samerun.frameworks.porting import CALM_SCALE, before, mark, marked
+from samerun.frameworks.port_hooks import before
+from samerun.frameworks.porting import CALM_SCALE, mark, marked
 from samerun.frameworks.protocols import Tensor
 from samerun.patching import Function, replace
 from samerun.record.porting.sketches import Array
@@ -104,6 +105,7 @@ def treatments(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, Trea
                 _schedule(getattr(optimizer, "_learning_rate", None)),
                 type(clipper).__name__ if clipper else "",
                 marked(clipper, "built"),
+                sparse=(rows := state.gradient(parameter)) is not None and rows.is_selected_rows(),
             )
             found.append((parameter, treatment))
     return found

@@ -8,12 +8,12 @@ from typing import Any
 import numpy
 import torch
 
-from samerun.frameworks import nesting
+from samerun.frameworks import nesting, port_hooks
 from samerun.frameworks.porting import Draw, Memory, Observer, Op, Operand, describe_settings
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.frameworks.torch import ops
 from samerun.frameworks.torch.fingerprint import is_tensor
-from samerun.patching import Function, replace
+from samerun.patching import replace
 from samerun.record.porting.sketches import Array
 from samerun.record.porting.steps import Role
 
@@ -103,24 +103,14 @@ def follow(observer: Observer) -> None:
     # A mode imports the compiler at its first op, which may come in the middle of another import.
     import torch._dynamo
 
-    def differentiating(original: Function) -> Function:
-        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            return observer.backward(nesting.find(tensors, is_tensor), lambda: original(tensors, *args, **kwargs))
-
-        return backward
-
-    def fetching(original: Function) -> Function:
-        return lambda iterator: observer.fetch(lambda: original(iterator))
-
     # Fused kernels would hide the ops that the other side's are compared with.
     with contextlib.suppress(AttributeError, RuntimeError):
         torch.compiler.set_stance("force_eager")
     for kernel in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp", bool)(False)
     torch.backends.cudnn.allow_tf32 = False  # on by default, and as coarse as float16
-    replace(torch.autograd, "backward", differentiating)
-    # No public hook sees a loader hand over a batch.
-    replace(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", fetching)
+    replace(torch.autograd, "backward", port_hooks.differentiating(observer, is_tensor))
+    replace(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", port_hooks.fetching(observer))
     _Follower(observer).stay()
 
 

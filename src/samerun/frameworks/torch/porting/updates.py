@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from samerun.frameworks.porting import CALM_SCALE, before, mark, marked
+from samerun.frameworks.port_hooks import before
+from samerun.frameworks.porting import CALM_SCALE, mark, marked
 from samerun.frameworks.protocols import Tensor
 from samerun.frameworks.torch import state
 from samerun.frameworks.torch.porting import flow
@@ -56,6 +57,7 @@ def treatments(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, Trea
             {key: float(value) for key, value in settings.items() if isinstance(value, int | float)},
             marked(optimizer, "built"),
             schedule=_schedule(optimizer, schedulers),
+            sparse=isinstance(optimizer, torch.optim.SparseAdam),
         )
         found += [(parameter, treatment) for parameter in group["params"]]
     return found
