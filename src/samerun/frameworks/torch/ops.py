@@ -182,9 +182,12 @@ class _Interceptor(Mode):
         name = op._schema.name.replace("::", ".")
         # Attention heeds the switch only where it is strict. Other ops might then raise.
         switch = functools.partial(deterministic, strict="attention" in name)
-        tracer.replay(name, place, Variation(backward, replay, switch))
+        tensors = nesting.find((args, kwargs), is_tensor)
+        # An op on a DTensor may hold a collective, and the ranks do not replay equally often.
+        if not any(hasattr(tensor, "device_mesh") for tensor in tensors):
+            tracer.replay(name, place, Variation(backward, replay, switch))
         draws = _generators(args, kwargs) if torch.Tag.nondeterministic_seeded in op.tags else []
-        inputs = digests(nesting.find((args, kwargs), is_tensor) + [generator.get_state() for generator in draws])
+        inputs = digests(tensors + [generator.get_state() for generator in draws])
         inputs.append(hashing.plain_digest(nesting.constants((args, kwargs))))
         result = run(args, kwargs)
         tracer.ran(name, place, backward=backward, inputs=inputs, outputs=results(result, args, kwargs))
