@@ -15,7 +15,7 @@ STEPS = {
     "torch": {
         "without_gradients": 4, "through_data": 4, "new_data": 4, "returned_gradients": 4, "bare": 4, "replaced": 4,
         "accumulated": 2, "evaluated": 4, "two_models": 8, "with_penalty": 4, "never_updated": 0,
-        "around_an_optimizer": 4, "attacked": 4, "after_an_optimizer": 5,
+        "saliency": 0, "around_an_optimizer": 4, "attacked": 4, "after_an_optimizer": 5,
     },
     "paddle": {
         "set_value": 4, "in_place": 4, "returned_gradients": 4, "bare": 4, "replaced": 4, "never_updated": 0,
@@ -65,3 +65,42 @@ def test_watch_counts_the_same_steps_and_no_bit_changes(project, framework):
     plain = project.call(*command).stdout
     assert plain and plain in result["text"]
     assert project.record("record", command=command).stdout == plain
+
+
+RESUMING = """
+    import sys, paddle
+    paddle.seed(0)
+    model = paddle.nn.Linear(3, 1)
+    speeds, first = [paddle.zeros_like(each) for each in model.parameters()], 0
+    if "--resume" in sys.argv:
+        saved = paddle.load("state.pdparams")
+        first = saved["step"]
+        {restore}
+    for step in range(first, 6):
+        model(paddle.sin(paddle.arange(6.0).reshape([2, 3]) + step)).square().mean().backward()
+        for parameter, speed in zip(model.parameters(), speeds):
+            speed.set_value(0.9 * speed + parameter.grad)
+            parameter.set_value(parameter - 0.1 * speed)
+        model.clear_gradients()
+        if step == 2:
+            paddle.save({{"model": model.state_dict(), "speeds": speeds, "step": step + 1}}, "state.pdparams")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("restore", "lost"),
+    [
+        ('model.set_state_dict(saved["model"]); speeds = saved["speeds"]', None),
+        ('speeds = saved["speeds"]', "model"),
+        ('model.set_state_dict(saved["model"])', "speeds"),
+    ],
+)
+def test_a_resume_without_an_optimizer(project, restore, lost):
+    project.write("train.py", RESUMING.format(restore=restore))
+    result = project.check("--resume-with", "python train.py --resume")
+    assert (result["verdict"], result["first_step"]) == (("diverged", 3) if lost else ("identical", None)), result[
+        "text"
+    ]
+    found = [(lost in each["message"], each["confirmed"]) for each in result["findings"]]
+    assert found == [(True, True)] * bool(lost), result["text"]

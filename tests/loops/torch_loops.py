@@ -107,6 +107,11 @@ def never_updated(model):
         model(x.requires_grad_()).square().sum().backward()
 
 
+def saliency(model):
+    for x, _ in batches():
+        torch.autograd.grad(model(x.requires_grad_()).square().sum(), x)
+
+
 def around_an_optimizer(model):
     model(torch.randn(2, 3)).sum().backward()
     nn.init.normal_(model[0].weight)

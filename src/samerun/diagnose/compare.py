@@ -60,6 +60,8 @@ class Comparison:
     """The first compared step with a NaN or infinite loss, or NaN weights. Equal NaNs prove nothing."""
     incomparable: str | None = None
     all_skipped: bool = False
+    only_norms: bool = False
+    """The records are those of `watch`, which can show a difference but not that there is none."""
 
 
 def _differ(stream: str, ours: Step, theirs: Step, part: Part) -> Difference:
@@ -69,7 +71,7 @@ def _differ(stream: str, ours: Step, theirs: Step, part: Part) -> Difference:
 
 def _compare_stream(first: Run, second: Run, stream: str, judge: Judge) -> Comparison:
     count, non_finite, all_skipped = 0, None, True
-    overflowing = 0
+    overflowing, only_norms = 0, False
     for ours, theirs in zip(first.steps(stream), second.steps(stream), strict=False):
         if ours.layout.hashes != theirs.layout.hashes:
             hashes = " and ".join("+".join(step.layout.hashes) for step in (ours, theirs))
@@ -78,6 +80,7 @@ def _compare_stream(first: Run, second: Run, stream: str, judge: Judge) -> Compa
         if (part := judge(ours, theirs)) is not None:
             return Comparison(count, _differ(stream, ours, theirs, part), non_finite)
         all_skipped &= ours.skipped
+        only_norms |= Part.WEIGHTS not in ours.digests
         overflowing = overflowing + 1 if ours.loss is not None and not math.isfinite(ours.loss) else 0
         if non_finite is None and not ours.finite:
             non_finite = ours.index
@@ -86,7 +89,7 @@ def _compare_stream(first: Run, second: Run, stream: str, judge: Judge) -> Compa
     for shorter, longer in ((first, second), (second, first)):
         if shorter.ending is Ending.FINISHED and longer.manifest.steps.get(stream, 0) > count:
             return Comparison(count, Difference(count, stream, None), non_finite)
-    return Comparison(count, None, non_finite, all_skipped=all_skipped)
+    return Comparison(count, None, non_finite, all_skipped=all_skipped, only_norms=only_norms)
 
 
 def compare(first: Run, second: Run, judge: Judge = Step.first_difference) -> Comparison:
@@ -109,4 +112,5 @@ def compare(first: Run, second: Run, judge: Judge = Step.first_difference) -> Co
         min(non_finite, default=None),
         next(filter(None, (result.incomparable for result in results)), None),
         all(result.all_skipped for result in results),
+        any(result.only_norms for result in results),
     )

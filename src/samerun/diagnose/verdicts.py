@@ -75,6 +75,9 @@ def without_difference(runs: Sequence[tuple[str, Run]], comparison: Comparison, 
         return inconclusive(f"{comparison.incomparable} cannot be compared.")
     if steps == 0:
         return inconclusive("the runs have no step in common.")
+    if comparison.only_norms:
+        reason = "the losses and gradient norms agree, but a record of `watch` holds nothing more"
+        return inconclusive(f"{reason}. To compare runs bit for bit, record them with `samerun run`.", steps)
     if comparison.non_finite is not None:
         reason = f"by step {comparison.non_finite} the loss or the weights are NaN or infinite in every run"
         return inconclusive(f"{reason}, and such values agree whatever made them. Mend the overflow first.", steps)

@@ -37,6 +37,7 @@ class _Pass:
     digests: list[int]
     calls: int = 0
     """Module calls since."""
+    model_called: bool = False
 
 
 class _PerThread(threading.local):
@@ -97,10 +98,15 @@ class HandSteps:
 
     def called(self, module: Module, inputs: object) -> None:
         if (ended := self._thread.ended) is not None:
-            ended.calls += 1
-            if _is_power_of_two(ended.calls):  # a long evaluation need not hash the weights at every call
-                self._close_if_moved()
+            self._called_after(ended, module)
         self._recorder.called(module, inputs)
+
+    @_guarded
+    def _called_after(self, ended: _Pass, module: Module) -> None:
+        ended.calls += 1
+        ended.model_called = ended.model_called or self._models.model_of(module) is not None
+        if _is_power_of_two(ended.calls):  # a long evaluation need not hash the weights at every call
+            self._close_if_moved()
 
     @_guarded
     def before_pass(self, losses: object, inputs: Sequence[Tensor] | None) -> None:
@@ -114,7 +120,8 @@ class HandSteps:
             self._close_if_moved()
             self._close_if_replaced(leaves)
             if inputs is not None:
-                self._recorder.aimed(self._framework.passes.targets(losses))
+                if targets := self._framework.passes.targets(losses):
+                    self._recorder.aimed(targets)
                 self._recorder.differentiating(losses)
         self._thread.running = leaves
 
@@ -174,6 +181,8 @@ class HandSteps:
         """As by `w = (w - rate * w.grad).detach().requires_grad_()`."""
         if (ended := self._thread.ended) is None or [t.shape for t in ended.leaves] != [t.shape for t in leaves]:
             return
+        if ended.model_called and not ended.in_models.issuperset(map(id, ended.leaves)):
+            return  # a model's inputs or activations, as for a saliency map
         in_use = {*map(id, leaves), *map(id, self._models.tensors(ended.models, [])[0].values())}
         if in_use.isdisjoint(map(id, ended.leaves)) and self._digests(leaves) != ended.digests:
             for old, new in zip(ended.leaves, leaves, strict=True):

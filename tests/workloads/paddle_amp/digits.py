@@ -23,5 +23,5 @@ class Reader(paddle.nn.Layer):
         self.convolution, self.head, self.eps = paddle.nn.Conv2D(1, 4, 3), paddle.nn.Linear(64, 8), eps
 
     def forward(self, images):
-        images = images / (images.max(axis=[1, 2, 3], keepdim=True) + self.eps)  # blank: forward, step 3
+        images = images / (images.max(axis=[1, 2, 3], keepdim=True) + self.eps)  # blank: backward, step 3
         return self.head(self.convolution(images).tanh().flatten(1))

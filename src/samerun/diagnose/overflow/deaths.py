@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from samerun.callsite import Site, user_file
-from samerun.diagnose.explain import short_path
+from samerun.callsite import Site, short_path, user_file
 from samerun.record.overflows import STACK_FILES
 from samerun.record.run import Run
 

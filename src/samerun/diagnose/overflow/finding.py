@@ -10,9 +10,8 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from samerun.callsite import Site
+from samerun.callsite import Site, place, short_path
 from samerun.diagnose import verdicts
-from samerun.diagnose.explain import place, short_path
 from samerun.diagnose.overflow import words
 from samerun.diagnose.overflow.deaths import Death
 from samerun.diagnose.overflow.reruns import Rerun

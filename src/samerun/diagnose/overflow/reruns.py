@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import os
 from dataclasses import dataclass
 
@@ -14,10 +15,12 @@ from samerun.record.journal import Journal
 from samerun.record.overflows import Blame, Fault, MadeInWorker, Symptom, Watching
 from samerun.record.plan import Plan
 from samerun.record.run import Run
+from samerun.record.steps import Step
 
 _SLACK = 20
 """Steps by which a rerun that has left the first run's path may be late with its fault."""
 _MOST_RERUNS = 3
+_ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,21 @@ def first_fault(run: Run) -> Fault | None:
     return min(run.events(Fault), key=when, default=None)
 
 
-def _parting(first: Run, rerun: Run, before: int) -> int | None:
+def _agree(ours: Step, theirs: Step, *, traced: bool) -> bool:
+    """Compiled code is traced uncompiled, and may then round differently."""
+    if ours.digests == theirs.digests or not traced:
+        return ours.digests == theirs.digests
+    pairs = zip(*((step.loss, step.norms and step.norms[0]) for step in (ours, theirs)), strict=True)
+    measured = [(one, other) for one, other in pairs if one is not None and other is not None]
+    return bool(measured) and all(math.isclose(one, other, rel_tol=_ROUNDING) for one, other in measured)
+
+
+def parting(first: Run, rerun: Run, before: int, traced_from: int) -> int | None:
     steps: list[int] = []
     for stream in first.manifest.steps:
         pairs = itertools.islice(zip(first.steps(stream), rerun.steps(stream), strict=False), before)
-        steps += itertools.islice((ours.index for ours, theirs in pairs if ours.digests != theirs.digests), 1)
+        parted = (one.index for one, other in pairs if not _agree(one, other, traced=one.index >= traced_from))
+        steps += itertools.islice(parted, 1)
     return min(steps, default=None)
 
 
@@ -80,7 +93,8 @@ class Reruns:
         own = first_fault(run)
         if own is not None and own.symptom is Symptom.EVALUATION and not watching.in_evaluation:
             own = None
-        return Rerun(run, own, _blame(run, own) if own else None, _parting(self._first, run, fault.step))
+        parted_at = parting(self._first, run, fault.step, watching.trace_from)
+        return Rerun(run, own, _blame(run, own) if own else None, parted_at)
 
     def trace(self, fault: Fault) -> None:
         # From one step earlier, which may have fetched the batch or left a hidden state.

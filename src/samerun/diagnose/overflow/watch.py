@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from samerun.callsite import place
 from samerun.diagnose import check, folders, verdicts
-from samerun.diagnose.explain import place
 from samerun.diagnose.lab import Progress
 from samerun.diagnose.launch import Launch
 from samerun.diagnose.overflow import deaths, finding

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from samerun.diagnose.explain import place
+from samerun.callsite import place
 from samerun.findings import Stage
 from samerun.record.overflows import Blame, Census, Fault, Symptom
 from samerun.record.steps import Step

@@ -19,9 +19,11 @@ from samerun.frameworks.paddle.fingerprint import floating, host_values, is_tens
 from samerun.frameworks.paddle.screening import census
 from samerun.frameworks.position import here
 from samerun.frameworks.protocols import Tensor
-from samerun.patching import Function
+from samerun.patching import Function, replace
 
-_IGNORE_FIRST = {"full_", "fill_", "full_like", "uniform_", "gaussian_", "uniform_inplace_", "gaussian_inplace_"}
+_IGNORE_FIRST = {
+    "full_", "fill_", "full_like", "uniform_", "gaussian_", "uniform_inplace_", "gaussian_inplace_", "copy_",
+}  # fmt: skip
 """They overwrite or ignore the values of their first argument."""
 Report = Callable[[Call], None]
 
@@ -64,7 +66,7 @@ def _count_without(run: Function, args: Any, kwargs: Any, left_out: list[Tensor]
 
 
 def _node(tensor: Tensor) -> int | None:
-    return None if tensor.stop_gradient or tensor.grad_fn is None else int(tensor.grad_fn.node_ptr())
+    return None if tensor.stop_gradient or tensor.is_leaf or tensor.grad_fn is None else int(tensor.grad_fn.node_ptr())
 
 
 def _follow_gradients(
@@ -139,6 +141,16 @@ def follow(report: Report) -> Callable[[], None]:
     def start() -> None:
         nonlocal started
         started = True
+        paddle.jit.enable_to_static(False)  # a program would hide its ops
 
+    def setting(original: Function) -> Function:
+        traced = wrap("copy_", original) or original
+
+        def set_value(tensor: Tensor, value: Any) -> Any:
+            return (traced if is_tensor(value) else original)(tensor, value)
+
+        return set_value
+
+    replace(paddle.Tensor, "set_value", setting)
     ops.wrap_bindings(wrap, {"clone": "clone", "contiguous": "contiguous", "copy_": "copy_", "__neg__": "neg"})
     return start

@@ -91,7 +91,9 @@ class _Follower(ops.Mode):
             def without(indices: Collection[int]) -> int:
                 return _count_without(op, args, kwargs, [read[index][0] for index in indices])
 
-            repeatable = not written and torch.Tag.nondeterministic_seeded not in op.tags
+            # An op on sharded tensors may wait for the other ranks, which do not repeat it.
+            sharded = any(hasattr(tensor, "device_mesh") for tensor, _ in read)
+            repeatable = not (written or sharded) and torch.Tag.nondeterministic_seeded not in op.tags
             learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor, _ in read)
             call = Call(this.op, this.place, this.inputs, outputs, odd_constants((args, kwargs)), learns)
             if node is not None:

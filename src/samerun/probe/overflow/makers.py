@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import FrameType, ModuleType
@@ -174,7 +175,9 @@ class Makers:
                 variables = self._variables(frame, frame.f_lineno) | {_RETURNED: result}
                 returned = self._see(Site(file, frame.f_lineno), frame, variables)
             self._returned, self._seen_on_return = returned[0] if returned else self._returned, True
-            for held in returned if lineage.worker_number() and not is_users(frame.f_back) else ():
+            # Paddle's loader reads ahead on a thread, even without workers.
+            aside = lineage.worker_number() or threading.current_thread() is not threading.main_thread()
+            for held in returned if aside and not is_users(frame.f_back) else ():
                 if not held.odd.is_mask:
                     self._session.report_once(MadeInWorker(held.site))
             self._named = {key: held for key, held in self._named.items() if key[0] != id(frame)}

@@ -19,6 +19,8 @@ from samerun.probe.session import Session
 from samerun.record.overflows import WEIGHTS_FILE, Blame, Symptom, batch_file
 
 _MOST_OPERANDS = 6
+_READ_AHEAD = 8
+"""A loader's thread may make a batch so many steps before it is used."""
 
 
 class Retracer(Watcher):
@@ -52,8 +54,11 @@ class Retracer(Watcher):
             self._start()
             if self._makers is not None:
                 self._makers.wake()
-        elif not self._tracing and self._steps == 1 and self._makers is not None:
-            self._makers.rest()
+        elif not self._tracing and self._makers is not None:
+            if self._steps >= self.watching.trace_from - _READ_AHEAD:
+                self._makers.wake()
+            elif self._steps == 1:
+                self._makers.rest()
 
     def entered(self, batch: object, *, leading: bool) -> None:
         if not self._tracing:
@@ -135,6 +140,8 @@ class Retracer(Watcher):
 def _stage(origin: Origin, symptom: Symptom) -> Stage:
     """What runs between a backward pass and the next call is told apart by what it has harmed."""
     if symptom is Symptom.WEIGHTS and origin.stage is Stage.DATA and not origin.in_batch:
+        return Stage.UPDATE
+    if symptom is Symptom.WEIGHTS and origin.after_pass and origin.made and origin.place.module is None:
         return Stage.UPDATE
     if symptom is Symptom.LOSS and origin.stage is Stage.UPDATE and not origin.result.minus_inf:
         return Stage.DATA

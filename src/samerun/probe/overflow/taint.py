@@ -34,6 +34,8 @@ class Origin:
     constants: Sequence[float] = ()
     made: bool = True
     learns: bool = False
+    after_pass: bool = False
+    """It was made between a backward pass and the end of the step."""
     in_batch: bool = False
     is_mask: bool = False
     """An infinite constant. The blame falls on the op that turns it into harm."""
@@ -44,9 +46,14 @@ class Origin:
     rows: Sequence[int] = ()
 
     @property
+    def is_uninitialised(self) -> bool:
+        """Such memory is nearly always overwritten."""
+        return "empty" in (self.op or "")
+
+    @property
     def rank(self) -> tuple[bool, bool, int]:
-        """The lowest is the likeliest cause. Uninitialised memory is nearly always overwritten."""
-        return self.is_mask, "empty" in (self.op or ""), self.serial
+        """The lowest is the likeliest cause."""
+        return self.is_mask, self.is_uninitialised, self.serial
 
 
 class _Taint(NamedTuple):
@@ -84,7 +91,7 @@ class Taints:
         operands = [value.census for value in inputs]
         return Origin(
             next(self._serials), self.step, stage, call.place, result, call.op or None, operands, call.constants,
-            learns=call.learns,
+            learns=call.learns, after_pass=self.stage is Stage.UPDATE,
         )  # fmt: skip
 
     def _found(self, value: Value, reader: Call) -> Origin:
@@ -102,7 +109,9 @@ class Taints:
     def _taint(self, value: Value, reader: Call) -> _Taint:
         known, census = self._taints.get(value.memory, _Taint()), value.census
         if (census.nan and known.nan is None) or (census.infinite and known.inf is None):
-            unseen = (value.gradient and self._latest_gradient) or self._found(value, reader)
+            # Within a backward pass gradients are also packed and sent around unseen, as FSDP does.
+            is_gradient = value.gradient or (self.stage is Stage.BACKWARD and self._holder(value) is None)
+            unseen = (self._latest_gradient if is_gradient else None) or self._found(value, reader)
             known = self._taints[value.memory] = _Taint(known.nan or unseen, known.inf or unseen)
         return _Taint(known.nan if census.nan else None, known.inf if census.infinite else None)
 
@@ -182,8 +191,8 @@ class Taints:
             before = self._taints.get(output.memory, _Taint())  # the op may have written only a part
             self._taints[output.memory] = _Taint(nan or before.nan, inf or before.inf)
             self.latest = nan or self.latest
-            if call.forward_inputs is not None:
-                self._latest_gradient = nan or inf
+            if call.forward_inputs is not None and (origin := nan or inf) and not origin.is_uninitialised:
+                self._latest_gradient = origin
             for origin in filter(None, (nan, inf)):
                 if origin.stage is not Stage.UPDATE:
                     self._note_rows(origin, output)
