@@ -72,7 +72,8 @@ def test_packing_works_in_bfloat16(project):
 
 
 @pytest.mark.parametrize(
-    ("width", "layers", "tokens", "size"), [(128, 2, 28, 32), (128, 2, 128, 8), (768, 12, 22, 16), (768, 12, 128, 8)]
+    ("width", "layers", "tokens", "size"),
+    [(128, 2, 14, 32), (128, 2, 28, 16), (128, 2, 128, 8), (768, 12, 22, 16), (768, 12, 128, 8)],
 )
 def test_a_micro_batch_holds_enough_tokens_to_pay_for_its_gradient(width, layers, tokens, size):
     config = transformers.BertConfig(hidden_size=width, num_hidden_layers=layers, num_attention_heads=2)

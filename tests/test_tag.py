@@ -170,7 +170,7 @@ def test_bad_folders_and_sentences_are_refused(project):
         tag.load(project / "out").tag(["the playing"])
     with pytest.raises(ConfigError, match="--init-from"):
         texts.trainer(project, "model=out")
-    with pytest.raises(CheckpointError, match=r"holds no tagger\.json"):
+    with pytest.raises(CheckpointError, match="not a model that samerun train has saved"):
         tag.load(project / "bert")
     (project / "out" / "model" / "model.safetensors").write_bytes(saved(project / "out")[:-9])
     with pytest.raises(CheckpointError, match="damaged"):

@@ -12,6 +12,7 @@ from torch import nn
 import samerun
 import samerun.api
 from samerun.errors import CheckpointError, ConfigError
+from samerun.training import loading
 
 ROWS = torch.randn(24, 6, generator=torch.Generator().manual_seed(0))
 
@@ -31,9 +32,9 @@ def linear(model, x):
     return x @ (model.a.view(6, 2) + model.b.view(6, 2))  # both gradients then lie in one storage
 
 
-def fit(model, out, procs=1, resume=False, **fields):
+def fit(model, out, procs=1, resume=False, steps=4, **fields):
     defaults = {"data": ROWS, "loss": lambda model, x: model(x).square().mean(), "optimizer": {"name": "sgd"}}
-    train = {"steps": 4, "batch_size": 12, "micro_batch": 3, "eval_every": 1}
+    train = {"steps": steps, "batch_size": 12, "micro_batch": 3, "eval_every": 1}
     return samerun.Trainer(model, train=train, **defaults | fields).fit(out, procs=procs, resume=resume)
 
 
@@ -68,6 +69,69 @@ def test_a_forked_process_adds_complex_half_and_missing_gradients_as_one_process
     results = [fit(build, tmp_path / str(procs), procs, save=lambda *_: None) for procs in (1, 3)]
     assert results[0].fingerprint == results[1].fingerprint
     assert samerun.api.diff(tmp_path / "1", tmp_path / "3").verdict.value == "identical"
+
+
+def graph(layout, entries=6):
+    """Its edges are random, and fade with each pass."""
+
+    def forward(model, x):
+        model.edges = model.edges * 0.9
+        return linear(model, x @ model.edges.to_dense())
+
+    edges = torch.zeros(36).index_put((torch.randperm(36)[:entries],), torch.randn(entries)).view(6, 6)
+    return Odd(forward, edges=edges.to_sparse(layout=layout))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_buffer_is_saved_resumed_and_loaded(layout, tmp_path):
+    def built(seed, entries=6):
+        torch.manual_seed(seed)
+        return graph(layout, entries)
+
+    edges = fit(built(0), tmp_path / "whole").model.edges.to_dense()
+    torch.testing.assert_close(edges, 0.9**4 * built(0).edges.to_dense())
+    fit(built(0), tmp_path / "cut", steps=2)
+    with pytest.raises(CheckpointError, match="sparse buffers"):
+        fit(built(0, 7), tmp_path / "cut", resume=True)
+    fit(built(1), tmp_path / "cut", procs=2, resume=True)
+    assert saved(tmp_path / "cut") == saved(tmp_path / "whole")
+
+    samerun.load_checkpoint(tmp_path / "whole" / "model", other := built(2))
+    assert torch.equal(other.edges.to_dense(), edges)
+    assert "keeps its own" in loading.warm_start(tmp_path / "whole" / "model", other := built(2, 7)).describe()
+    assert torch.equal(other.edges.to_dense(), built(2, 7).edges.to_dense())
+
+
+@pytest.mark.parametrize("form", ["coo", "csr"])
+def test_paddles_sparse_buffers_are_resumed_too(form, tmp_path):
+    import paddle
+
+    def built(edges):
+        model, dense = paddle.nn.Linear(6, 2), paddle.to_tensor(edges.astype("float32"))
+        model.register_buffer("edges", dense.to_sparse_coo(2) if form == "coo" else dense.to_sparse_csr())
+        return model
+
+    fit(built(np.eye(3)), tmp_path, steps=2, data=ROWS.numpy())
+    model = fit(built(2 * np.eye(3)[::-1]), tmp_path, resume=True, data=ROWS.numpy()).model
+    np.testing.assert_array_equal(model.edges.to_dense().numpy(), np.eye(3))
+
+
+def test_a_sparse_parameter_is_refused_and_not_left_untrained(tmp_path):
+    model = Odd(linear)
+    model.edges = nn.Parameter(torch.eye(3).to_sparse())
+    with pytest.raises(ConfigError, match="edges cannot be trained"):
+        fit(model, tmp_path)
+
+
+def test_a_buffer_that_the_state_dict_renames_still_moves_once_a_step(tmp_path):
+    def count(model, x):
+        model.calls = model.calls + 1
+        return linear(model, x)
+
+    model = Odd(count, calls=torch.tensor(0))
+    model.register_state_dict_post_hook(lambda _, state, *rest: state.update(passes=state.pop("calls")))
+    assert fit(model, tmp_path).model.calls == 4
 
 
 class Merging(nn.Linear):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import json
 import signal
@@ -12,18 +13,19 @@ from pathlib import Path
 from typing import Any
 
 from samerun import tasks
+from samerun.api import status
 from samerun.data import outputs
 from samerun.data.inputs import Entry, Input, open_input, unique
 from samerun.data.options import ReadOptions
 from samerun.data.source import excerpt
-from samerun.errors import CheckpointError, ConfigError, DataError, SamerunError, explain
+from samerun.errors import CheckpointError, ConfigError, DataError, SamerunError
 from samerun.record import steps
 from samerun.record.events import EVENTS_FILE
 from samerun.record.run import MANIFEST_FILE
 from samerun.report import terminal
 from samerun.tasks import config_file
 from samerun.tasks.config import Columns
-from samerun.tasks.predictor import Answer, Fields, Predictor
+from samerun.tasks.predictor import Answer, Fields, FilePredictor, Predictor
 from samerun.tasks.saved import Card, Saved, reading
 from samerun.training.sections import Section, validated
 
@@ -135,25 +137,19 @@ def _refuse_to_overwrite(path: Path, out: Path) -> None:
         raise SamerunError(f"{out} is the record of a run. Choose another file.")
 
 
-def predict(folder: Path, path: Path, out: Path, text: Sequence[str] = (), overrides: Sequence[str] = ()) -> None:
-    _refuse_to_overwrite(path, out)
-    if (saved := Saved.open(folder)).card.task == "detect":
-        if text:
-            raise ConfigError("--text names a column, but this model reads images. Leave it out.")
-        tasks.predicting_of(saved).predict_files(saved, path, out, config_file.overridden({}, overrides), terminal.say)
-        return
+def _predict_rows(
+    predictor: Predictor, card: Card, path: Path, out: Path, text: Sequence[str], settings: Mapping[str, Any]
+) -> None:
     table = outputs.is_table(out)
-    data = validated(_Settings, config_file.overridden({}, overrides)).data
+    data = validated(_Settings, settings).data
     columns = [int(column) if column.isdecimal() else column for column in text] or data.text
     options = ReadOptions(**data.model_dump(exclude={"text"}))
-    with reading(saved.folder):
-        predictor = tasks.predictor_of(saved)
     if len(columns) > predictor.most_columns:
         raise ConfigError(
             f"--text names {len(columns)} columns, but this model reads at most {predictor.most_columns}."
         )
     source = predictor.open_own(path, columns, options) if predictor.open_own else None
-    source = source or _open(path, saved.card, columns, options)
+    source = source or _open(path, card, columns, options)
     layout = _Layout(source, predictor.fields(len(source.text_names)), table=table)
     terminal.say(f"{source.description}\n  the text is in {' and '.join(map(excerpt, source.text_names))}")
     for old, new in itertools.islice(layout.renamed.items(), _LINES_SHOWN):
@@ -161,23 +157,24 @@ def predict(folder: Path, path: Path, out: Path, text: Sequence[str] = (), overr
     _write(predictor, source, layout, out)
 
 
+def predict(folder: Path, path: Path, out: Path, text: Sequence[str] = (), overrides: Sequence[str] = ()) -> None:
+    _refuse_to_overwrite(path, out)
+    saved, settings = Saved.open(folder), config_file.overridden({}, overrides)
+    with reading(saved.folder):
+        predictor = tasks.named(saved.card.task).predictor(saved)
+    if not isinstance(predictor, FilePredictor):
+        _predict_rows(predictor, saved.card, path, out, text, settings)
+    elif text:
+        raise ConfigError(f"--text names a column, but this model reads {predictor.reads}. Leave it out.")
+    else:
+        predictor.predict(path, out, settings, terminal.say)
+
+
 def command(folder: Path, path: Path, out: Path, *, text: Sequence[str], overrides: Sequence[str]) -> int:
     """Returns the exit status."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished file is removed
     try:
-        predict(folder, path, out, text, overrides)
-    except (SamerunError, OSError) as error:
-        terminal.say(explain(error))
-    except ModuleNotFoundError as error:
-        if error.name not in tasks.EXTRAS:
-            raise
-        terminal.say(
-            f"predicting needs {error.name}, which is missing: pip install 'samerun[{tasks.EXTRAS[error.name]}]'"
-        )
-    except KeyboardInterrupt:
-        terminal.say(f"interrupted, so {out} was not written.")
-    else:
-        return 0
+        work = functools.partial(predict, folder, path, out, text, overrides)
+        return status.of(work, "predicting", f"interrupted, so {out} was not written.")
     finally:
         signal.signal(signal.SIGTERM, before)
-    return 2

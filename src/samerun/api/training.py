@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import sys
@@ -11,8 +12,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from samerun import frameworks, tasks
+from samerun.api import status
 from samerun.api.trainer import Trainer
-from samerun.errors import ConfigError, NonFinite, SamerunError, explain
+from samerun.errors import ConfigError, SamerunError
 from samerun.report import terminal
 from samerun.tasks import config_file
 from samerun.tasks.config import TaskConfig
@@ -65,6 +67,7 @@ def _checked(path: Path, given: Translation) -> tuple[tasks.Task, TaskConfig]:
 
 
 def read_config(path: Path, overrides: Sequence[str]) -> tuple[tasks.Task, TaskConfig]:
+    """As the command reads it, for a script that changes the job before it trains."""
     return _checked(path, _read(path, overrides))
 
 
@@ -110,19 +113,5 @@ def command(
     config: Path, out: Path | None, *, procs: int | None, resume: bool, init_from: Path | None, overrides: Sequence[str]
 ) -> int:
     """Returns the exit status."""
-    try:
-        _train(config, out, procs, resume, init_from, overrides)
-    except (SamerunError, OSError) as error:
-        terminal.say(explain(error))
-        return 1 if isinstance(error, NonFinite) else 2
-    except ModuleNotFoundError as error:
-        if error.name not in tasks.EXTRAS:
-            raise
-        terminal.say(
-            f"training needs {error.name}, which is missing: pip install 'samerun[{tasks.EXTRAS[error.name]}]'"
-        )
-        return 2
-    except KeyboardInterrupt:
-        terminal.say("interrupted. To go on from the last checkpoint, add --resume.")
-        return 2
-    return 0
+    work = functools.partial(_train, config, out, procs, resume, init_from, overrides)
+    return status.of(work, "training", "interrupted. To go on from the last checkpoint, add --resume.")

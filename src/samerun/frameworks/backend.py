@@ -30,6 +30,9 @@ class Tensors(Protocol):
     def statistics(self, model: Module) -> dict[str, Tensor]:
         """Those of them that a forward pass may change."""
 
+    def sparse_parts(self, model: Module) -> dict[str, Tensor]:
+        """The sparse buffers, which the two above leave out, as dense tensors in the same memory: `NAME.values`..."""
+
     def to_numpy(self, tensor: Tensor) -> Array:
         """May share the tensor's memory."""
 

@@ -1,7 +1,6 @@
 """The tasks of `samerun train` and `samerun predict`.
 
-Each is a module with a `Config`, a `prepare(config, say)` that returns a job, and a `predictor(saved)`. A task that is
-a package has the last in its module `predicting`. `detect` reads images and not rows, so it has `predict_files` there.
+Each is a module or a package with a `Config`, a `prepare(config, say)` that returns a job, and a `predictor(saved)`.
 """
 
 from __future__ import annotations
@@ -13,7 +12,7 @@ from typing import Any, Protocol, cast
 
 from samerun.errors import ConfigError
 from samerun.tasks.config import TaskConfig
-from samerun.tasks.predictor import Predictor
+from samerun.tasks.predictor import FilePredictor, Predictor
 from samerun.tasks.saved import Saved
 from samerun.training.job import Job
 
@@ -30,6 +29,8 @@ class Task(Protocol):
 
     def prepare(self, config: Any, say: Callable[[str], None]) -> Job: ...
 
+    def predictor(self, saved: Saved) -> Predictor | FilePredictor: ...
+
 
 def named(name: object) -> Task:
     if name not in NAMES:
@@ -39,12 +40,3 @@ def named(name: object) -> Task:
             f"{fault}. " + (f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(NAMES)}.")
         )
     return cast(Task, importlib.import_module(f"{__name__}.{name}"))
-
-
-def predicting_of(saved: Saved) -> Any:
-    module: Any = named(saved.card.task)
-    return importlib.import_module(f"{module.__name__}.predicting") if hasattr(module, "__path__") else module
-
-
-def predictor_of(saved: Saved) -> Predictor:
-    return cast(Predictor, predicting_of(saved).predictor(saved))

@@ -184,7 +184,7 @@ class Encoder:
         return dataclasses.replace(self, tokenizer=tokenizer)
 
     @classmethod
-    def load(cls, folder: Path, auto_class: Any) -> tuple[Encoder, Any]:
+    def load(cls, folder: Path, auto_class: Any, *, on_cpu: bool = False) -> tuple[Encoder, Any]:
         """What `save` wrote, ready to predict."""
         _quieten()
         config = _stored_config(str(folder))
@@ -192,4 +192,4 @@ class Encoder:
         if loaded["missing_keys"]:
             raise ValueError(f"its weights lack {_listed(loaded['missing_keys'])}")
         encoder = cls(str(folder), True, config, load_tokenizer(str(folder), config), print)
-        return encoder, model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+        return encoder, model.to("cuda" if not on_cpu and torch.cuda.is_available() else "cpu").eval()

@@ -28,6 +28,16 @@ class Predictor:
     """Opens a file in a layout of the task's own. It returns None for a table."""
 
 
+@dataclass(frozen=True)
+class FilePredictor:
+    """For a task whose input is not rows of text. It reads and writes the files itself."""
+
+    reads: str
+    """Such as "images"."""
+    predict: Callable[[Path, Path, Mapping[str, Any], Callable[[str], None]], None]
+    """Gets the input, the output, the values of `--set`, and a function that tells the user something."""
+
+
 def number(value: float) -> float:
     """With the digits that a float32 has, so that a file holds 0.1 and not 0.10000000149011612."""
     return float(f"{value:.8g}")

@@ -19,8 +19,8 @@ from samerun.training.folder import BEST_FOLDER, MODEL_FOLDER
 
 FORMAT = 1
 CARD_FILE = "samerun.json"
-_CARD_FILES = (CARD_FILE, "tagger.json")
-"""A tagger's own file begins with the same two keys, `format` and `task`."""
+TAGGER_FILE = "tagger.json"
+"""A tagger's card. It begins with the same two keys, `format` and `task`."""
 
 Pooling = Literal["mean", "cls", "max"]
 
@@ -70,6 +70,11 @@ def _not_a_model(path: Path) -> CheckpointError:
     return CheckpointError(f"{path} holds no {CARD_FILE}, so it is not a model that samerun train has saved.")
 
 
+def card_in(path: Path) -> Path | None:
+    files = (folder / name for folder in (path, path / MODEL_FOLDER) for name in (CARD_FILE, TAGGER_FILE))
+    return next(filter(Path.is_file, files), None)
+
+
 @dataclass(frozen=True)
 class Saved:
     folder: Path
@@ -78,8 +83,7 @@ class Saved:
     @classmethod
     def open(cls, path: Path) -> Saved:
         """From a run's folder, or from its `model` or `best`. Reads no weights."""
-        files = (folder / name for folder in (path, path / MODEL_FOLDER) for name in _CARD_FILES)
-        if (file := next(filter(Path.is_file, files), None)) is None:
+        if (file := card_in(path)) is None:
             raise _not_a_model(path)
         with reading(file.parent):
             fields = json.loads(file.read_bytes())
@@ -88,3 +92,8 @@ class Saved:
                     f"{file} has format {fields['format']!r}, but this release reads format {FORMAT}. Upgrade samerun."
                 )
             return cls(file.parent, Card.model_validate(fields))
+
+    def of_task(self, task: str) -> Saved:
+        if self.card.task != task:
+            raise CheckpointError(f"{self.folder} holds a model of the task {self.card.task}, and not of {task}.")
+        return self

@@ -10,14 +10,14 @@ import torch
 from samerun.training.settings import TrainSettings
 
 _FEWEST_TOKENS = 256
-_TOKENS_PER_IDLE_WEIGHT = 80
-"""Adding up and sending a weight's gradient takes about as long as so many tokens take to pass through a weight."""
+_TOKENS_PER_IDLE_WEIGHT = 40
+"""So many tokens take several times as long to pass through a weight as its gradient takes to be added up."""
 
 
 def for_texts(train: TrainSettings, config: Any, tokens_per_sample: float) -> TrainSettings:
     """Each micro-batch pays for a gradient of every weight, so it should hold enough tokens to outweigh that.
 
-    Nine in ten weights of a tiny model are its embeddings, and two processes train it more slowly than one.
+    Nine in ten weights of a tiny model are its embeddings, which cost next to nothing else.
     Like the trainer's own default, this depends on nothing but the config, the data and the kind of device.
     """
     if train.micro_batch is not None or (train.device != "cpu" and torch.cuda.is_available()):

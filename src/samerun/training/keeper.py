@@ -153,7 +153,8 @@ class Keeper:
             if setup.job.save is not None:
                 setup.job.save(setup.model, folder)
                 return
-            arrays = {name: tensors.to_numpy(tensor) for name, tensor in tensors.named_state(setup.model).items()}
+            named = tensors.named_state(setup.model) | tensors.sparse_parts(setup.model)
+            arrays = {name: tensors.to_numpy(tensor) for name, tensor in named.items()}
             own.write_arrays(folder / own.WEIGHTS_FILE, arrays, setup.backend.framework.name, paddle_names(setup.model))
 
         self.folder.write_model(write, best)

@@ -52,6 +52,7 @@ class Live:
         self.adapter: Adapter = importlib.import_module(f"{frameworks.__name__}.{self.framework}.loading")
         self._tensors = importlib.import_module(f"{frameworks.__name__}.{self.framework}.tensors")
         self.state: dict[str, Tensor] = self._tensors.named_state(model)
+        self.sparse: dict[str, Tensor] = self._tensors.sparse_parts(model)
         layers, stated = self.adapter.layers(model), paddle_names(model)
         described = {}
         for name, tensor in self.state.items():
@@ -61,5 +62,6 @@ class Live:
         self.weights = Weights(described, self.framework)
 
     def assign(self, arrays: Mapping[str, Array]) -> None:
+        tensors = self.state | self.sparse
         for name, array in arrays.items():
-            self._tensors.assign(self.state[name], array)
+            self._tensors.assign(tensors[name], array)

@@ -79,6 +79,14 @@ def _read(route: Route, weights: Weights, dtype: str) -> Array:
     return array.astype(dtype) if array.dtype.name.startswith(("float8", "uint16", "uint32", "uint64")) else array
 
 
+def _sparse(weights: Weights, live: Live) -> tuple[dict[str, Array], list[str]]:
+    """The parts of sparse buffers as the trainer saves them, each whole or not at all, and those not taken."""
+    shapes = {name: tuple(stored.shape) for name, stored in weights.tensors.items()}
+    kept = {name.rpartition(".")[0] for name, part in live.sparse.items() if shapes.get(name) != tuple(part.shape)}
+    taken = (name for name in live.sparse if name.rpartition(".")[0] not in kept)
+    return {name: weights.tensors[name].read() for name in taken}, sorted(kept)
+
+
 def _plan(holder: contents.Contents, live: Live) -> _Plan:
     weights, model = holder.weights, live.weights.tensors
     assert weights is not None
@@ -112,11 +120,16 @@ def _plan(holder: contents.Contents, live: Live) -> _Plan:
     if spoilt := [name for name, array in arrays.items() if array.dtype.kind in "fV" and numpy.isnan(array).any()]:
         notes.append(f"these hold NaN: {some(spoilt)}")
 
-    loaded = tuple(name for name, tensor in model.items() if tensor.place in filled)
+    parts, kept = _sparse(weights, live)
+    skipped = {name: reason for name, reason in skipped.items() if name not in parts}
+    if kept:
+        notes.append(f"the file has no sparse buffer with as many entries as {some(kept)}, so the model keeps its own")
+
+    loaded = (*(name for name, tensor in model.items() if tensor.place in filled), *parts)
     drawn = (name for name in (*found.misfits, *found.missing) if model[name].place not in filled)
     # torch's batch norm counts its batches, but nothing depends on that, and older files lack it.
     drawn_names = tuple(name for name in drawn if layout.split(name)[1] != layout.COUNTER)
-    return _Plan(arrays, found.routes, Loaded(holder.path, loaded, skipped, drawn_names, tuple(notes)))
+    return _Plan(arrays | parts, found.routes, Loaded(holder.path, loaded, skipped, drawn_names, tuple(notes)))
 
 
 def _holder(checkpoint: Saved) -> contents.Contents:

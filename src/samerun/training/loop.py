@@ -103,7 +103,10 @@ class Loop:
 
     def _start(self, stack: contextlib.ExitStack, out: Path, start: Start) -> None:
         setup, replica, team = self._setup, self._replica, self._team
-        settings = {"weights": identity.of_model(replica.weights(), replica.parameters)} | setup.deciding()
+        dense = {name: tensor for name, tensor in replica.weights().items() if name not in replica.sparse}
+        settings = {"weights": identity.of_model(dense, replica.parameters)} | setup.deciding()
+        if replica.sparse:
+            settings["sparse buffers"] = {name: list(part.shape) for name, part in replica.sparse.items()}
         facts = identity.Facts(settings, identity.environment(setup.backend), team.size)
         for rank, theirs in enumerate(everyones := team.share(facts)):
             if changes := identity.changes(everyones[0].settings, theirs.settings):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,6 +31,18 @@ def is_real(tensor: Tensor) -> bool:
     return "float" in type_name(tensor)
 
 
+def _holders(model: Module, buffers: Mapping[str, Tensor]) -> dict[str, tuple[Module, str]] | None:
+    """Each buffer's module and attribute, which are much faster to ask than the state_dict. None if it renames one."""
+    holders = {}
+    for name, tensor in buffers.items():
+        *path, attribute = name.split(".")
+        module = functools.reduce(lambda outer, inner: getattr(outer, inner, None), path, model)
+        if getattr(module, attribute, None) is not tensor:
+            return None
+        holders[name] = module, attribute
+    return holders
+
+
 class Replica:
     def __init__(self, backend: Backend, model: Module, settings: OptimizerSettings, decay: float | None) -> None:
         self.model, self._tensors, self._decay = model, backend.tensors, decay
@@ -37,8 +50,15 @@ class Replica:
         self._weights = distinct(backend.tensors.named_state(model))
         if lazy := [name for name, tensor in self._weights.items() if type(tensor).__name__.startswith("Uninit")]:
             raise ConfigError(f"{lazy[0]} has no shape yet. Call the model once on a batch where you build it.")
-        self.has_statistics = bool(statistics)
+        self.sparse = backend.tensors.sparse_parts(model)
+        self._holders = _holders(model, {name: statistics[name] for name in self._weights if name in statistics})
         self.parameters = {n: t for n, t in self._weights.items() if n not in statistics and state.is_trainable(t)}
+        held = set(map(id, self._weights.values()))
+        if lost := [name for name, t in model.named_parameters() if state.is_trainable(t) and id(t) not in held]:
+            raise ConfigError(
+                f"{lost[0]} cannot be trained, since it is sparse or missing from the state_dict. Freeze it, or make "
+                "it a dense parameter."
+            )
         if not self.parameters:
             raise ConfigError("The model has no parameter to train. Check that it is not frozen.")
         norms = (module for module in backend.runtime.modules(model) if type(module).__name__.endswith("Norm"))
@@ -55,8 +75,10 @@ class Replica:
         return self._weights | self.statistics()
 
     def statistics(self) -> dict[str, Tensor]:
-        found = self._tensors.statistics(self.model) if self.has_statistics else {}
-        return {name: tensor for name, tensor in found.items() if name in self._weights}
+        sparse = self._tensors.sparse_parts(self.model) if self.sparse else {}
+        if self._holders is not None:
+            return {name: getattr(*holder) for name, holder in self._holders.items()} | sparse
+        return {name: t for name, t in self._tensors.statistics(self.model).items() if name in self._weights} | sparse
 
     def require_same_tensors(self) -> None:
         if added := distinct(self._tensors.named_state(self.model)).keys() - self._weights.keys():

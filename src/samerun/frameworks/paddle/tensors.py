@@ -16,7 +16,16 @@ _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 
 
 def named_state(model: Module) -> dict[str, Tensor]:
-    return dict(model.state_dict())
+    return {name: value for name, value in model.state_dict().items() if not value.is_sparse()}
+
+
+def sparse_parts(model: Module) -> dict[str, Tensor]:
+    return {
+        f"{name}.{part}": getattr(value, part)()
+        for name, value in model.state_dict().items()
+        if value.is_sparse()
+        for part in (("indices", "values") if value.is_sparse_coo() else ("crows", "cols", "values"))
+    }
 
 
 def statistics(model: Module) -> dict[str, Tensor]:

@@ -12,9 +12,22 @@ from samerun.frameworks.protocols import Module, Tensor
 
 
 def named_state(model: Module) -> dict[str, Tensor]:
-    # A sparse buffer, such as a graph's edges, is a constant that safetensors cannot hold.
     state = model.state_dict(keep_vars=True).items()
     return {name: value for name, value in state if torch.is_tensor(value) and value.layout is torch.strided}
+
+
+def _parts(tensor: Tensor) -> dict[str, Tensor]:
+    if tensor.is_sparse:  # the public methods need a coalesced tensor
+        return {"indices": tensor._indices(), "values": tensor._values()}
+    by_row = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+    names = ("crow_indices", "col_indices", "values") if by_row else ("ccol_indices", "row_indices", "values")
+    return {name: getattr(tensor, name)() for name in names}
+
+
+def sparse_parts(model: Module) -> dict[str, Tensor]:
+    state = model.state_dict(keep_vars=True).items()
+    sparse = ((name, value) for name, value in state if torch.is_tensor(value) and "sparse" in str(value.layout))
+    return {f"{name}.{part}": dense for name, value in sparse for part, dense in _parts(value.detach()).items()}
 
 
 def statistics(model: Module) -> dict[str, Tensor]:

@@ -65,9 +65,7 @@ class Detector:
 
 def load(path: str | os.PathLike[str]) -> Detector:
     """From a run's folder, or from its `model` or `best`."""
-    found = saved.Saved.open(Path(path))
-    if found.card.task != "detect":
-        raise CheckpointError(f"{found.folder} holds a model of the task {found.card.task}, which finds no texts.")
+    found = saved.Saved.open(Path(path)).of_task("detect")
     with saved.reading(found.folder):
         card = _Card.model_validate_json((found.folder / saved.CARD_FILE).read_bytes())
         model, weights = SAST(card.architecture), safetensors.torch.load_file(found.folder / own.WEIGHTS_FILE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -24,6 +25,7 @@ from samerun.models.sast.decoding import Text
 from samerun.tasks import config_file
 from samerun.tasks.detect import detector, scores
 from samerun.tasks.detect.config import Detection, ImageSource
+from samerun.tasks.predictor import FilePredictor
 from samerun.tasks.saved import Saved
 from samerun.training.sections import Section, validated
 
@@ -129,10 +131,9 @@ def _scored(done: Sequence[tuple[Entry, list[Text]]], *, exif: bool) -> str:
     return f"\n  against the labels of {len(counts):,} images: {values}" * any(each.wanted for each in counts)
 
 
-def predict_files(
-    saved: Saved, path: Path, out: Path, overrides: Mapping[str, Any], say: Callable[[str], None]
+def _predict(
+    model: detector.Detector, path: Path, out: Path, overrides: Mapping[str, Any], say: Callable[[str], None]
 ) -> None:
-    model = detector.load(saved.folder)
     trained = {"data": {"exif": model.exif}, "detection": model.detection.model_dump()}
     settings = validated(_Settings, config_file.with_defaults(overrides, trained))
     model = dataclasses.replace(model, detection=settings.detection, exif=settings.data.exif)
@@ -157,3 +158,7 @@ def predict_files(
         say(f"warning: left out {len(faults):,} of {len(entries):,}:{listed(faults)}")
     polygons, score = sum(len(texts) for _, texts in done), _scored(done, exif=model.exif)
     say(f"wrote {out}: {polygons:,} polygons in {len(done):,} images, drawn in {pictures}{os.sep}{score}")
+
+
+def predictor(saved: Saved) -> FilePredictor:
+    return FilePredictor("images", functools.partial(_predict, detector.load(saved.folder)))

@@ -2,6 +2,7 @@
 
 from samerun.tasks.tag.config import Config
 from samerun.tasks.tag.job import prepare
+from samerun.tasks.tag.predicting import predictor
 from samerun.tasks.tag.tagger import Tagger, load
 
-__all__ = ["Config", "Tagger", "load", "prepare"]
+__all__ = ["Config", "Tagger", "load", "predictor", "prepare"]

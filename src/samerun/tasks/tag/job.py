@@ -18,7 +18,9 @@ import xxhash
 from samerun.data import conll, schemes
 from samerun.data.conll import Sentence
 from samerun.errors import ConfigError, DataError
+from samerun.models import packing
 from samerun.models.lstm_crf import Architecture
+from samerun.tasks import saved
 from samerun.tasks.encoders import Encoder
 from samerun.tasks.tag import lexicon, scores, tagger
 from samerun.tasks.tag.config import Config, TagData
@@ -38,6 +40,7 @@ class _Design(NamedTuple):
     reader: Reader
     build: Callable[[], Any]
     facts: dict[str, Any]
+    packed: bool = False
 
 
 def _read(files: Sequence[Path], data: TagData, say: Say) -> tuple[list[Sentence], schemes.Scheme]:
@@ -73,7 +76,8 @@ def _lstm(config: Config, texts: Sequence[Sequence[str]], tags: int, characters:
 
 
 def _encoder(config: Config, texts: Sequence[Sequence[str]], tags: tuple[str, ...], say: Say) -> _Design:
-    folder = tagger.saved_in(Path(config.model))
+    card = saved.card_in(Path(config.model))
+    folder = card.parent if card is not None and card.name == saved.TAGGER_FILE else None
     if folder is not None and (folder / lexicon.VOCABULARY_FILE).is_file():
         raise ConfigError(
             f"model: {config.model} holds an LSTM-CRF. To start from its weights, set model: {lexicon.NAME}, keep "
@@ -96,7 +100,7 @@ def _encoder(config: Config, texts: Sequence[Sequence[str]], tags: tuple[str, ..
             model.crf = earlier.model.crf
         return model
 
-    return _Design(reader, build, reader.encoder.facts())
+    return _Design(reader, build, reader.encoder.facts(), packing.can_pack(encoder.config))
 
 
 def _training_samples(tagging: Tagging, sentences: Sequence[Sentence]) -> list[Sample]:
@@ -154,6 +158,7 @@ def prepare(config: Config, say: Say) -> Job:
         functools.partial(_loss, tagging),
         collate=functools.partial(_collate, tagging),
         length=lambda samples, index: int(samples[index]["length"]),
+        packed=design.packed,
         valid=_validation_samples(tagging, valid) if valid else None,
         metrics=_metrics(tagging, train, valid) if valid else None,
         train=config.train,

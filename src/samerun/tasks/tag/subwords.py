@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 
 from samerun.checkpoints.own import WEIGHTS_FILE
 from samerun.errors import ConfigError
+from samerun.models import packing
 from samerun.models.crf import CRF
 from samerun.tasks.encoders import Encoder
 from samerun.tasks.tag.reading import Batch, Sample
 from samerun.tasks.tokens import model_inputs, padded
-from samerun.tasks.vocabulary import load_tokenizer
 
 NAME = "encoder-crf"
 _OVERLAP = 0.25
@@ -94,7 +94,7 @@ class Subwords:
         return {name: torch.from_numpy(array) for name, array in (inputs | {"positions": positions}).items()}
 
     def emissions(self, model: Any, batch: Batch) -> torch.Tensor:
-        logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+        logits = packing.call(model, {name: batch[name] for name in ("input_ids", "attention_mask")}).logits
         return torch.nn.functional.embedding(batch["positions"], logits.flatten(0, 1))
 
     def settings(self) -> Mapping[str, Any]:
@@ -105,13 +105,9 @@ class Subwords:
 
     @classmethod
     def load(cls, folder: Path, tags: int, max_length: int) -> tuple[Subwords, Any]:
-        transformers.logging.set_verbosity_error()  # else it reports the CRF as unexpected
-        transformers.logging.disable_progress_bar()
-        model, loaded = transformers.AutoModelForTokenClassification.from_pretrained(folder, output_loading_info=True)
-        if loaded["missing_keys"]:
-            raise ValueError(f"{WEIGHTS_FILE} lacks {min(loaded['missing_keys'])}")
+        # A tagger also lends its CRF to a run, which may be about to fork.
+        encoder, model = Encoder.load(folder, transformers.AutoModelForTokenClassification, on_cpu=True)
         model.crf = CRF(tags)
         with safetensors.safe_open(folder / WEIGHTS_FILE, "pt") as file:
             model.crf.load_state_dict({name: file.get_tensor(f"crf.{name}") for name in model.crf.state_dict()})
-        encoder = Encoder(str(folder), True, model.config, load_tokenizer(str(folder), model.config), print)
         return cls(encoder, max_length), model

@@ -13,14 +13,11 @@ from typing import Any
 import torch
 
 from samerun.data.schemes import OUTSIDE, Scheme
-from samerun.errors import CheckpointError, DataError
+from samerun.errors import DataError
 from samerun.models.crf import Allowed
+from samerun.tasks import saved
 from samerun.tasks.tag import lexicon, subwords
 from samerun.tasks.tag.reading import Batch, Reader, Sample
-from samerun.training.folder import MODEL_FOLDER
-
-FORMAT = 1
-TAGGER_FILE = "tagger.json"
 
 
 @dataclass(frozen=True)
@@ -56,8 +53,8 @@ class Tagging:
 
     def save(self, model: Any, folder: Path) -> None:
         self.reader.save(model, folder)
-        text = json.dumps({"format": FORMAT} | self.settings(), ensure_ascii=False, indent=2)
-        (folder / TAGGER_FILE).write_text(text, "utf-8")
+        text = json.dumps({"format": saved.FORMAT} | self.settings(), ensure_ascii=False, indent=2)
+        (folder / saved.TAGGER_FILE).write_text(text, "utf-8")
 
 
 @dataclass(frozen=True)
@@ -80,37 +77,15 @@ class Tagger:
         return [tagged.get(at, []) for at in range(len(sentences))]
 
 
-def saved_in(path: Path) -> Path | None:
-    """The tagger's own folder, if `path` is that or the folder of its run."""
-    return next((folder for folder in (path, path / MODEL_FOLDER) if (folder / TAGGER_FILE).is_file()), None)
-
-
-def _read(folder: Path) -> Tagger:
-    settings = json.loads((folder / TAGGER_FILE).read_bytes())
-    if settings["format"] != FORMAT:
-        raise CheckpointError(
-            f"{folder} holds a tagger of format {settings['format']!r}, but this release reads format {FORMAT}. "
-            "Upgrade samerun."
-        )
-    tags = tuple(settings["tags"])
-    reader: Reader
-    if settings["model"] == lexicon.NAME:
-        reader, model = lexicon.Lexicon.load(folder, len(tags))
-    else:
-        reader, model = subwords.Subwords.load(folder, len(tags), settings["max_length"])
-    return Tagger(Tagging(reader, Scheme[settings["scheme"]], tags, settings["characters"]), model.eval())
-
-
 def load(path: str | os.PathLike[str]) -> Tagger:
     """From a run's folder, or from its `model` or `best`."""
-    if (folder := saved_in(Path(path))) is None:
-        raise CheckpointError(f"{path} holds no {TAGGER_FILE}. Give the folder of a finished run of the task tag.")
-    try:
-        return _read(folder)
-    except CheckpointError:
-        raise
-    except Exception as error:  # torch, safetensors, pydantic and transformers each have their own types
-        cause = " ".join(str(error).split())[:300]
-        raise CheckpointError(
-            f"{folder} is damaged or incomplete ({type(error).__name__}: {cause}). Copy the whole folder again."
-        ) from error
+    folder = saved.Saved.open(Path(path)).of_task("tag").folder
+    with saved.reading(folder):
+        settings = json.loads((folder / saved.TAGGER_FILE).read_bytes())
+        tags = tuple(settings["tags"])
+        reader: Reader
+        if settings["model"] == lexicon.NAME:
+            reader, model = lexicon.Lexicon.load(folder, len(tags))
+        else:
+            reader, model = subwords.Subwords.load(folder, len(tags), settings["max_length"])
+        return Tagger(Tagging(reader, Scheme[settings["scheme"]], tags, settings["characters"]), model.eval())
