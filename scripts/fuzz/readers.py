@@ -42,7 +42,8 @@ def checkpoints(folder: Path, seed: Path, scratch: Path) -> Uses:
 
 
 def _fingerprints(run: Path) -> list[list[object]]:
-    lines = (line for path in sorted(run.glob("steps-*.jsonl")) for line in path.read_bytes().splitlines())
+    """A last line without its line break is no step."""
+    lines = (line for path in sorted(run.glob("steps-*.jsonl")) for line in path.read_bytes().split(b"\n")[:-1])
     parts = ("batch", "loss", "gradients", "weights")
     return [[entry.get(part) for part in parts] for entry in map(json.loads, lines) if "step" in entry]
 
@@ -60,7 +61,7 @@ def records(folder: Path, seed: Path, scratch: Path) -> Uses:
         if result.verdict is Verdict.IDENTICAL:
             ours, theirs = _fingerprints(run), _fingerprints(other)
             ends = None if result.complete else result.steps
-            if ours[:ends] != theirs[:ends] or not all(isinstance(each, str) for step in ours for each in step):
+            if ours[:ends] != theirs[:ends] or not all(map(any, ours)):
                 raise FalsePass(result.summary)
 
     yield partial(reporting.report, [folder], scratch / "page.html")

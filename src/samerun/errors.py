@@ -47,10 +47,14 @@ def requiring(what: str, requirement: str) -> Iterator[None]:
         raise ModuleNotFoundError(message, name=error.name) from None
 
 
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
 def explain(error: SamerunError | OSError) -> str:
     if isinstance(error, SamerunError):
         return str(error)
     where = f" at {error.filename}" if error.filename else ""
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if is_disk_full(error):
         return f"the disk is full or over its limit{where} ({error.strerror}). Free some space, and try again."
     return f"{error.strerror or error}{where}. Check the path and its permissions, or choose another with --out."

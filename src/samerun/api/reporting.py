@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from samerun.checkpoints import durable
 from samerun.errors import RecordError, SamerunError, explain
 from samerun.findings import Diagnosis
+from samerun.record import drafts
 from samerun.record.run import MANIFEST_FILE
 from samerun.report import kept, terminal
 from samerun.report.page import diagnoses, rendering, runs
@@ -48,7 +48,7 @@ def report(folders: Sequence[Path], html: Path) -> None:
     recorded = [folder for folder in distinct if _is_run(folder)]
     sections = [diagnoses.section(folder, kept.load(folder)) for folder in distinct if folder not in recorded]
     sections += [runs.section(recorded)] if recorded else []
-    durable.write_text(html.resolve(), rendering.render(sections))
+    drafts.write_text(html, rendering.render(sections))
 
 
 def command(folders: Sequence[Path], html: Path) -> int:
@@ -67,5 +67,5 @@ def command(folders: Sequence[Path], html: Path) -> int:
 
 def leave_page(diagnosis: Diagnosis, folder: Path) -> None:
     section = diagnoses.section(folder, kept.save(diagnosis, folder))
-    durable.write_text(folder / PAGE_FILE, rendering.render([section]))
+    drafts.write_text(folder / PAGE_FILE, rendering.render([section]))
     terminal.show_page(folder / PAGE_FILE)

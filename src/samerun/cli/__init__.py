@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from samerun import __version__
-from samerun.cli import ckpt, training
+from samerun.cli import ckpt, locales, training
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -183,6 +183,7 @@ app.add_typer(ckpt.app, name="ckpt")
 
 
 def main() -> None:
+    locales.leave_ascii()
     try:
         app(prog_name="samerun")
     except Exception:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import filecmp
 import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from samerun.errors import is_disk_full
 from samerun.record.journal import Journal, Original, Was, describe
 
 Changes = dict[str, Path | None]
@@ -36,7 +36,7 @@ def _move_away(path: str, keep: Path, changes: Changes) -> None:
             target = target.with_name(f"{target.name}~")
         shutil.move(path, target)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_disk_full(error):
             raise
         # No room to keep what an experiment wrote. The user's own file matters more.
         shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)

@@ -17,8 +17,9 @@ from pathlib import Path
 
 from samerun.diagnose.folders import HOME
 from samerun.diagnose.restore import kept_path
+from samerun.errors import is_disk_full
 from samerun.record import FORMAT
-from samerun.record.journal import Journal, Original, Was, describe, is_exempt
+from samerun.record.journal import Journal, Original, Was, describe, is_exempt, respelled
 
 _MOST_ENTRIES = 20_000
 _COPIED_BYTES, _COPIED_FILES = 256 * 2**20, 2000
@@ -27,13 +28,14 @@ _SKIPPED = {HOME, ".git", ".hg", "node_modules", "__pycache__"}
 _SOURCE_SUFFIXES = (".py", ".sh", ".ipynb")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".txt", ".md")
 _LONGEST_SCRIPT = 2**20
-_WORD = re.compile(r"[\w.+@-]+")
+_WORD = re.compile(r"[\w.+@\udc80-\udcff-]+")
+"""With the stand-ins for bytes that the locale cannot decode."""
 
 
 def _words_of(path: str) -> set[str]:
     with contextlib.suppress(OSError, ValueError):
         if os.path.isfile(path) and os.path.getsize(path) <= _LONGEST_SCRIPT:
-            return set(_WORD.findall(Path(path).read_text()))
+            return set(_WORD.findall(os.fsdecode(Path(path).read_bytes())))
     return set()
 
 
@@ -51,7 +53,7 @@ def shell_words(command: Sequence[str]) -> set[str]:
 
 def _scan(root: str, ignored: Iterable[str]) -> tuple[list[str], dict[str, Original]]:
     """The folders that were read whole, shallow ones first, and what they hold."""
-    queue, read = [root], []
+    queue, queued, read = [root], {root}, []
     entries: dict[str, Original] = {}
     for folder in queue:
         try:
@@ -68,10 +70,19 @@ def _scan(root: str, ignored: Iterable[str]) -> tuple[list[str], dict[str, Origi
                     entries[path] = entry
                     # Outputs often go through a link to a larger disk.
                     linked = entry.was is Was.LINK and folder == root
-                    if os.path.isdir(path) and (entry.was is Was.FOLDER or linked):
-                        real = os.path.realpath(path)
-                        queue += [real] if real not in queue and not Path(root).is_relative_to(real) else []
+                    is_folder = os.path.isdir(path) and (entry.was is Was.FOLDER or linked)
+                    if is_folder and (real := os.path.realpath(path)) not in queued:
+                        queue += [] if Path(root).is_relative_to(real) else [real]
+                        queued.add(real)
     return read, entries
+
+
+def _link_if_possible(path: str, name: Path) -> None:
+    try:
+        os.link(path, name)
+    except OSError as error:
+        if is_disk_full(error):
+            raise
 
 
 def _same(before: Original, now: Original | None) -> bool:
@@ -85,13 +96,15 @@ class Snapshot:
     folder: Path
     folders: list[str]
     entries: dict[str, Original]
-    ignored: list[str]
+    ignored: set[str]
     words: set[str]
+    last_use: bool = False
+    """Then the journal may take the copies themselves, which needs no room."""
 
     @classmethod
     def take(cls, folder: Path, command: Sequence[str], ignored: list[str]) -> Snapshot:
         folder.mkdir()
-        snapshot = cls(folder, *_scan(os.getcwd(), ignored), ignored, shell_words(command))
+        snapshot = cls(folder, *_scan(os.getcwd(), ignored), set(ignored), shell_words(command))
         bytes_left, files_left = min(_COPIED_BYTES, shutil.disk_usage(folder).free // 4), _COPIED_FILES
         files = [entry for entry in snapshot.entries.values() if entry.was is Was.FILE]
         for entry in sorted(files, key=lambda entry: (not snapshot._named(entry.path), -entry.mtime_ns)):
@@ -101,8 +114,7 @@ class Snapshot:
                     os.utime(snapshot._copy(entry), ns=(entry.mtime_ns, entry.mtime_ns))
                     bytes_left, files_left = bytes_left - entry.size, files_left - 1
                 else:
-                    with contextlib.suppress(OSError):
-                        os.link(entry.path, snapshot._copy(entry))
+                    _link_if_possible(entry.path, snapshot._copy(entry))
         entries = [dataclasses.astuple(entry) for entry in snapshot.entries.values()]
         index = {"format": FORMAT, "folders": snapshot.folders, "entries": entries, "ignored": ignored}
         (folder / "index.json").write_text(json.dumps({**index, "words": sorted(snapshot.words & snapshot._parts())}))
@@ -114,8 +126,15 @@ class Snapshot:
             index = json.loads((folder / "index.json").read_bytes())
         except (OSError, ValueError):  # the crash came before any run
             return None
-        entries = {path: Original(path, Was(was), *rest) for path, was, *rest in index["entries"]}
-        return cls(folder, index["folders"], entries, index["ignored"], set(index["words"]))
+        names = [field.name for field in dataclasses.fields(Original)]
+        entries = (Original.read(dict(zip(names, values, strict=True))) for values in index["entries"])
+        folders, ignored, words = (list(map(respelled, index[key])) for key in ("folders", "ignored", "words"))
+        return cls(folder, folders, {entry.path: entry for entry in entries}, set(ignored), set(words))
+
+    @staticmethod
+    def retire(folder: Path) -> None:
+        """Before its files are deleted, so that a kill does not leave an index of copies that are gone."""
+        (folder / "index.json").unlink(missing_ok=True)
 
     def _parts(self) -> set[str]:
         """Only the words that name files are stored, since a command may hold secrets."""
@@ -147,7 +166,7 @@ class Snapshot:
             return False
         if journal.holds(before.path):
             journal.forget(before)
-        journal.add(before, copy, link=False)
+        journal.add(before, copy, link=self.last_use)
         return True
 
     def _correct(self, journal: Journal) -> None:
@@ -184,7 +203,7 @@ class Snapshot:
                 continue
             if before.was is Was.FILE:
                 notes.append(self._leave(name, self._intact_copy(before), kept_path(keep, path), edited=edited))
-            self.ignored.append(path)
+            self.ignored.add(path)
             self.entries.pop(path, None)
         return notes
 

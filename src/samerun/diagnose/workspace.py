@@ -14,7 +14,7 @@ from samerun import signals
 from samerun.diagnose import folders
 from samerun.diagnose.restore import Changes, files_below, restore_all
 from samerun.diagnose.snapshot import Snapshot, shell_words
-from samerun.errors import SamerunError
+from samerun.errors import SamerunError, explain
 from samerun.record.journal import Journal, Original, Was
 
 _HEARTBEAT = "heartbeat"
@@ -25,6 +25,20 @@ _AFTER_CRASH_SECONDS = 10
 def _rescue_folder(home: Path) -> Path:
     """For earlier versions of the user's files. It is never pruned."""
     return home / f"recovered-{time.strftime('%Y%m%d-%H%M%S')}" / "before"
+
+
+@contextlib.contextmanager
+def _keeping_on_failure(state: Path) -> Iterator[None]:
+    """The earlier versions of the user's files are deleted only once the block has put them all back."""
+    try:
+        yield
+    except OSError as error:
+        raise SamerunError(
+            f"some of your files are not yet put back: {explain(error)} They are safe in {state}, and the next "
+            "samerun check, watch or run in this folder puts them back."
+        ) from error
+    Snapshot.retire(state / "snapshot")
+    shutil.rmtree(state)
 
 
 class Workspace:
@@ -55,12 +69,24 @@ class Workspace:
 
     def restore(self, label: str) -> Changes:
         """Put everything back, and keep the runs' own versions under `label`."""
+        changes: Changes = {}
         with signals.uninterrupted():
-            with contextlib.suppress(OSError):  # on a full disk, what the journal already holds comes first
+            try:
                 self.notes += self._snapshot.sweep(self.journal, self._rescue)
-            changes, notes = restore_all(self.journal, self._keep / label, self._rescue)
+            except OSError:  # on a full disk, what the journal already holds comes first, and makes room
+                changes = self._empty_journal(label)
+                self.notes += self._snapshot.sweep(self.journal, self._rescue)
+            return changes | self._empty_journal(label)
+
+    def _empty_journal(self, label: str) -> Changes:
+        changes, notes = restore_all(self.journal, self._keep / label, self._rescue, lambda _: self.beat())
         self.notes += notes
         return changes
+
+    def close(self) -> None:
+        self._snapshot.last_use = True
+        with _keeping_on_failure(self._state):
+            self.restore("last")
 
     def lay(self, changes: Changes) -> None:
         """Leave the files as an earlier run did."""
@@ -110,8 +136,7 @@ def protecting(folder: Path, command: Sequence[str]) -> Iterator[Workspace]:
             yield workspace
         finally:
             with signals.uninterrupted():
-                workspace.restore("last")
-                shutil.rmtree(state)
+                workspace.close()
                 if {path.name for path in home.iterdir()} <= {"lock", ".gitignore"}:  # the records went to --out
                     shutil.rmtree(home)
 
@@ -139,11 +164,11 @@ def _recover(home: Path) -> list[str]:
         newer = any(os.lstat(file).st_ctime > died for file in files)
         return "has changed since that check was killed, and stays" if newer else None
 
-    with signals.uninterrupted():
+    with signals.uninterrupted(), _keeping_on_failure(state):
         if snapshot := Snapshot.load(state / "snapshot"):
+            snapshot.last_use = True
             snapshot.sweep(journal, rescue)
         changes, notes = restore_all(journal, rescue.with_name("replaced"), rescue, is_newer)
-        shutil.rmtree(state)
     if not changes and not notes:
         return []
     return ["An earlier check was killed in this folder. The files that it had changed are now put back.", *notes]

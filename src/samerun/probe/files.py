@@ -17,7 +17,7 @@ from samerun.probe import imports
 from samerun.probe.session import Session
 from samerun.probe.sources.listing import ListingEvidence
 from samerun.record.events import SideEffect, Sighting, Spawned
-from samerun.record.journal import Journal, is_exempt
+from samerun.record.journal import Journal, is_exempt, respelled
 from samerun.record.plan import Source
 from samerun.record.secrets import redact
 
@@ -50,6 +50,11 @@ def _absolute(path: Any, folder_descriptor: int | None = None, *, follow: bool) 
     return os.path.normpath(os.path.join(os.path.realpath(folder), base))
 
 
+def _reads_bytecode(path: Any, _mode: Any, flags: int) -> bool:
+    """Importing a framework does so thousands of times."""
+    return isinstance(path, str) and path.endswith(".pyc") and not flags & _WRITING
+
+
 class Observer(Protocol):
     def writing(self, path: str, *, renamed_from: str | None = None) -> None: ...
 
@@ -60,9 +65,9 @@ class FileGuard:
     def __init__(self, session: Session) -> None:
         self.observer: Observer | None = None
         self._session = session
-        self._journal = Journal(Path(session.plan.journal)) if session.plan.journal else None
-        self._ours = tuple(os.path.join(folder, "") for folder in (str(session.folder), *session.plan.ignored))
-        self._leftovers = set(session.plan.leftovers)
+        self._journal = Journal(Path(respelled(session.plan.journal))) if session.plan.journal else None
+        self._ours = tuple(os.path.join(respelled(str(each)), "") for each in (session.folder, *session.plan.ignored))
+        self._leftovers = set(map(respelled, session.plan.leftovers))
         self._leftover_names = {os.path.basename(path) for path in self._leftovers}
         self._read: dict[str, Any] = {}
         self._busy = threading.local()
@@ -89,9 +94,15 @@ class FileGuard:
                 "subprocess.Popen": lambda _program, words, *_: self._on_spawn(words),
             }
 
-    def on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in self._handlers:
-            self._handle(self._handlers[event], *arguments)
+    def audit_hook(self) -> Callable[[str, tuple[Any, ...]], None]:
+        """Python calls it for every event, and a plain function faster than a method."""
+        handlers = self._handlers
+
+        def hook(event: str, arguments: tuple[Any, ...]) -> None:
+            if event in handlers and not (event == "open" and _reads_bytecode(*arguments)):
+                self._handle(handlers[event], *arguments)
+
+        return hook
 
     def _handle(self, handler: Callable[..., None], *arguments: Any) -> None:
         if getattr(self._busy, "flag", False):
@@ -141,7 +152,7 @@ class FileGuard:
         if self.observer and self._is_users(os.path.abspath(path)):
             self.observer.reading(path)
         if self._journal is None:
-            if not path.endswith((".py", ".pyc")) and len(self._read) < 10_000 and os.path.isfile(path):
+            if not path.endswith(".py") and len(self._read) < 10_000 and os.path.isfile(path):
                 self._read.setdefault(os.path.realpath(path), user_site())
         elif os.path.basename(path) in self._leftover_names and (real := os.path.realpath(path)) in self._leftovers:
             self._session.report_once(Sighting(Source.LEFTOVER, user_site(), "read", value=real))
@@ -195,7 +206,7 @@ def install(session: Session) -> FileGuard | None:
     if session.plan.journal is None and not session.plan.pins:
         return None
     guard = FileGuard(session)
-    sys.addaudithook(guard.on_audit)
+    sys.addaudithook(guard.audit_hook())
     for table, notify in ((_NATIVE_WRITERS, guard.before_write), (_NATIVE_READERS, guard.before_read)):
         for entry in table:
             imports.after_import(entry[0], functools.partial(_wrap_native, *entry, notify))

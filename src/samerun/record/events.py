@@ -84,11 +84,8 @@ class Passed:
     steps: int
 
 
-# Values of `Sighting.what` that the diagnosis tells apart.
 SEEDED_LATE = "seeded late"
-FORKED = "a draw in a forked process"
-BY_ADDRESS = "the order of a set of objects"
-WORKERS = "work shared among "
+"""A value of `Sighting.what` that the diagnosis tells apart."""
 
 
 @dataclass(frozen=True)

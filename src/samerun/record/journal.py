@@ -16,6 +16,7 @@ import threading
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -61,6 +62,14 @@ def is_exempt(path: str) -> bool:
     return "/__pycache__" in path or "/torchinductor_" in path or path.startswith(("/dev/shm/sem.", "/dev/shm/psm_"))
 
 
+def respelled(path: str) -> str:
+    """A path from another process, whose locale may differ, as this one would list it."""
+    try:
+        return os.fsdecode(os.fsencode(path))
+    except UnicodeEncodeError:
+        return os.fsdecode(path.encode(errors="surrogateescape"))
+
+
 class Was(str, Enum):
     ABSENT = "absent"
     FILE = "file"
@@ -80,6 +89,11 @@ class Original:
     group: int = -1
     target: str = ""
     """Of a symbolic link."""
+
+    @classmethod
+    def read(cls, fields: dict[str, Any]) -> Original:
+        original = typed.built(cls, fields, checked=False)
+        return dataclasses.replace(original, path=respelled(original.path), target=respelled(original.target))
 
 
 def describe(path: str) -> Original | None:
@@ -169,7 +183,7 @@ def _read_entry(path: Path) -> Original:
         fields = json.loads(path.read_bytes())
         if fields.pop("format") != FORMAT:
             raise ValueError("it is from a newer release")
-        return typed.built(Original, fields, checked=False)
+        return Original.read(fields)
     except typed.MALFORMED as error:
         raise RecordError(
             f"The journal entry {path} cannot be read: {error}. The .data file beside it holds your original. "

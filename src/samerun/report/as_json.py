@@ -9,6 +9,7 @@ from typing import Any
 
 from samerun.findings import Diagnosis, Verdict
 from samerun.record import drafts
+from samerun.report import text
 
 FORMAT = 1
 
@@ -22,7 +23,10 @@ def fields(diagnosis: Diagnosis) -> dict[str, Any]:
 
 def encode(fields: dict[str, Any]) -> str:
     """A file name that is not UTF-8 becomes a JSON escape."""
-    return json.dumps(fields, indent=2, ensure_ascii=False).encode("utf-8", "backslashreplace").decode() + "\n"
+    return (
+        text.decoded(json.dumps(fields, indent=2, ensure_ascii=False)).encode("utf-8", "backslashreplace").decode()
+        + "\n"
+    )
 
 
 def write(diagnosis: Diagnosis, path: Path) -> None:

@@ -51,13 +51,16 @@ class Screen:
             plain, style = (piece, "") if isinstance(piece, str) else piece
             text.append(words.visible(plain).encode(encoding, "backslashreplace").decode(encoding), style)
         # Left to write by itself, rich would go round a progress bar's stand-in for stderr, and exit on a closed pipe.
-        with self.console.capture() as captured:
-            self.console.print(text)
         try:
+            with self.console.capture() as captured:
+                self.console.print(text)
             print(captured.get(), end="", file=self._file, flush=True)
-        except BrokenPipeError:  # as after `| head`; Python would fail again on the unwritten rest when it exits
+        except OSError as error:  # `| head`, or a log on a full disk: neither may end the work or change its status
+            # Python would fail again on the unwritten rest when it exits.
             with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._file.fileno())
+            if self._file is not sys.stderr and not isinstance(error, BrokenPipeError):
+                say(f"the output is lost ({error.strerror}).")
 
 
 def _place(file: str, line: int | None, code: str | None) -> tuple[Piece, Piece]:

@@ -9,16 +9,22 @@ from samerun.record.secrets import redact
 
 # Control characters but tab and line feed, marks that reorder or break a line, and bytes that were not UTF-8.
 _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNDECODED = re.compile(r"[\udc80-\udcff]+")
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 _OUTPUT = re.compile(r"\nIts last output:(\n  .*)+")
 """As `verdicts.last_output` writes it."""
 _LONGEST_TEXT, _LONGEST_SECRET = 4000, 1000
 
 
+def decoded(text: str) -> str:
+    """In an ASCII locale, Python keeps a Chinese file name as one stand-in for each byte."""
+    return _UNDECODED.sub(lambda run: run[0].encode(errors="surrogateescape").decode(errors="surrogateescape"), text)
+
+
 def visible(text: str) -> str:
     """With escapes such as `\\x1b` for all that a terminal or a browser would obey rather than show."""
     text = _OUTPUT.sub(lambda found: _COLOUR_CODES.sub("", found[0]), text)
-    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], decoded(text))
 
 
 def one_line(name: str) -> str:
