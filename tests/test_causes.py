@@ -83,6 +83,37 @@ def test_a_second_run_that_resumes_at_the_end_is_a_leftover(project):
     """)
     result = project.check()
     assert [(each["kind"], each["line"]) for each in result["findings"]] == [("leftover-state", 3)]
+    assert result["runs"] == 5  # the only file is read at one line, so no run has to look for that
+
+
+def test_imports_are_spared_collections_and_the_script_is_not(project):
+    """The first stage never closes its file, which only the collection at exit flushes."""
+    project.write("prepare.py", "file = open('values.txt', 'w')\ndef write(): file.write('1234')\nwrite()")
+    project.script("""
+        import gc
+        passes = lambda: sum(each["collections"] for each in gc.get_stats())
+        usual, before = gc.get_threshold(), passes()
+        import tiny
+        assert passes() - before < 100 and gc.get_threshold() == usual and gc.isenabled()
+        import random
+        tiny.train([int(digit) + random.random() for digit in open("values.txt").read()])
+        unused = random.random()
+    """)
+    result = project.check(command=("sh", "-c", "python prepare.py && python train.py"))
+    assert [(each["line"], each["confirmed"]) for each in result["findings"]] == [(7, True)], result["text"]
+    assert result["text"].count("find the line") == 1  # against the run that released the generator
+
+
+@pytest.mark.slow
+def test_what_pin_holds_is_not_blamed_when_another_cause_remains(project):
+    project.script("""
+        import random, time, tiny
+        first = random.random()
+        second = random.random()
+        tiny.train([first, second, time.time_ns() % 1000003])
+    """)
+    result = project.check(command=("samerun", "run", "--pin", "--", "python", "train.py"))
+    assert [(each["kind"], each["line"]) for each in result["findings"]] == [("clock", 4)], result["text"]
 
 
 def test_a_cause_takes_one_module_and_one_line(project, tmp_path):

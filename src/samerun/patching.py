@@ -74,27 +74,25 @@ def replace_for_user(module: ModuleType, name: str, wrap: Wrap) -> None:
     """
     if (original := getattr(module, name, None)) is None:
         return
-    if not hasattr(type(module), "_for_user"):
-        module.__class__ = _two_faced(module)
-    type(module)._for_user[name] = (original, _stand_in(module, name, original, wrap))  # type: ignore[attr-defined]
+    stand_in, attributes = _stand_in(module, name, original, wrap), vars(module)
 
+    def get(_module: ModuleType) -> Any:
+        if name not in attributes:
+            raise AttributeError(name)  # the module's own `__getattr__` is asked next
+        value = attributes[name]
+        return stand_in if value is original and is_users(sys._getframe().f_back) else value
 
-def _two_faced(module: ModuleType) -> type[ModuleType]:
-    for_user: dict[str, tuple[Function, Function]] = {}
+    def delete(_module: ModuleType) -> None:
+        if name not in attributes:
+            raise AttributeError(name)
+        del attributes[name]
+
+    # A property costs nothing when any other name is looked up, as `torch.` is millions of times.
+    two_faced = property(get, lambda _module, value: attributes.update({name: value}), delete)
     base = type(module)
-    members: dict[str, Any] = {"_for_user": for_user}
-    look_up: Function = base.__getattribute__
-    if base is ModuleType and (fallback := vars(module).get("__getattr__")):
-        # Called without a frame of ours in between, so that its warnings name the caller, whose filters then apply.
-        look_up, members["__getattr__"] = object.__getattribute__, staticmethod(fallback)
-
-    def __getattribute__(module: ModuleType, name: str) -> Any:
-        value = look_up(module, name)
-        if name in for_user and value is for_user[name][0] and is_users(sys._getframe().f_back):
-            return for_user[name][1]
-        return value
-
-    return type(base.__name__, (base,), {"__getattribute__": __getattribute__, **members})
+    # Without a `__getattr__` in its class, a recent CPython may read a module's dictionary past any property.
+    missing = getattr(base, "__getattr__", base.__getattribute__)
+    module.__class__ = type(base.__name__, (base,), {name: two_faced, "__getattr__": missing})
 
 
 def set_on_builtin(cls: type, name: str, value: object) -> None:

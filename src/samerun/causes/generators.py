@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import random
 import sys
@@ -109,9 +110,10 @@ class _Generators:
             self._positions[source] = generator.position()
 
     def own_stream(self, site: Site, _visits: int) -> None:
+        plan = self._context.plan
         for source, generator in self._generators.items():
-            if Suspect(source, site) in self._context.plan.draws and generator.unseeded():
-                generator.seed(self._context.seeds.small(source, site))
+            if (line := Suspect(source, site)) in plan.draws and generator.unseeded():
+                generator.seed(self._context.seeds.small(source, site, "changed" if line in plan.released else ""))
 
     def see_draws(self, site: Site | None, _frame: FrameType) -> None:
         for source, generator in list(self._generators.items()):
@@ -148,12 +150,20 @@ def install(context: Context) -> None:
         context.before_line(generators.own_stream)
 
 
+def _only_imports(site: Site) -> bool:
+    """Some libraries draw as they are imported, Paddle for one. That seldom matters, so it is tried last."""
+    return linecache.getline(*site).lstrip().startswith(("import ", "from "))
+
+
 def _suspects(seen: Seen) -> Ranked:
-    yield None, Likelihood.LIKELY if seen.baseline else Likelihood.UNSEEN
+    if lines := sites(seen.baseline):
+        yield None, Likelihood.UNLIKELY if all(map(_only_imports, lines)) else Likelihood.LIKELY
+    else:
+        yield None, Likelihood.UNSEEN
 
 
 def _lines(baseline: Sightings, _released: Sightings) -> Lines:
-    return Lines(sites(baseline), complete=True)
+    return Lines(sorted(sites(baseline), key=_only_imports), complete=True)
 
 
 def _words(found: Evidence) -> Words:

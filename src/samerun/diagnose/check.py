@@ -26,7 +26,7 @@ WHAT_IS_UNDONE = (
     "Files that it changes are put back; what it sends to a database server or over the network, or changes by shell "
     "commands outside this folder, cannot be undone."
 )
-_USUAL_RUNS = 8
+_USUAL_RUNS = 5
 # Leftovers on the heap are often equal by chance, so a rerun gets other contents in memory that the script allocates
 # without initialising. A script that never reads them computes the same bits.
 _OTHER_MEMORY = {"pins": (Source.MEMORY,), "released": (Suspect(Source.MEMORY),)}

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samerun import causes
-from samerun.callsite import place as place
-from samerun.callsite import short_path as short_path
+from samerun.callsite import short_path
 from samerun.causes.base import Evidence, Words
 from samerun.diagnose.compare import Difference
 from samerun.findings import Finding, Kind

@@ -105,6 +105,7 @@ class Lab:
             "against": against and str(against.folder),
             "leftovers": tuple(files or ()),
             "experiment": True,
+            "files_unread": True,
             "pins": STANDARD_PINS + self.race_pins,
             "pinned_ops": self.pinned_ops,
             "seed": 1,

@@ -9,7 +9,7 @@ from typing import Any
 
 from samerun import causes
 from samerun.callsite import Site
-from samerun.causes.base import Lines
+from samerun.causes.base import Lines, sites
 from samerun.diagnose.compare import Difference
 from samerun.diagnose.lab import Lab
 from samerun.diagnose.narrowing import shortest_prefix
@@ -30,28 +30,33 @@ def _first(lines: Lines, differs: Callable[[Sequence[Site]], bool]) -> Site | No
     return candidates[found - 1] if 0 < found <= count else None
 
 
+def own_streams(source: Source, baseline: Run) -> tuple[Suspect, ...]:
+    """For `Plan.draws`. A run that releases a global generator in this way also serves to find the line."""
+    lines = sites(sightings(baseline, source)) if source in GLOBAL_GENERATORS else []
+    return tuple(Suspect(source, site) for site in lines) if len(lines) > 1 else ()
+
+
 def line_of(
-    lab: Lab, source: Source, baseline: Run, released: Run, difference: Difference, variant: int, leftovers: Changes
+    lab: Lab, source: Source, baseline: Run, released: Run, difference: Difference, plan: dict[str, Any]
 ) -> Site | None:
-    """`released` is the run in which `source` made `difference`. It was stopped there, so it saw no later lines."""
-    reach: dict[str, Any] = {"limit": difference.step + 1, "variant": variant}
+    """`released` is the run in which `source` made `difference`, under `plan`. It was stopped there."""
+    limit, variant, seen = difference.step + 1, plan["variant"], sightings(released, source)
+    files: Changes | None = plan["files"] if source is Source.LEFTOVER else None
 
-    def differs(chosen: Sequence[Site], against: Run = baseline, **plan: Any) -> bool:
+    def differs(against: Run, **changes: Any) -> bool:
+        return lab.differs(_PURPOSE, against, **{"limit": limit, "variant": variant} | changes)[1] is not None
+
+    def matter(chosen: Sequence[Site]) -> bool:
         suspects = tuple(Suspect(source, site) for site in chosen)
-        return lab.differs(_PURPOSE, against, released=suspects, **reach, **plan)[1] is not None
+        if plan["draws"]:
+            return differs(released, **plan | {"released": plan["released"] + suspects})
+        if files is None:
+            return differs(baseline, released=suspects)
+        read = tuple(sighting.value for sighting in seen if sighting.site in chosen)
+        theirs = {path: kept for path, kept in files.items() if path.startswith(read)}
+        return theirs == files or differs(baseline, files=theirs)
 
-    def differs_with_files(chosen: Sequence[Site]) -> bool:
-        read = tuple(sighting.value for sighting in sightings(released, source) if sighting.site in chosen)
-        return differs((), files={path: kept for path, kept in leftovers.items() if path.startswith(read)})
-
-    lines = causes.definition(source).lines(sightings(baseline, source), sightings(released, source))
-    if source in GLOBAL_GENERATORS:
-        draws = tuple(Suspect(source, site) for site in lines.candidates)
-        own_streams = lab.experiment(_PURPOSE, draws=draws, **reach) if len(draws) > 1 else baseline
-        site = _first(lines, lambda chosen: differs(chosen, own_streams, draws=draws))
-    else:
-        site = _first(lines, differs_with_files if source is Source.LEFTOVER else differs)
-    files = leftovers if source is Source.LEFTOVER else None
+    site = _first(causes.definition(source).lines(sightings(baseline, source), seen), matter)
     return site or by_values(lab, difference, released=(Suspect(source),), variant=variant, files=files)
 
 

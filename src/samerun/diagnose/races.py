@@ -6,6 +6,7 @@ each is confirmed by pairs of runs that differ without its pin, and agree with i
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections import defaultdict
@@ -27,6 +28,7 @@ from samerun.record.run import Run
 Pin = Source | str
 """A source, or the name of an op."""
 TRIALS = 4
+_TRACING = "trace step {} op by op"
 _SIGHTED = causes.pinned(Pinned.IF_SIGHTED)
 _LAST_RESORTS = causes.pinned(Pinned.LAST)
 
@@ -62,6 +64,8 @@ class Races:
         """For a pin, the other pins under which runs differed without it, and in how many trials."""
         self._unusable: set[Pin] = set()
         self._replays = True
+        self._traces: dict[tuple[int, tuple[Pin, ...]], Run | None] = {}
+        """By the step, and the pins under which it was traced."""
         self._newest: list[Pin] = []
         self.agreements_wanted = 1
         """A rare race stays away from a few runs by chance, which must not be credited to the last pin."""
@@ -99,34 +103,42 @@ class Races:
         self._lab.race_pins = tuple(pin for pin in pins if isinstance(pin, Source))
         self._lab.pinned_ops = tuple(filter(_is_op, pins))
 
-    def _varying_ops(self, step: int) -> list[Pin]:
-        def trace() -> Run:
-            plan: dict[str, Any] = {
-                "trace_ops": True,
-                "trace_step": step,
-                "limit": step + 1,
-                "replay_ops": self._replays,
-            }
-            return self._lab.experiment(f"trace step {step} op by op", **plan)
+    def _tracing(self, step: int) -> dict[str, Any]:
+        return {"trace_ops": True, "trace_step": step, "limit": step + 1, "replay_ops": self._replays}
 
+    def _first_trace(self, step: int) -> Run | None:
+        key = step, tuple(self.pins)
+        while key not in self._traces:
+            try:
+                self._traces[key] = self._lab.experiment(_TRACING.format(step), **self._tracing(step))
+            except ExperimentError:
+                # A kernel crashed on copies of its inputs, or the script does not bear tracing. Both are our doing.
+                if not self._replays:
+                    self._traces[key] = None
+                self._replays = False
+        return self._traces[key]
+
+    def try_kernels_first(self, step: int) -> None:
+        """For a difference that looks like a kernel's. Two short traced runs then stand in for two of full length."""
+        first = self._first_trace(step)
+        if first is not None and any(op.distinct > 1 and not op.auxiliary for op in first.events(OpTraced)):
+            with contextlib.suppress(ExperimentError):
+                if difference := self._lab.differs(_TRACING.format(step), first, **self._tracing(step))[1]:
+                    self.pin_more(first, difference, trials=2)
+
+    def _varying_ops(self, step: int) -> list[Pin]:
         def new(ops: list[OpTraced], *, auxiliary: bool) -> list[Pin]:
             chosen = [op for op in ops if op.auxiliary == auxiliary and op.op not in (*self.pins, *self._unusable)]
             for op in chosen:
                 self._ops.setdefault(op.op, op)
             return list(dict.fromkeys(op.op for op in chosen))
 
-        try:
-            first = trace()
-        except ExperimentError:
-            # A kernel crashed on copies of its inputs, or the script does not bear tracing. Both are our doing.
-            if not self._replays:
-                return []
-            self._replays = False
-            return self._varying_ops(step)
+        if (first := self._first_trace(step)) is None:
+            return []
         varying = [event for event in first.events(OpTraced) if event.distinct > 1]
         if ops := new(varying, auxiliary=False):
             return ops
-        second = trace()
+        second = self._lab.experiment(_TRACING.format(step), **self._tracing(step))
         varying += [event for event in second.events(OpTraced) if event.distinct > 1]
         # Only the first: what differs after it may come from inputs that are not tensors.
         between = _unequal_on_equal_inputs(first, second)

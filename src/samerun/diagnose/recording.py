@@ -66,6 +66,7 @@ def pin_within(outer_file: Path, command: Sequence[str], plan: Plan) -> Recordin
         guard=outer.guard or plan.guard,
         # What --pin holds, the diagnosis may not release.
         released=tuple(each for each in outer.released if each.source not in plan.pins or each.source is Source.CLOCK),
+        draws=tuple(each for each in outer.draws if each.source not in plan.pins),
     )
     merged_file = outer_file.with_name(f"plan-{os.getpid()}.json")
     merged_file.write_text(merged.to_json())

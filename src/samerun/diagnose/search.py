@@ -25,6 +25,7 @@ from samerun.record.run import Run
 
 _VARIANTS = 5
 """A coin that is tossed once falls the same way half the time, so a fruitless search is repeated with other values."""
+_LIKELIEST = 2
 
 
 def _describe(group: Sequence[Suspect]) -> str:
@@ -55,6 +56,8 @@ class Search:
         self._variant = 1
 
     def run(self) -> None:
+        if self._difference.stage is Stage.BACKWARD:
+            self._races.try_kernels_first(self._difference.step)
         while True:
             try:
                 self._search()
@@ -85,7 +88,7 @@ class Search:
             self.causes.append(unexplained)
 
     def _search(self) -> None:
-        self._baseline = self._lab.experiment("pin everything", survey=True)
+        self._baseline = self._lab.experiment("pin everything", survey=True, files_unread=not self._left)
         self._agreements = 0
         # Files under fixed names as the baseline left them, so that they carry no other cause with them.
         left_by_baseline = self._lab.changes[self._baseline.folder]
@@ -109,7 +112,8 @@ class Search:
 
     def _plan(self, released: Sequence[Suspect]) -> dict[str, Any]:
         files = self._leftovers if Suspect(Source.LEFTOVER) in released else None
-        return {"released": tuple(released), "variant": self._variant, "files": files}
+        draws = locate.own_streams(released[-1].source, self._baseline)
+        return {"released": tuple(released), "variant": self._variant, "files": files, "draws": draws}
 
     def _clear(self, remaining: list[Suspect]) -> None:
         """Sort the suspects into causes and innocents. Innocents stay released, as they are in the user's own runs."""
@@ -128,14 +132,14 @@ class Search:
         while remaining:
             outcomes.clear()
             expects_one = not self.causes and not self._races.pins and self._variant == 1
-            if expects_one and differs(1):
-                count = 1
-            elif not differs(len(remaining)):
-                return
-            else:
+            # The natural runs differed, so the likeliest are tried before it is asked whether any suspect matters.
+            likeliest = range(1, min(_LIKELIEST, len(remaining) - 1) + 1) if expects_one else range(0)
+            if not (count := next(filter(differs, likeliest), 0)):
+                if not differs(len(remaining)):
+                    return
                 if not self._agreements and (self._races.pins or len(self.causes) > 1):
                     self._repeat_baseline()
-                count = shortest_prefix(differs, 1 if expects_one else 0, len(remaining))
+                count = shortest_prefix(differs, len(likeliest), len(remaining))
             self._convict(innocent + remaining[:count], *outcomes[count])
             innocent, remaining = innocent + remaining[: count - 1], remaining[count:]
 
@@ -149,7 +153,7 @@ class Search:
         if site is None:
             if not seen and not self._agreements:
                 self._repeat_baseline()
-            site = locate.line_of(self._lab, source, self._baseline, run, difference, self._variant, self._leftovers)
+            site = locate.line_of(self._lab, source, self._baseline, run, difference, self._plan(released))
             self.causes[-1] = dataclasses.replace(self.causes[-1], site=site)
 
     def _rule_out_a_race(self, released: list[Suspect], run: Run, difference: Difference) -> None:

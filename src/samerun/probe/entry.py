@@ -13,7 +13,7 @@ from types import TracebackType
 from samerun import __version__, frameworks
 from samerun.frameworks.protocols import Framework
 from samerun.patching import Function, replace
-from samerun.probe import files, imports, loads, sources
+from samerun.probe import collector, files, imports, loads, sources
 from samerun.probe.by_hand import HandSteps
 from samerun.probe.lines import LineWatcher
 from samerun.probe.recorder import Recorder
@@ -100,6 +100,7 @@ def _install(session: Session) -> None:
     plan = session.plan
     session.report(Entered(os.getpid()))
     replace(sys, "excepthook", _without_our_frames)
+    collector.install(plan)
     lines = LineWatcher()
     guard = files.install(session)
     pins = sources.install(session, lines)

@@ -73,6 +73,8 @@ class Plan:
 
     experiment: bool = False
     """The run's results are thrown away, so a pin may change what the script means."""
+    files_unread: bool = False
+    """Nothing will read the files that it leaves."""
     pins: tuple[Source, ...] = ()
     pinned_ops: tuple[str, ...] = ()
     seed: int = 0
@@ -83,7 +85,7 @@ class Plan:
     """Exceptions to `pins`. These get other values, chosen by `variant`."""
     variant: int = 1
     draws: tuple[Suspect, ...] = ()
-    """Lines that get a stream of their own from an unseeded global generator, so that one can be released alone."""
+    """Lines that get a stream of their own from a released global generator, so that one can be changed alone."""
 
     survey: bool = False
     """Follow the user's code line by line, to see where the unseeded global generators are drawn from."""
