@@ -90,7 +90,7 @@ class Hooks(Protocol):
 class PassFollower(Protocol):
     """Hears of outermost backward passes, those of `grad` too. Calls never raise."""
 
-    def optimizer_built(self) -> None: ...
+    def optimizer_built(self, optimizer: Any) -> None: ...
 
     def before_pass(self, losses: object, inputs: Sequence[Tensor] | None) -> None:
         """`inputs` are those whose gradients the pass returns. None where it accumulates them in the leaves."""

@@ -85,14 +85,18 @@ class HandSteps:
         self._sampled: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._drifting: _Pass | None = None
 
-    def optimizer_built(self) -> None:
+    def optimizer_built(self, optimizer: Any) -> None:
+        self.session.optimizers.add(id(optimizer))
+        self._leave_to_optimizers()
+
+    def _leave_to_optimizers(self) -> None:
         if not self._has_optimizer:
             self._has_optimizer, self._update.parameters, self._models.labels = True, [], {}
             self._forget_passes()
             self._recorder.unmoved()
 
     def updated(self, optimizer: Any, *, skipped: bool) -> None:
-        self.optimizer_built()
+        self._leave_to_optimizers()
         self._longest, self._passes, self._sampled, self._drifting = max(self._longest, self._passes), 0, {}, None
         self._recorder.updated(optimizer, skipped=skipped)
 

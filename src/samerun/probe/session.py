@@ -34,6 +34,8 @@ class Session:
         self.began = time.monotonic()
         self.steps = 0
         """How many steps this process has completed."""
+        self.optimizers: set[int] = set()
+        """The ids of those that it has built."""
         self.step_may_be_over = False
         """A backward pass has ended, and an update by hand would only be seen later."""
         self.catch_up: list[Callable[[], None]] = []

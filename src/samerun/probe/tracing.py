@@ -20,6 +20,7 @@ _CALLS_REPLAYED = 4
 """Per op, line and direction. An optimizer calls the same op for every tensor."""
 _FEWEST_REPLAYS, _MOST_REPLAYS = 4, 12
 _SECONDS_PER_CALL = 0.1
+_MOST_STEPS_BEFORE = 4
 
 
 class Tracer:
@@ -28,11 +29,14 @@ class Tracer:
         self._calls: Counter[object] = Counter()
 
     def active(self) -> bool:
+        """Also in the steps before, where they may hold a part of this one.
+
+        Optimizers that take turns share forward and backward passes, and an update by hand is seen late.
+        """
         session = self._session
+        before = min(len(session.optimizers) - 1, _MOST_STEPS_BEFORE) if session.optimizers else 1
         step = session.plan.trace_step
-        return (
-            step == session.steps or (session.step_may_be_over and step == session.steps + 1)
-        ) and not session.broken
+        return step is not None and step - before <= session.steps <= step and not session.broken
 
     def _report(
         self, op: str, place: Place, backward: bool, inputs: str, outputs: list[str], **replays: object
@@ -50,7 +54,7 @@ class Tracer:
         self._report(op, place, backward, summarize(inputs), [f"{digest:016x}" for digest in outputs])
 
     def replay(self, op: str, place: Place, variation: Variation) -> None:
-        key = (op, place.site, variation.backward, id(place.module))
+        key = (self._session.steps, op, place.site, variation.backward, id(place.module))
         self._calls[key] += 1
         if self._calls[key] > _CALLS_REPLAYED or not self._session.plan.replay_ops:
             return

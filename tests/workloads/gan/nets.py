@@ -2,8 +2,21 @@ import torch
 from torch import nn
 
 
-def generator():
-    return nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 2))
+class Styles(nn.Module):
+    """Adds the mean of many learnt vectors."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(50, 16))
+
+    def forward(self, hidden):
+        chosen = torch.randint(50, (len(hidden), 1024), device=hidden.device)
+        return hidden + self.table[chosen].mean(1)  # race: nondeterministic-kernel
+
+
+def generator(styled):
+    first = nn.Linear(4, 16), Styles() if styled else nn.Identity()
+    return nn.Sequential(*first, nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 2))
 
 
 def critic():

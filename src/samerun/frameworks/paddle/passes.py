@@ -83,4 +83,4 @@ def follow(follower: PassFollower) -> None:
     replace(paddle.autograd, "backward", accumulating)
     for owner in (paddle, paddle.autograd):
         replace(owner, "grad", returning)
-    after_init(paddle.optimizer.Optimizer, lambda *_: follower.optimizer_built(), Role.OPTIMIZER)
+    after_init(paddle.optimizer.Optimizer, lambda _, built: follower.optimizer_built(built), Role.OPTIMIZER)

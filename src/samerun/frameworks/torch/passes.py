@@ -54,7 +54,7 @@ def follow(follower: PassFollower) -> None:
 
     def announcing(original: Function) -> Function:
         def hook_step(optimizer: Any) -> None:
-            follower.optimizer_built()
+            follower.optimizer_built(optimizer)
             original(optimizer)
 
         return hook_step
