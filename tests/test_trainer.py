@@ -1,6 +1,8 @@
 """What the trainer computes, and that it does not depend on the processes."""
 
 import json
+import os
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from safetensors.numpy import load_file
 import samerun
 from samerun import api, frameworks
 from samerun.errors import ConfigError, DataError, LostPeer
+from samerun.training import fit
 
 both = pytest.mark.parametrize("framework", ["torch", "paddle"])
 
@@ -213,14 +216,31 @@ def test_bad_input_is_named_and_leaves_the_folder_free(fields, error, words, tmp
 
 @both
 def test_a_workers_error_ends_the_run_with_its_traceback(framework, tmp_path):
-    import os
-
     def fail_in_a_worker(parent=os.getpid()):  # noqa: B008
         if os.getpid() != parent:
             raise KeyError("no such picture")
 
     with pytest.raises(LostPeer, match=r"(?s)process \d failed.*fail_in_a_worker.*no such picture"):
         toys.trainer(framework, before_loss=fail_in_a_worker).fit(tmp_path, procs=3)
+
+
+@pytest.mark.slow
+def test_a_silent_worker_ends_the_run(tmp_path):
+    def hang_in_a_worker(parent=os.getpid()):  # noqa: B008
+        if os.getpid() != parent:
+            time.sleep(2)
+
+    with pytest.raises(LostPeer, match="silent for 1 s"):
+        toys.trainer(before_loss=hang_in_a_worker, train={"timeout": 1, "micro_batch": 10}).fit(tmp_path, procs=2)
+
+
+@both
+def test_a_launchers_processes_add_up_the_same_bits_as_forks(framework, tmp_path, monkeypatch):
+    """They have neither pipes nor shared memory."""
+    toys.trainer(framework, train={"steps": 4}).fit(tmp_path / "forks", procs=1)
+    monkeypatch.setattr(fit, "Forks", lambda *_: None)
+    toys.trainer(framework, train={"steps": 4}).fit(tmp_path / "launched", procs=3)
+    assert api.diff(tmp_path / "forks", tmp_path / "launched").verdict.value == "identical"
 
 
 def test_processes_that_drift_apart_are_no_success(tmp_path):

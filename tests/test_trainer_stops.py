@@ -158,7 +158,7 @@ def test_a_full_disk_loses_nothing(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     fill = at_micro_batch(12, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (6000, limits[1])))
     try:
-        with pytest.raises(OSError, match=r"optimizer\.safetensors"):
+        with pytest.raises(OSError, match="step-00000004"):
             toys.trainer(before_loss=fill, **fields).fit(tmp_path / "cut", procs=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from pathlib import Path
 
 from samerun.errors import ConfigError
@@ -16,7 +15,7 @@ from samerun.training.loop import Loop
 from samerun.training.replica import Replica
 from samerun.training.setup import Setup, prepared
 from samerun.training.sharing import SharedSums
-from samerun.training.team import Team
+from samerun.training.team import Forks, Team
 from samerun.training.tree import Tree
 
 
@@ -52,8 +51,8 @@ def fit(job: Job, out: Path, progress: Progress, *, procs: int | None, start: St
         backend, patience = setup.backend, setup.train.timeout
         replica = Replica(backend, setup.model, setup.optimizer, setup.train.average)
 
-        def work(channel: Channel | None, shared: SharedSums | None = None) -> Result:
-            team = Team(backend.tensors, channel, shared)
+        def work(channel: Channel | None, forks: Forks | None = None) -> Result:
+            team = Team(backend.tensors, channel, forks)
             if team.rank == 0:
                 _announce(setup, team.size, progress)
             return Loop(setup, replica, team, stop, progress).run(out, start)
@@ -65,8 +64,8 @@ def fit(job: Job, out: Path, progress: Progress, *, procs: int | None, start: St
             result = work(None)
         elif launched is None:
             trees = [Tree(leaves, size) for leaves in (setup.plan.most_micro_batches, setup.plan.last_micro_batches)]
-            shared = SharedSums(backend.tensors, list(replica.parameters.values()), trees)
-            result = workers.forked(backend, size, patience, functools.partial(work, shared=shared))
+            sums = SharedSums(backend.tensors, list(replica.parameters.values()), trees)
+            result = workers.forked(backend, size, patience, lambda channel, pipes: work(channel, Forks(pipes, sums)))
         else:
             with contextlib.closing(backend.collectives.join(setup.feed.device, patience)) as channel:
                 result = work(channel)

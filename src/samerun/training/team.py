@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import pickle
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy
 
@@ -13,17 +12,25 @@ from samerun.checkpoints.own import Arrays
 from samerun.errors import SamerunError
 from samerun.frameworks.backend import Channel, Tensors
 from samerun.frameworks.protocols import Tensor
+from samerun.training.pipes import Pipes
 from samerun.training.sharing import SharedSums
 from samerun.training.tree import Terms, Tree
 
 T = TypeVar("T")
 
 
+class Forks(NamedTuple):
+    """The short cuts of processes that come from one parent. A launcher's send everything through their channel."""
+
+    pipes: Pipes
+    sums: SharedSums
+
+
 class Team:
     """All its methods must be called by every process, in the same order."""
 
-    def __init__(self, tensors: Tensors, channel: Channel | None, shared: SharedSums | None = None) -> None:
-        self._tensors, self._channel, self._shared = tensors, channel, shared
+    def __init__(self, tensors: Tensors, channel: Channel | None, forks: Forks | None = None) -> None:
+        self._tensors, self._channel, self._forks = tensors, channel, forks
         self.rank, self.size = (0, 1) if channel is None else (channel.rank, channel.size)
 
     def _carry_array(self, channel: Channel, array: Any, source: int, target: int) -> Any:
@@ -37,22 +44,21 @@ class Team:
         array = numpy.empty(size, numpy.uint8) if self.rank == target else numpy.frombuffer(payload, numpy.uint8)
         return bytes(self._carry_array(channel, array, source, target).data)
 
-    def _wait(self, channel: Channel) -> None:
-        """Until every process has come here."""
-        others = range(1, self.size)
-        for source, target in [*((rank, 0) for rank in others), *((0, rank) for rank in others)]:
-            self._carry_array(channel, numpy.zeros(1, numpy.uint8), source, target)
-
-    def share(self, value: T) -> list[T]:
-        """Every process's value, by rank. For small things."""
-        if (channel := self._channel) is None:
-            return [value]
+    def _exchange(self, channel: Channel, ours: bytes) -> list[bytes]:
+        if self._forks is not None:
+            return self._forks.pipes.exchange(ours)
         channel.meet()
-        ours, others = pickle.dumps(value), range(1, self.size)
+        others = range(1, self.size)
         everyones = pickle.dumps([ours, *(self._carry_bytes(channel, ours, rank, 0) for rank in others)])
         for rank in others:
             everyones = self._carry_bytes(channel, everyones, 0, rank)
-        return [pickle.loads(payload) for payload in pickle.loads(everyones)]
+        return list(pickle.loads(everyones))
+
+    def share(self, value: T) -> list[T]:
+        """Every process's value, by rank. For small things."""
+        if self._channel is None:
+            return [value]
+        return [pickle.loads(payload) for payload in self._exchange(self._channel, pickle.dumps(value))]
 
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. All get its result, or its error."""
@@ -91,9 +97,9 @@ class Team:
             (terms,) = sums.values()
             return terms
         totals: Terms = {}
-        if self._shared is not None:
-            slots = [slot for slot in shapes if slot in self._shared.slots]
-            totals = self._shared.total(tree, self.rank, sums, slots, functools.partial(self._wait, self._channel))
+        if self._forks is not None:
+            slots = [slot for slot in shapes if slot in self._forks.sums.slots]
+            totals = self._forks.sums.total(tree, self.rank, sums, slots, lambda: self.share(None))
         by_type: dict[object, dict[int, Tensor]] = {}
         for slot, like in shapes.items():
             if slot not in totals:

@@ -21,6 +21,7 @@ import psutil
 
 from samerun.errors import LostPeer, SamerunError, explain
 from samerun.frameworks.backend import Backend, Channel
+from samerun.training.pipes import Pipes
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
@@ -111,7 +112,7 @@ def _cause(workers: Sequence[_Worker]) -> str | None:
     return None
 
 
-def forked(backend: Backend, size: int, patience: float, work: Callable[[Channel], T]) -> T:
+def forked(backend: Backend, size: int, patience: float, work: Callable[[Channel, Pipes], T]) -> T:
     """Do the work in `size` processes. This one is rank 0, and the others end with it."""
     workers: list[_Worker] = []
     with tempfile.TemporaryDirectory(prefix="samerun-") as folder, contextlib.ExitStack() as cleanup:
@@ -119,15 +120,18 @@ def forked(backend: Backend, size: int, patience: float, work: Callable[[Channel
         def connect(rank: int, alive: Callable[[], bool]) -> Channel:
             return backend.collectives.connect(Path(folder), rank, size, patience, alive)
 
-        def work_as(rank: int) -> None:
-            work(connect(rank, lambda: True))
+        def work_as(rank: int, theirs: Pipes) -> None:
+            pipes.close()
+            work(connect(rank, lambda: True), theirs)
 
+        pipes = cleanup.enter_context(contextlib.closing(Pipes(0, [], patience)))
         try:
             for rank in range(1, size):
-                workers.append(_fork(rank, functools.partial(work_as, rank)))
+                with contextlib.closing(pipes.branch()) as theirs:
+                    workers.append(_fork(rank, functools.partial(work_as, rank, theirs)))
             channel = connect(0, lambda: all(worker.process.is_alive() for worker in workers))
             cleanup.callback(channel.close)
-            return work(channel)
+            return work(channel, pipes)
         except LostPeer as error:
             raise LostPeer(_cause(workers) or str(error)) from None
         finally:
