@@ -25,6 +25,7 @@ from samerun.frameworks.backend import DeviceType
 from samerun.frameworks.protocols import Tensor
 
 _LOOPBACK = "127.0.0.1"
+_PROBE_SECONDS = 10
 _group_numbers = itertools.count(1000)
 """Paddle never forgets a group's number. Forked processes inherit the count, and so agree on the next."""
 
@@ -44,6 +45,20 @@ def _set_option(wanted: Callable[[Any], bool], level: int, option: int, value: i
     for connection in filter(wanted, psutil.Process().net_connections("tcp")):
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as same:
             same.setsockopt(level, option, value)
+
+
+def _end_when_silent(patience: float) -> None:
+    """The store waits for its answer for ever. So the system is told to give up on a host that it cannot reach."""
+    master = os.environ.get("PADDLE_MASTER") or os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").partition(",")[0]
+    ports = {master.rpartition(":")[2], os.environ.get("MASTER_PORT")}
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        for option in (
+            (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+            (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _PROBE_SECONDS),
+            (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _PROBE_SECONDS),
+            (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(round(1000 * patience), 2**31 - 1)),
+        ):
+            _set_option(lambda connection: connection.raddr and str(connection.raddr.port) in ports, *option)
 
 
 class _Channel:
@@ -105,7 +120,9 @@ def join(device: DeviceType, patience: float) -> _Channel:
         if not paddle.distributed.is_initialized():
             paddle.distributed.init_parallel_env()
         group = paddle.distributed.get_group().process_group
-        return _Channel(group, core.create_or_get_global_tcp_store(), patience, lambda: True)
+        store = core.create_or_get_global_tcp_store()
+        _end_when_silent(patience)
+        return _Channel(group, store, patience, lambda: True)
 
 
 def _host_store() -> tuple[Any, int]:
