@@ -1,3 +1,5 @@
+import argparse
+import collections
 import contextlib
 import json
 import os
@@ -225,3 +227,43 @@ def test_a_torch_tensor_cannot_claim_more_than_its_storage(tmp_path):
 def test_an_index_names_only_shards_beside_it(tmp_path, shard):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": shard}}))
     assert "corrupt" in refusal("inspect", tmp_path / "model.safetensors.index.json")
+
+
+def test_values_are_those_that_torch_loads(tmp_path):
+    """Views that only a flag conjugates or negates, tensors as a TPU saves them, and the rarer types."""
+
+    class FromDevice:
+        def __init__(self, way, data):
+            self.way, self.data = way, data
+
+        def __reduce__(self):
+            rebuild = getattr(torch._utils, f"_rebuild_device_tensor_from_{self.way}")
+            return rebuild, (self.data, torch.bfloat16, "cpu", False)
+
+    plain = torch.tensor([1 + 2j, 3 - 4j])
+    views = {"a.w": plain, "b.w": plain.conj(), "c.w": plain.clone().conj().imag, "d.w": plain[0].conj()}
+    views |= {"e.w": FromDevice("numpy", numpy.ones(2, "float32")), "f.w": FromDevice("cpu_tensor", torch.ones(2))}
+    views["g.w"] = torch.ones(2).to(torch.float8_e4m3fnuz)
+    torch.save(views, tmp_path / "a.pt")
+    loaded = torch.load(tmp_path / "a.pt", weights_only=False)
+    resolved = {name: tensor.resolve_conj().resolve_neg().clone() for name, tensor in loaded.items()}
+    safetensors.torch.save_file(resolved, tmp_path / "b.safetensors")
+    for name in ("copy.pt", "copy.safetensors"):
+        writing.convert_file(tmp_path / "a.pt", tmp_path / name, Hints())
+        result = compare.compare(tmp_path / name, tmp_path / "b.safetensors")
+        assert (result.verdict.value, result.compared) == ("identical", 7)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda number: argparse.Namespace(shadow={"w": [torch.full((2,), number)]}),
+        lambda number: collections.deque([numpy.full(2, number)]),
+        lambda number: f"{'a long config ' * 100}{number}",
+    ],
+)
+def test_diff_looks_into_objects_and_long_texts(tmp_path, held):
+    for name, number in (("a", 1.0), ("b", 1.0), ("c", 2.0)):
+        torch.save({"model": {"a.w": torch.ones(1)}, "other": held(number)}, tmp_path / f"{name}.pt")
+    assert compare.compare(tmp_path / "a.pt", tmp_path / "b.pt").verdict.value == "identical"
+    assert [each.name for each in compare.compare(tmp_path / "a.pt", tmp_path / "c.pt").differences] == ["other[0]"]

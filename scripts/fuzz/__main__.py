@@ -19,7 +19,7 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from mutations import mutated
@@ -96,7 +96,7 @@ class Fuzzer:
             path.write_bytes(content)
         return self.input / name
 
-    def fuzz(self, rng: random.Random, deadline: float) -> None:
+    def fuzz(self, rng: random.Random, goes_on: Callable[[], bool]) -> None:
         mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_DATA, (mapped + _MEMORY, resource.RLIM_INFINITY))
         originals = [
@@ -104,7 +104,7 @@ class Fuzzer:
             for seed in sorted(self.seeds.iterdir())
         ]
         parents, seen = list(originals), set()
-        while time.monotonic() < deadline:
+        while goes_on():
             name, files = rng.choice(originals if rng.random() < 0.7 else parents)
             files = dict(files)
             for file in rng.choices(sorted(files), k=rng.choice((1, 1, 1, 2, 3))):
@@ -120,12 +120,16 @@ class Fuzzer:
                     seen.add(signature)
                     parents.append((name, files))
 
-    def run(self, seconds: float, seed: int) -> None:
+    def run(self, seconds: float, inputs: int, seed: int) -> None:
         """In a child, so that a crash is just another fault."""
         deadline, before = time.monotonic() + seconds, sum(os.times()[2:4])
-        while time.monotonic() < deadline:
+
+        def goes_on() -> bool:
+            return time.monotonic() < deadline and self.tried.value < inputs
+
+        while goes_on():
             rng = random.Random(f"{seed} {self.tried.value}")
-            (child := multiprocessing.get_context("fork").Process(target=self.fuzz, args=(rng, deadline))).start()
+            (child := multiprocessing.get_context("fork").Process(target=self.fuzz, args=(rng, goes_on))).start()
             child.join()
             if child.exitcode:
                 self.tried.value += 1
@@ -149,11 +153,12 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("reader", choices=READERS)
 parser.add_argument("--out", type=Path, required=True, help="for the seeds and the faults")
 parser.add_argument("--seconds", type=float, default=600)
+parser.add_argument("--inputs", type=int, default=sys.maxsize, help="stop after so many")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--replay", action="store_true")
 options = parser.parse_args()
 os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 fuzzer = Fuzzer(options.reader, options.out.resolve() / options.reader)
 if not options.replay:
-    fuzzer.run(options.seconds, options.seed)
+    fuzzer.run(options.seconds, options.inputs, options.seed)
 sys.exit(fuzzer.replay() > 0)

@@ -129,7 +129,8 @@ class _Tally:
         elif (a := _brief(first)) != (b := _brief(second)):
             self.differences.append(Difference(name, Kind.CHANGED, f"{str(a)[:60]} against {str(b)[:60]}"))
         elif isinstance(first, Inert):
-            self.notes.append(f"{name} ({first.name}) was compared only by its class and its plain attributes")
+            self.notes.append(f"{name} ({first.name}) was compared only by its class, plain attributes and tensors")
+            self.values(*({f"{name}[{at}]": one for at, one in enumerate(side.inside())} for side in (first, second)))
 
     def values(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> None:
         for name in {**first, **second}:

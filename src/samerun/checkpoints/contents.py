@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from samerun.checkpoints import formats, layout, moments
+from samerun.checkpoints.formats import trainer
 from samerun.checkpoints.layout import Weights
 from samerun.checkpoints.moments import OptimizerState
 from samerun.checkpoints.stored import Document, Inert, Stored, guarded
@@ -176,7 +177,7 @@ def _describe(path: Path, document: Document, key: str | None) -> Contents:
         survey.leaves,
     )
     counted = next((state.step for state in survey.optimizers if state.step is not None), None)
-    if counted is None or document.format == formats.trainer.FORMAT:  # whose step counts skipped updates too
+    if counted is None or document.format == trainer.FORMAT:  # whose step counts skipped updates too
         counted = _first_count(survey.leaves, _STEP_KEYS)
     return dataclasses.replace(contents, step=counted, epoch=_first_count(survey.leaves, ("epoch",)))
 

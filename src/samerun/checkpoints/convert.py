@@ -229,11 +229,14 @@ def _groups(
     source: Saved, state: OptimizerState, owned: Mapping[str, str], ported: Port, names: list[str], hints: Hints
 ) -> tuple[list[Group], list[str]]:
     if state.groups:
-        groups = []
-        for group in state.groups:
-            members = {owned.get(key) for key in group.members}
-            held = tuple(name for name in names if ported.routes[name].sources[0] in members)
-            groups.append(Group(held, {**slots.materialised(group.settings), **hints.settings}))
+        numbers = {owned.get(key): number for number, group in enumerate(state.groups) for key in group.members}
+        held: dict[int | None, list[str]] = {}
+        for name in names:
+            held.setdefault(numbers.get(ported.routes[name].sources[0]), []).append(name)
+        groups = [
+            Group(tuple(held.get(number, ())), {**slots.materialised(group.settings), **hints.settings})
+            for number, group in enumerate(state.groups)
+        ]
         return groups, []
     family = state.family or "sgd"
     defaults = {**slots.PADDLE_DEFAULTS.get(family, {}), "weight_decay": 0}

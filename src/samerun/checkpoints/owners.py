@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+import re
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from samerun.checkpoints import layout
@@ -12,6 +14,7 @@ from samerun.checkpoints.stored import some
 from samerun.errors import CheckpointError
 
 _MOST_GROUPS_PERMUTED = 5
+_DEEPEST_SUBMODULE = 16
 
 
 class Unowned(CheckpointError):
@@ -48,11 +51,11 @@ def _fits(state: OptimizerState, key: str, weights: Weights, name: str) -> bool:
 def _by_name(state: OptimizerState, weights: Weights) -> dict[str, str]:
     names = {layout.unwrapped(name): name for name in weights.tensors}
     keys = dict.fromkeys([*state.slots, *(key for group in state.groups for key in group.members)])
-    found = {}
+    found, by_ending = {}, {} if all(layout.unwrapped(key) in names for key in keys) else _by_ending(names)
     for key in keys:
         bare = layout.unwrapped(key)
         # The optimizer may have been given the names of a submodule.
-        fitting = [bare] if bare in names else [name for name in names if name.endswith(f".{bare}")]
+        fitting = [bare] if bare in names else by_ending.get(bare, [])
         if len(fitting) == 1:
             found[key] = names[fitting[0]]
     if state.groups and not found:  # the names are of some other scheme
@@ -60,6 +63,14 @@ def _by_name(state: OptimizerState, weights: Weights) -> dict[str, str]:
     if lost := [key for key in state.slots if key not in found]:
         raise Unowned(f"it has state for {some(lost)}, which the weights lack")
     return found
+
+
+def _by_ending(names: Iterable[str]) -> dict[str, list[str]]:
+    endings: dict[str, list[str]] = {}
+    for name in names:
+        for ending in itertools.islice(re.finditer(r"\.", name), _DEEPEST_SUBMODULE):
+            endings.setdefault(name[ending.end() :], []).append(name)
+    return endings
 
 
 def _by_internal_name(state: OptimizerState, weights: Weights) -> dict[str, str]:
@@ -75,7 +86,7 @@ def _by_internal_name(state: OptimizerState, weights: Weights) -> dict[str, str]
         parts = layout.GENERATED.fullmatch(key)
         shifted = key
         if parts and len(ours[parts[1]]) == len(theirs.get(parts[1], ())):
-            shifted = f"{parts[1]}_{theirs[parts[1]][ours[parts[1]].index(int(parts[2]))]}.{parts[3]}"
+            shifted = f"{parts[1]}_{theirs[parts[1]][bisect.bisect_left(ours[parts[1]], int(parts[2]))]}.{parts[3]}"
         if shifted not in table:
             raise Unowned(f"it has state for {key}, and no weight has that internal name or takes its place")
         found[key] = table[shifted]

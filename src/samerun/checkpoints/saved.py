@@ -10,16 +10,12 @@ from typing import Any
 
 from samerun.checkpoints import contents, formats, own
 from samerun.checkpoints.contents import Contents, Role
-from samerun.checkpoints.formats import paddle_pickle
+from samerun.checkpoints.formats import paddle_pickle, trainer
 from samerun.checkpoints.layout import Weights
 from samerun.checkpoints.moments import OptimizerState
 from samerun.checkpoints.stored import Damage, Unreadable, guarded, some
 from samerun.errors import CheckpointError
 
-_SUFFIXES = (
-    *(".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar", ".pkl"),
-    *(*paddle_pickle.SUFFIXES, ".pdiparams", "__0_0.distcp", ".index.json", "trainer_state.json"),
-)
 _SHARD = re.compile(r"-[0-9]+-of-[0-9]+\.")
 _PART = re.compile(
     r"(?<![a-z])(pytorch_model|model_state|model|weights|net|optimizer|optim|opt|scheduler|scaler|training_args"
@@ -87,7 +83,7 @@ def _stem(path: Path) -> str:
 def _candidates(folder: Path) -> dict[str, list[Path]]:
     """By stem. safetensors come first, as the ecosystem's loaders prefer them to a `.bin` of the same weights."""
     with guarded(folder):
-        files = [path for path in folder.iterdir() if path.name.endswith(_SUFFIXES) and not path.is_dir()]
+        files = [path for path in folder.iterdir() if formats.may_be_one(path) and not path.is_dir()]
     if any(path.name.endswith(".index.json") for path in files):
         files = [path for path in files if not _SHARD.search(path.name)]
     found: dict[str, list[Path]] = {}
@@ -187,7 +183,7 @@ def find(path: Path, key: str | None = None, *, weights_only: bool = False) -> S
     if is_dir:
         return _in_folder(path, key, weights_only)
     first = contents.read(path, key)
-    if first.document.format == formats.trainer.FORMAT or (weights_only and first.weights):
+    if first.document.format == trainer.FORMAT or (weights_only and first.weights):
         return Saved(path, (first,))
     return _with_siblings(first)
 

@@ -68,6 +68,8 @@ class Inert:
     name: str
     fields: Mapping[str, Any] = field(default_factory=dict)
     """Those of its attributes that are plain numbers and text."""
+    inside: Callable[[], Iterable[Stored]] = field(default=tuple, compare=False, repr=False)
+    """Finds the tensors and long texts in it, at any depth."""
 
     @property
     def is_tensor(self) -> bool:
@@ -107,6 +109,10 @@ class Unreadable(CheckpointError):
         self.damage = damage
 
 
+class OverLimit(Exception):
+    """The file may be sound, but reading on would take too long. The message completes "samerun reads no "."""
+
+
 _MALFORMED = (
     *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError),
     *(struct.error, zlib.error, zipfile.BadZipFile),
@@ -121,6 +127,9 @@ def guarded(path: Path) -> Iterator[None]:
     except EOFError as error:
         advice = "A save, copy or download was cut short: fetch it again, or use an earlier checkpoint."
         raise Unreadable(f"{path} is truncated: {error}. {advice}", Damage.TRUNCATED) from error
+    except OverLimit as error:
+        advice = "If it is a checkpoint, save its state dict alone, or as safetensors."
+        raise Unreadable(f"{path} is over a limit: samerun reads no {error}. {advice}", Damage.UNSUPPORTED) from error
     except _MALFORMED as error:
         reason = str(error)[:200] if type(error) in (ValueError, zipfile.BadZipFile) else "its structure makes no sense"
         raise Unreadable(f"{path} is corrupt: {reason}. Fetch it again, or use an earlier checkpoint.") from error

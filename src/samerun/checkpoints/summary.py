@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samerun.checkpoints import formats, layout, moments, owners, powers, saved
+from samerun.checkpoints import layout, moments, owners, powers, saved
 from samerun.checkpoints.contents import Contents, Role
+from samerun.checkpoints.formats import trainer
 from samerun.checkpoints.saved import Saved
 from samerun.checkpoints.stored import Shape, Stored, some
 
@@ -101,7 +102,7 @@ def _values(member: Contents) -> dict[str, Any]:
 
 
 def _fitness(checkpoint: Saved, generators: tuple[str, ...]) -> tuple[Use, tuple[str, ...]]:
-    if checkpoint.members[0].document.format == formats.trainer.FORMAT:
+    if checkpoint.members[0].document.format == trainer.FORMAT:
         return Use.EXACT_RESUME, ()
     held = {
         "weights": checkpoint.weights is not None,
@@ -197,11 +198,7 @@ def summarise(path: Path) -> Summary:
     whole = saved.find(path)
     own = saved.named(whole)
     notes = [*whole.notes, *_optimizer_notes(whole), *_further_tensors(own)]
-    if (
-        path.is_file()
-        and own.members[0].document.format != formats.trainer.FORMAT
-        and formats.trainer.recognises(path.parent, b"")
-    ):
+    if path.is_file() and own.members[0].document.format != trainer.FORMAT and trainer.recognises(path.parent, b""):
         notes.append(f"It is part of a samerun checkpoint, which resumes exactly: inspect {path.parent}.")
     shapes = {name: (tensor.dtype, tensor.shape) for name, tensor in _tensors(own).items()}
     with_siblings = _holdings(whole) if len(whole.members) > len(own.members) else None

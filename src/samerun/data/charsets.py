@@ -150,12 +150,14 @@ def _usual_in_big5(char: str) -> float:
 def _refuse_utf8_lines(path: Path) -> None:
     """UTF-8 appended to a GB18030 file often decodes without an error, into nonsense."""
     with open_bytes(path) as file:
-        for number, line in enumerate(file, 1):
+        number = 1
+        while line := file.readline(_BLOCK):
             if _decode(line, "utf-8") and _UTF8_CHINESE.search(line):
                 raise DataError(
                     f"{path}, line {number}: this line is UTF-8, but others are GB18030. "
                     "Convert the parts to one encoding before joining them."
                 )
+            number += line.endswith(b"\n")
 
 
 def _which_encoding(path: Path, block: bytes, first_line: int) -> DataError:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 
@@ -36,8 +37,8 @@ class Dialect:
 
 def split_records(file: TextFile, dialect: Dialect) -> Records:
     delimiter, quoting = dialect.delimiter, dialect.quoting
-    with file.open() as text:
-        lines = islice(enumerate(text, 1), dialect.skip_lines, None)
+    with closing(file.numbered()) as numbered:
+        lines = islice(numbered, dialect.skip_lines, None)
         for number, line in lines:
             if quoting and '"' in line:
                 try:

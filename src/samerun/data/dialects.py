@@ -116,8 +116,8 @@ def _tsv_quoting(file: TextFile, dialect: Dialect) -> tuple[bool, str | None]:
     """Most TSV has no quoting, so it is on only if the whole file is as a program that quotes would write it."""
     rows = quoted_rows = escaped = first = 0
     spans_cells = bare_comma = needless = False
-    with file.open() as text:
-        lines = islice(enumerate(text, 1), dialect.skip_lines, None)
+    with closing(file.numbered()) as numbered:
+        lines = islice(numbered, dialect.skip_lines, None)
         for number, line in lines:
             rows += not line.isspace()
             if '"' not in line:
@@ -127,7 +127,8 @@ def _tsv_quoting(file: TextFile, dialect: Dialect) -> tuple[bool, str | None]:
                 cells, quoted = split_quoted(line, lines, dialect)
             except QuoteError:
                 return False, _doubt(first) if escaped > 1 else None
-            if any('"' in cell for at, cell in enumerate(cells) if at not in quoted):
+            enclosed = set(quoted)
+            if any('"' in cell for at, cell in enumerate(cells) if at not in enclosed):
                 return False, _doubt(first) if escaped > 1 else None
             inside = "".join(cells[at] for at in quoted)
             first, quoted_rows, escaped = first or number, quoted_rows + 1, escaped + ('"' in inside)

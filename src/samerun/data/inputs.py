@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -47,9 +48,10 @@ def unique(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     """A name that is taken gets a number: `label_2`."""
     names, used = list(names), set(taken)
     reserved = used | set(names)
+    numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(2))
     for at, name in enumerate(names):
         if name in used:
-            names[at] = next(other for number in count(2) if (other := f"{name}_{number}") not in reserved)
+            names[at] = next(other for number in numbers[name] if (other := f"{name}_{number}") not in reserved)
         used.add(names[at])
         reserved.add(names[at])
     return names

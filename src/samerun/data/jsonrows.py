@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, TextIO
 
 from samerun.data.columns import Columns, count_named, loosely, names_in
 from samerun.data.source import SAMPLE_ROWS, Records, Source, Unusable, cell_text, excerpt
-from samerun.data.text import TextFile
+from samerun.data.text import LONGEST_ROW, TextFile, too_long
 from samerun.errors import DataError
 
 _Values = Generator[tuple[int, Any], None, None]
 
 _BLOCK = 1 << 16
-_LONGEST_ROW = 1 << 27
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -26,8 +27,8 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = dict(pairs)
     if len(row) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {excerpt(next(key for key in keys if keys.count(key) > 1))} is repeated")
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {excerpt(key)} is repeated")
     return row
 
 
@@ -87,8 +88,8 @@ def _line_values(file: TextFile, skip: int) -> _Values:
 class _Stream:
     """JSON values one at a time, with no more than one of them in memory."""
 
-    def __init__(self, text: TextIO) -> None:
-        self.line = 1
+    def __init__(self, path: Path, text: TextIO) -> None:
+        self.line, self._path = 1, path
         self._text, self._buffer, self._at = text, "", 0
 
     def peek(self) -> str:
@@ -112,7 +113,11 @@ class _Stream:
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
-                if len(self._buffer) < _LONGEST_ROW and self._read():
+                # A row that the block cuts off fails at its end, or in its last text.
+                cut_off = error.pos > len(self._buffer) - _BLOCK or error.msg.startswith("Unterminated")
+                if cut_off and len(self._buffer) - self._at > LONGEST_ROW:
+                    raise too_long(self._path, line) from None
+                if cut_off and self._read():
                     continue
                 self._advance(error.pos)
                 raise
@@ -133,7 +138,7 @@ class _Stream:
 def _stream_values(file: TextFile) -> _Values:
     """The items of one array, or objects that each take several lines."""
     with file.open() as text:
-        stream = _Stream(text)
+        stream = _Stream(file.path, text)
         try:
             if not stream.take("["):
                 while stream.peek():

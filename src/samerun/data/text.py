@@ -5,16 +5,20 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
 from samerun.data.charsets import detect_encoding, undecodable
 from samerun.data.files import first_bytes, open_bytes
+from samerun.errors import DataError
 
 __all__ = ["TextFile", "open_text", "read_lines"]
 
+LONGEST_ROW = 1 << 27
+"""In characters. Without a limit, a large file that has no line breaks would be read into memory."""
 _START_BYTES = 1 << 18
 _LONE_CR = re.compile(r"\r(?![\r\n])")
 
@@ -40,10 +44,24 @@ class TextFile:
             finally:
                 text.close()
 
-    def lines(self) -> Generator[tuple[int, str], None, None]:
+    def numbered(self) -> Generator[tuple[int, str], None, None]:
+        """Each line with its end."""
         with self.open() as text:
-            for number, line in enumerate(text, 1):
+            for number, line in enumerate(iter(partial(text.readline, LONGEST_ROW + 1), ""), 1):
+                if len(line) > LONGEST_ROW:
+                    raise too_long(self.path, number)
+                yield number, line
+
+    def lines(self) -> Generator[tuple[int, str], None, None]:
+        with closing(self.numbered()) as lines:
+            for number, line in lines:
                 yield number, line.rstrip("\r\n")
+
+
+def too_long(path: Path, line: int) -> DataError:
+    return DataError(
+        f"{path}, line {line}: this row is over the limit of {LONGEST_ROW:,} characters. Give each text its own line."
+    )
 
 
 def open_text(path: Path, encoding: str | None = None) -> TextFile:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -16,9 +17,15 @@ from samerun.training.settings import GuardSwitch, OptimizerSettings, TrainSetti
 
 def nearby(name: str, info: ValidationInfo) -> Path:
     """A path as the config means it: from the config's folder, or failing that from the working directory."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     beside: Path = (info.context or {}).get("folder", Path()) / path
-    return path if path.exists() and not beside.exists() else beside
+    try:
+        chosen = path if path.exists() and not beside.exists() else beside
+        if not chosen.exists():
+            name.encode()  # pydantic cannot carry a message with other bytes
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"{name!r:.80} cannot be read: {getattr(error, 'strerror', 'it is not UTF-8')}") from None
+    return chosen
 
 
 def _files(value: object, info: ValidationInfo) -> tuple[Path, ...]:

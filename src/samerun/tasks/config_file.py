@@ -14,6 +14,9 @@ from samerun.errors import ConfigError
 
 _MOST_CHARACTERS = 1_000_000
 _MOST_VALUES = 100_000
+_DEEPEST = 64
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
+"""The other surrogates stand for the bytes of a file name that is not UTF-8."""
 _SCALARS = {
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(0|[1-9][0-9_]*)",
@@ -26,6 +29,16 @@ _SCALARS = {
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def fetch_flow_collection_start(self, kind: Any) -> None:
+        if self.flow_level >= _DEEPEST:  # PyYAML takes quadratic time over open brackets
+            raise ValueError(f"it is nested over {_DEEPEST} deep")
+        super().fetch_flow_collection_start(kind)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        super().flatten_mapping(node)
+        if len(node.value) > _MOST_VALUES:  # each `<<` can double it
+            raise ValueError(f"its aliases expand to more than {_MOST_VALUES:,} values")
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
@@ -48,8 +61,10 @@ def _unshared(value: Any, budget: list[int]) -> Any:
     budget[0] -= 1
     if budget[0] < 0:
         raise ValueError(f"its aliases expand to more than {_MOST_VALUES:,} values")
+    if isinstance(value, str) and (half := _HALF_A_CHARACTER.search(value)):
+        raise ValueError(f"{half[0]!r} is half of a character. Write the character itself")
     if isinstance(value, dict):
-        return {str(key): _unshared(part, budget) for key, part in value.items()}
+        return {_unshared(str(key), budget): _unshared(part, budget) for key, part in value.items()}
     return [_unshared(part, budget) for part in value] if isinstance(value, list) else value
 
 
@@ -63,7 +78,9 @@ def _parse(text: str, source: str) -> Any:
             where = text.count("\n", 0, stray.start()) + 1
             hint += f" Line {where} has a full-width or non-breaking colon or space, which YAML takes for text."
         raise ConfigError(f"{source}{line}: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (LookupError, TypeError, AttributeError):  # from PyYAML's constructors
+        raise ConfigError(f"{source} has a value that does not fit its tag, such as !!int. Remove the tag.") from None
+    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
         raise ConfigError(f"{source} cannot be read as YAML: {str(error).partition(chr(10))[0]}.") from None
 
 

@@ -1,23 +1,18 @@
-"""One module for each format. A new one needs `recognises`, `read` and its place in `READERS`."""
+"""One module for each format. A new one is a `Reader`, and has its line in `_MODULES`."""
 
 from __future__ import annotations
 
+import importlib
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
-from samerun.checkpoints.formats import (
-    json_files,
-    paddle_pickle,
-    paddle_static,
-    safe_tensors,
-    torch_legacy,
-    torch_zip,
-    trainer,
-)
 from samerun.checkpoints.stored import Damage, Document, Unreadable, guarded
 
 
 class Reader(Protocol):
+    ENDINGS: tuple[str, ...]
+    """Of the names by which its files are found in a folder. A file that is named directly may have any."""
+
     def recognises(self, path: Path, head: bytes) -> bool:
         """`head` is the start of a file, and empty for a folder."""
 
@@ -26,7 +21,18 @@ class Reader(Protocol):
 
 
 # The first that recognises a file reads it. The length that opens a safetensors file can look like a pickle's start.
-READERS: tuple[Reader, ...] = (trainer, safe_tensors, torch_zip, torch_legacy, paddle_pickle, paddle_static, json_files)
+_MODULES = (
+    "trainer",
+    "safe_tensors",
+    "torch_zip",
+    "torch_legacy",
+    "paddle_pickle",
+    "paddle_static",
+    "json_files",
+)
+READERS = tuple(cast(Reader, importlib.import_module(f"{__name__}.{name}")) for name in _MODULES)
+_SHARD_OF_DCP = "__0_0.distcp"
+"""No reader takes it, but it is found in order to be refused by name."""
 
 _HEAD = 512
 _FOREIGN = {
@@ -48,6 +54,11 @@ def _head(path: Path) -> bytes:
         raise Unreadable(f"{path} {state}. Name a checkpoint's file, folder or prefix.", Damage.MISSING)
     with path.open("rb") as file:
         return file.read(_HEAD)
+
+
+def may_be_one(path: Path) -> bool:
+    """By its name alone."""
+    return path.name.endswith(_SHARD_OF_DCP) or any(path.name.endswith(reader.ENDINGS) for reader in READERS)
 
 
 def is_whole(folder: Path) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from samerun.checkpoints.stored import Damage, Document, Stored, Unreadable, some
 
+ENDINGS = (".index.json", "trainer_state.json")
 _LONGEST = 1 << 27
 
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy
 
-from samerun.checkpoints.formats.pickles import Call, Global, Parsed, Span, as_key
-from samerun.checkpoints.stored import Array, Inert, Stored, guarded, sizes
+from samerun.checkpoints.formats.pickles import PERSISTENT, Call, Global, Parsed, Span, as_key
+from samerun.checkpoints.stored import Array, Inert, OverLimit, Stored, guarded, sizes
 
 Meaning = Callable[["Interpreter", Call], Any]
 
 _DEEPEST = 64
 _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
+_ARRAY = re.compile(r"\.(_rebuild_tensor(_v[23])?|_reconstruct|_frombuffer)$")
 _HARMLESS = re.compile(r"numpy\.(ndarray|dtype)|torch\.(\w*Storage|storage\.\w+Storage|b?float\w+|u?int\d+)")
 _SCALARS = (bool, int, float, str, type(None))
 
@@ -50,12 +51,12 @@ class Interpreter:
         self.spend(1)
         if not isinstance(node, dict | list | tuple | Call):
             if isinstance(node, Span):
-                return Inert(f"{node.length:,} bytes")
+                return self.inert(f"{node.length:,} bytes", node)
             return Inert(node.name) if isinstance(node, Global) else node
         if id(node) in self._open:
             raise ValueError("it contains itself")
         if len(self._open) >= _DEEPEST:
-            raise ValueError("it is nested too deeply")
+            raise OverLimit(f"pickle that is nested too deeply, beyond {_DEEPEST} levels")
         self._open.add(id(node))
         try:
             if isinstance(node, Call):
@@ -65,6 +66,28 @@ class Interpreter:
             return type(node)(map(self.value, node))
         finally:
             self._open.discard(id(node))
+
+    def inert(self, name: str, node: Any, fields: Mapping[str, Any] | None = None) -> Inert:
+        return Inert(name, fields or {}, guarded(self.path)(lambda: list(self._arrays_in(node))))
+
+    def _arrays_in(self, root: Any) -> Iterator[Stored]:
+        waiting, seen = [root], set()
+        while waiting:
+            if id(node := waiting.pop()) in seen:
+                continue
+            seen.add(id(node))
+            if isinstance(node, Span):
+                yield self._as_bytes(node)
+            elif isinstance(node, Call) and _ARRAY.search(node.name) and node.name in self.meanings:
+                yield from [array] if isinstance(array := self.meanings[node.name](self, node), Stored) else ()
+            elif isinstance(node, Call) and node.name != PERSISTENT:
+                waiting += [node.elements, node.items, node.state, node.args]
+            elif isinstance(node, dict | list | tuple):
+                waiting += reversed(node.values() if isinstance(node, dict) else node)
+
+    def _as_bytes(self, span: Span) -> Stored:
+        read = guarded(self.path)(lambda: numpy.frombuffer(self.fetch(span.start, span.length), numpy.uint8))
+        return Stored("uint8", (span.length,), read)
 
     def _key(self, node: Any) -> Any:
         if isinstance(node, tuple):
@@ -149,7 +172,7 @@ def _unknown(interpreter: Interpreter, call: Call) -> Any:
         return _module_weights(interpreter, call)
     interpreter.spend(len(state))
     plain = {key: member for key, member in state.items() if isinstance(key, str) and isinstance(member, _SCALARS)}
-    return Inert(call.name, plain)
+    return interpreter.inert(call.name, call, plain)
 
 
 def _module_weights(interpreter: Interpreter, module: Call) -> dict[str, Any]:
@@ -176,8 +199,7 @@ _MEANINGS: dict[str, Meaning] = {
     "numpy.core.multiarray._reconstruct": _reconstructed,
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _from_buffer,
-    "_codecs.encode": lambda it, call: Inert("bytes"),
-    "builtins.bytes": lambda it, call: Inert("bytes"),
+    **dict.fromkeys(("_codecs.encode", "builtins.bytes"), lambda it, call: it.inert("bytes", call)),
     **dict.fromkeys(("collections.OrderedDict", "collections.defaultdict", "builtins.dict"), _mapping),
     "collections.Counter": _mapping,
     **dict.fromkeys(("builtins.tuple", "builtins.set", "builtins.frozenset", "torch.Size"), _sequence),

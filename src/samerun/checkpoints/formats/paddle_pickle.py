@@ -18,6 +18,7 @@ from samerun.checkpoints.stored import Document, Stored, numpy_type, read_range,
 from samerun.errors import CheckpointError
 
 SUFFIXES = (".pdparams", ".pdopt", ".states")
+ENDINGS = (*SUFFIXES, ".pkl")
 _NAME_TABLE = "StructuredToParameterName@@"
 _SLICE_TABLE = "UnpackBigParamInfor@@"
 
@@ -66,8 +67,8 @@ def _with_bfloat16(tree: Any) -> Any:
     """Paddle has no uint16: it stores the bits of bfloat16 so."""
     if isinstance(tree, dict):
         return {key: _with_bfloat16(member) for key, member in tree.items()}
-    if isinstance(tree, list):
-        return list(map(_with_bfloat16, tree))
+    if isinstance(tree, list | tuple):
+        return type(tree)(map(_with_bfloat16, tree))
     if isinstance(tree, Stored) and tree.dtype == "uint16":
         return dataclasses.replace(tree, dtype="bfloat16", read=lambda: tree.read().view(numpy_type("bfloat16")))
     return tree

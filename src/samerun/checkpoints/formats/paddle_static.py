@@ -10,6 +10,7 @@ from pathlib import Path
 from samerun.checkpoints import stored
 from samerun.checkpoints.stored import Damage, Document, Stored, Unreadable
 
+ENDINGS = (".pdiparams",)
 _HEADER = struct.Struct("<IQIi")
 """A version, the number of sequence levels, another version and the length of the description."""
 _DTYPES = {0: "bool", 1: "int16", 2: "int32", 3: "int64", 4: "float16", 5: "float32", 6: "float64", 20: "uint8"}

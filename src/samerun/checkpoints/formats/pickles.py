@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from samerun.checkpoints.stored import Stored, raw
+from samerun.checkpoints.stored import OverLimit, Stored, raw
 
 PERSISTENT = "persistent id"
 """The name of the `Call` that stands for a reference out of the pickle."""
 
-_MOST_OPERATIONS = 2_000_000
+_MOST_OPERATIONS = 5_000_000
 _MOST_MARKS = 1000
 _LONGEST_KEPT = 1024
 
@@ -143,7 +143,7 @@ class _Parser:
                 return Parsed(self.stack[0], tuple(self.globals), tuple(self.references), operations)
             else:
                 raise ValueError(f"byte {self.file.tell() - 1} is not an operation of a binary pickle")
-        raise ValueError(f"it has over {_MOST_OPERATIONS:,} items, more than any checkpoint needs")
+        raise OverLimit(f"pickle of over {_MOST_OPERATIONS:,} operations, which is about 100,000 tensors")
 
     def take(self, length: int) -> bytes:
         data = self.file.read(length)
@@ -177,7 +177,7 @@ class _Parser:
 
     def mark(self) -> None:
         if len(self.outer) >= _MOST_MARKS:
-            raise ValueError("it is nested too deeply")
+            raise OverLimit("pickle that is nested too deeply")
         self.outer.append(self.stack)
         self.stack = []
 

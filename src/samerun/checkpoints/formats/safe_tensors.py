@@ -14,6 +14,7 @@ from samerun.checkpoints import own, stored
 from samerun.checkpoints.stored import Damage, Document, Stored, Unreadable
 from samerun.errors import CheckpointError
 
+ENDINGS = (".safetensors",)
 _DTYPES = {
     **{
         f"{letter}{bits}": f"{kind}{bits}" for letter, kind in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)
@@ -26,6 +27,8 @@ _DTYPES = {
     "C64": "complex64",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
 _LAYOUTS = {"pt": "torch", "pd": "paddle", "paddle": "paddle"}
 _LONGEST_HEADER = 100_000_000

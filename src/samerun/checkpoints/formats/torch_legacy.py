@@ -10,6 +10,7 @@ from samerun.checkpoints.formats import pickles, torch_tensors
 from samerun.checkpoints.formats.objects import Interpreter
 from samerun.checkpoints.stored import Damage, Document, Unreadable, read_range
 
+ENDINGS = torch_tensors.ENDINGS
 _MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _COUNT_BYTES = 8
 

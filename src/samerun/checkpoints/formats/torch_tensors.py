@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from samerun.checkpoints.formats.objects import Interpreter, Meaning
 from samerun.checkpoints.formats.pickles import PERSISTENT, Call, Global
 from samerun.checkpoints.stored import Array, Inert, Stored, guarded, sizes
 
+ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
 _STORAGES = {
     "Float": "float32",
     "Double": "float64",
@@ -29,6 +31,7 @@ _STORAGES = {
 }
 _UNTYPED = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 _QUANTIZED = {"QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "QUInt4x2": "uint8", "QUInt2x4": "uint8"}
+_LAZY_CHANGES = {"conj": numpy.conjugate, "neg": numpy.negative}
 _MOST_REPEATED_BYTES = 1 << 26
 
 
@@ -63,6 +66,9 @@ def meanings(reader: Callable[[Storage], Callable[[int, int], bytes]], *, swappe
         if (count - extent) * width > _MOST_REPEATED_BYTES:
             raise ValueError(f"a tensor claims {count:,} values, and its storage holds {extent:,}")
         get = reader(storage)
+        # `x.conj()` and its `imag` share the storage of x, and say so only in a last argument.
+        flags = call.args[-1] if isinstance(call.args[-1], dict) else {}
+        lazy = tuple(change for flag, change in _LAZY_CHANGES.items() if flags.get(flag) is True)
 
         @guarded(interpreter.path)
         def read() -> Array:
@@ -71,12 +77,22 @@ def meanings(reader: Callable[[Storage], Callable[[int, int], bytes]], *, swappe
                 return numpy.zeros(shape, kind)
             flat = numpy.frombuffer(get(offset * width, extent * width), kind)
             steps = [stride * width if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
-            return numpy.ndarray(shape, kind, (flat.byteswap() if swapped else flat).view(numpy.uint8), 0, steps)
+            array = numpy.ndarray(shape, kind, (flat.byteswap() if swapped else flat).view(numpy.uint8), 0, steps)
+            for change in lazy:
+                array = numpy.asarray(change(array))
+            return array
 
-        return Stored(dtype, shape, read, place=(interpreter.path, storage.key, offset, shape, strides, dtype))
+        return Stored(dtype, shape, read, place=(interpreter.path, storage.key, offset, shape, strides, dtype, lazy))
 
     def wrapped(interpreter: Interpreter, call: Call) -> Any:
         return interpreter.value(call.args[0])
+
+    def from_device(interpreter: Interpreter, call: Call) -> Any:
+        """As saved from a TPU. By way of numpy, bfloat16 has become float32."""
+        held, dtype = wrapped(interpreter, call), call.args[1].name.removeprefix("torch.")
+        if not isinstance(held, Stored) or dtype not in _STORAGES.values():
+            return Inert(call.name)
+        return dataclasses.replace(held, dtype=dtype, read=lambda: held.read().astype(stored.numpy_type(dtype)))
 
     def subclassed(interpreter: Interpreter, call: Call) -> Any:
         return interpreter.value(Call(call.args[0].name, call.args[2]))
@@ -84,6 +100,8 @@ def meanings(reader: Callable[[Storage], Callable[[int, int], bytes]], *, swappe
     return {
         **{f"torch._utils._rebuild_tensor{version}": tensor for version in ("", "_v2", "_v3")},
         **{f"torch._utils._rebuild_parameter{variant}": wrapped for variant in ("", "_with_state")},
+        **{f"torch._utils._rebuild_device_tensor_from_{way}": from_device for way in ("numpy", "cpu_tensor")},
+        "torch._utils._rebuild_xla_tensor": from_device,
         "torch.nn.parameter.Parameter": wrapped,
         "torch._tensor._rebuild_from_type_v2": subclassed,
     }

@@ -15,6 +15,7 @@ from samerun.checkpoints.formats import pickles, torch_tensors
 from samerun.checkpoints.formats.objects import Interpreter
 from samerun.checkpoints.stored import Damage, Document, Stored, Unreadable, raw, read_range, same_bits
 
+ENDINGS = torch_tensors.ENDINGS
 _MEMBER = b"PK\x03\x04"
 _HEADER = struct.Struct("<26xHH")
 _CHECKED_AT_ONCE = 1 << 26
@@ -30,12 +31,15 @@ def recognises(path: Path, head: bytes) -> bool:
 
 def _reader(path: Path, member: zipfile.ZipInfo) -> Callable[[int, int], bytes]:
     def get(offset: int, length: int) -> bytes:
-        if member.compress_type != zipfile.ZIP_STORED:
-            with zipfile.ZipFile(path) as archive, archive.open(member) as file:
-                return file.read(offset + length)[offset:]
         start = member.header_offset + _HEADER.size
         start += sum(_HEADER.unpack(read_range(path, member.header_offset, _HEADER.size)))
-        data = read_range(path, start + offset, length)
+        if member.compress_type == zipfile.ZIP_STORED or not length:
+            data = read_range(path, start + offset, length)
+        else:  # not through zipfile, which would read the whole index again for each tensor
+            packed = read_range(path, start, member.compress_size)
+            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, offset + length)[offset:]
+            if len(data) != length:
+                raise ValueError(f"{member.filename} is shorter than it claims")
         # torch can be told to skip checksums, and then writes zeros.
         if length == member.file_size and member.CRC and zlib.crc32(data) != member.CRC:
             raise ValueError(f"the checksum of {member.filename} is wrong")

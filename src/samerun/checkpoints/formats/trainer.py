@@ -10,6 +10,7 @@ from samerun.checkpoints.formats import safe_tensors
 from samerun.checkpoints.stored import Document
 
 FORMAT = "samerun checkpoint"
+ENDINGS = ()
 _SETTINGS = {
     "adam": {"betas": "betas", "eps": "eps"},
     "sgd": {"momentum": "momentum"},
