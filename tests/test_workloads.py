@@ -31,6 +31,8 @@ class Workload(NamedTuple):
     command: tuple[str, ...] = PYTHON
     guard: str = "the guard skipped"
     """What `run --guard` says of its overflow."""
+    harmless: str = ""
+    """A fault that has no effect with this command."""
 
 
 WORKLOADS = {
@@ -49,7 +51,8 @@ WORKLOADS = {
     "paddle_by_hand": Workload("paddle_by_hand", 6, guard="by hand are not guarded"),
     "paddle_amp": Workload("paddle_amp", 6),
     "paddle_static": Workload("to_static", 5),
-    "paddle_full_graph": Workload("to_static", 5, (*PYTHON, "--full-graph")),
+    # A whole graph runs on the executor's own threads, where each kernel has one.
+    "paddle_full_graph": Workload("to_static", 5, (*PYTHON, "--full-graph"), harmless="race"),
     "paddle_launch": Workload("paddle_launch", 5, LAUNCH),
 }
 
@@ -68,7 +71,7 @@ def faults():
     for name, workload in WORKLOADS.items():
         for path in sorted((FOLDER / workload.folder).glob("*.py")):
             for line, text in enumerate(path.read_text().splitlines(), 1):
-                if mark := MARK.search(text):
+                if (mark := MARK.search(text)) and mark[1] != workload.harmless:
                     yield Fault(name, mark[1], path.name, line, mark[2], mark[3] and int(mark[3]))
 
 

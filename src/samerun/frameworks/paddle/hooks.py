@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 
+import samerun
 from samerun.frameworks import position
 from samerun.frameworks.paddle import threads
 from samerun.frameworks.position import here
@@ -16,6 +18,15 @@ from samerun.patching import Function, announce, replace
 # From the documentation of FLAGS_cudnn_deterministic and FLAGS_embedding_deterministic. This list only feeds a note:
 # findings come from replay.
 _GPU_HAZARDS = {"Conv": "convolution", "DepthwiseConv": "convolution", "Pool": "pooling", "Embedding": "embedding"}
+
+
+def _stay_out_of_translation() -> None:
+    """`to_static` would translate each function of ours that runs within the user's, an audit hook too.
+
+    No public call exempts a package. This one is what Paddle exempts the standard library with.
+    """
+    if skip := getattr(paddle.base.core, "eval_frame_skip_file_prefix", None):
+        skip((os.path.join(os.path.dirname(samerun.__file__), ""),))
 
 
 def install(listener: Listener) -> None:
@@ -86,6 +97,7 @@ def install(listener: Listener) -> None:
         for subclass in cls.__subclasses__():
             watch_optimizer(subclass)
 
+    _stay_out_of_translation()
     threads.follow()
     replace(paddle.nn.Layer, "__init__", building)
     replace(paddle.nn.Layer, "__setstate__", building)

@@ -144,8 +144,7 @@ def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[
 
         return op
 
-    if tracer is not None:
-        paddle.jit.enable_to_static(False)  # a program would hide its ops
+    paddle.jit.enable_to_static(False)  # a program would hide its ops
     wrap_bindings(wrap, {})
 
 
