@@ -72,7 +72,10 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("name", WRITERS)
+_ALWAYS = ("diff.json", "predicted.csv", "new.safetensors")
+
+
+@pytest.mark.parametrize("name", [n if n in _ALWAYS else pytest.param(n, marks=pytest.mark.slow) for n in WRITERS])
 def test_a_result_is_the_old_one_or_the_new_one(project, name):
     path = Path("结 果", name)
     path.parent.mkdir()
@@ -147,7 +150,7 @@ def users_files(project):
 
 
 @each_kind
-@some_or_all(11)
+@some_or_all(19)
 def test_the_users_files_come_back_after_a_struck_check(project, users_files, kind, every):
     before = project.files()
     for _ in struck(diagnosis, kind, before=users_files, every=every):
@@ -156,7 +159,7 @@ def test_the_users_files_come_back_after_a_struck_check(project, users_files, ki
 
 
 @each_kind
-@some_or_all(11)
+@some_or_all(19)
 def test_they_come_back_after_a_struck_recovery_too(project, users_files, kind, every):
     def killed_check():
         users_files()
@@ -187,7 +190,7 @@ def train(out):
 
 
 @each_kind
-@some_or_all(29)
+@some_or_all(37)
 def test_struck_training_resumes_to_the_same_files(project, kind, every):
     def names(folder):
         paths = (str(path.relative_to(folder)) for path in folder.rglob("*"))
@@ -225,6 +228,18 @@ def test_a_folder_that_takes_no_file_is_named(project, options, words):
     for work in works:
         ending, said = on_a_disk(disk, options, work)
         assert (ending, words in said, "磁 盘" in said, "samerun-draft" in said) == ("failed", True, True, False), said
+
+
+@pytest.mark.parametrize("used_before", [False, True])
+def test_a_check_works_in_a_read_only_folder(project, used_before):
+    def work():
+        os.chdir(project / "disk")
+        if used_before:
+            folders.home()
+        subprocess.check_call(["mount", "-o", "remount,ro", project / "disk"])
+        api.check(["false"], out=project / "records")
+
+    assert "the command exited with status 1" in on_a_disk(project / "disk", "size=1m", work)[1]
 
 
 @pytest.mark.slow

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from samerun.record import drafts
-from samerun.record.drafts import write_text as write_text
 
 _DRAFT, _DISPLACED, _DOOMED = drafts.SUFFIX, ".samerun-displaced", ".samerun-doomed"
 

@@ -119,6 +119,7 @@ def protecting(folder: Path, command: Sequence[str]) -> Iterator[Workspace]:
         home = folders.home()
     except OSError:  # a read-only working folder
         home = folder
+    home = home if os.access(home, os.W_OK) else folder
     with _locked(home) as ours:
         if not ours:
             raise SamerunError(

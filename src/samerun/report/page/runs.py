@@ -123,21 +123,24 @@ def _of_trainers(runs: Mapping[str, Run]) -> tuple[list[Trained], list[Figure], 
 
 
 def section(folders: Sequence[Path]) -> Section:
-    runs = {label: Run.load(folder) for label, folder in zip(labels(folders), folders, strict=True)}
+    runs = {label: series.NotedRun.load(folder) for label, folder in zip(labels(folders), folders, strict=True)}
     (name, first), *others = runs.items()
     results = {label: diff.diff(first, run) for label, run in others}
     parted = sorted((each.first_step, label) for label, each in results.items() if each.first_step is not None)
     streams = {label: stream_of_difference(first, runs[label]) for _, label in parted[:_MOST_SPREADS]}
     stream = next(iter(streams.values()), series.main_stream(first))
+    spreads = [
+        figure
+        for step, label in parted[:_MOST_SPREADS]
+        for figure in spread.picture(first, runs[label], streams[label], step, which=label * (len(others) > 1))
+    ]
     read = [series.read(run, stream, label, colour) for colour, (label, run) in enumerate(runs.items())]
     trainers, scores, curves = _of_trainers(runs)
     figures: list[Figure] = [*([_overview(runs, results)] if others else []), *scores]
     events = [events for each in read for events in each.events]
     note, step = of_which_process(list(runs.values()), stream), parted[0][0] if parted else None
     figures += series.losses([each.loss for each in read], step, events=events, note=note)
-    for step, label in parted[:_MOST_SPREADS]:
-        figures += spread.picture(first, runs[label], streams[label], step, which=label * (len(others) > 1))
-    figures += [*norms(read), *curves, *settings.figures(runs, commands=bool(others))]
+    figures += [*spreads, *norms(read), *curves, *settings.figures(runs, commands=bool(others))]
     top = _together(runs, results) if others else _alone(name, first, read[0], trainers[0] if trainers else None)
     notes = [f"{each.label}: " * bool(others) + warning for each in trainers for warning in each.warnings]
     notes += [note for each in trainers for note in each.notes]

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import bisect
+import collections
 import itertools
 import math
 from array import array
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from samerun.record.overflows import GuardActed
 from samerun.record.run import Run
+from samerun.record.steps import Step
 from samerun.report.page.axes import number
 from samerun.report.page.content import Cell, Chart, Curve, Events, Figure, Mark, Table, Tone
 
@@ -38,16 +40,49 @@ def guard_events(steps: Mapping[str, Sequence[int]]) -> list[Events]:
     return [Events(action, found, _GUARD_TONES.get(action, Tone.BAD)) for action, found in steps.items()]
 
 
-def read(run: Run, stream: str, label: str, colour: int = 0, start: int = 0) -> Series:
-    """The run's first step is drawn as step `start`."""
-    columns, skipped = [(array("q"), array("d")) for _ in range(3)], []
-    for step in run.steps(stream):
-        for (steps, values), value in zip(columns, (step.loss, *(step.norms or ())), strict=False):
+@dataclass
+class _Numbers:
+    steps: int = 0
+    columns: list[tuple[array[int], array[float]]] = field(
+        default_factory=lambda: [(array("q"), array("d")) for _ in range(3)]
+    )
+    """The loss and the two norms, each with its steps."""
+    skipped: list[int] = field(default_factory=list)
+
+    def add(self, step: Step) -> None:
+        self.steps += 1
+        for (steps, values), value in zip(self.columns, (step.loss, *(step.norms or ())), strict=False):
             if value is not None:
-                steps.append(start + step.index)
+                steps.append(step.index)
                 values.append(value)
         if step.skipped:
-            skipped.append(start + step.index)
+            self.skipped.append(step.index)
+
+
+@dataclass(frozen=True)
+class NotedRun(Run):
+    """Notes the numbers of its steps while they are read for a comparison, so that its curves need no further pass."""
+
+    _noted: dict[str, _Numbers] = field(default_factory=lambda: collections.defaultdict(_Numbers))
+
+    def steps(self, stream: str) -> Iterator[Step]:
+        numbers = self._noted[stream]
+        for at, step in enumerate(super().steps(stream)):
+            if at == numbers.steps:
+                numbers.add(step)
+            yield step
+
+    def numbers(self, stream: str) -> _Numbers:
+        if self._noted[stream].steps < self.manifest.steps.get(stream, 0):
+            collections.deque(self.steps(stream), maxlen=0)
+        return self._noted[stream]
+
+
+def read(run: Run, stream: str, label: str, colour: int = 0, start: int = 0) -> Series:
+    """The run's first step is drawn as step `start`."""
+    numbers = (run if isinstance(run, NotedRun) else NotedRun(run.folder, run.manifest)).numbers(stream)
+    columns = [(array("q", (start + at for at in steps)), values) for steps, values in numbers.columns]
+    skipped = [start + at for at in numbers.skipped]
     actions: dict[str, list[int]] = {}
     for event in run.events(GuardActed):
         if event.action and event.stream in (stream, ""):  # before its first step a process may have no stream yet
