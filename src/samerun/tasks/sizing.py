@@ -10,7 +10,7 @@ import torch
 from samerun.training.settings import TrainSettings
 
 _FEWEST_TOKENS = 256
-_TOKENS_PER_IDLE_WEIGHT = 40
+_TOKENS_PER_IDLE_WEIGHT = 80
 """So many tokens take several times as long to pass through a weight as its gradient takes to be added up."""
 
 
@@ -25,6 +25,8 @@ def for_texts(train: TrainSettings, config: Any, tokens_per_sample: float) -> Tr
     in_layers = 12 * config.hidden_size**2 * max(config.num_hidden_layers, 1)
     idle_per_working = config.vocab_size * config.hidden_size / in_layers
     fewest = max(_FEWEST_TOKENS, _TOKENS_PER_IDLE_WEIGHT * idle_per_working)
-    parts = 2 ** int(math.log2(max(train.batch_size * tokens_per_sample / fewest, 1)))
+    worth = train.batch_size * tokens_per_sample / fewest
+    # Nearly every machine has a second core, so the first cut pays sooner than the others.
+    parts = 2 ** max(int(math.log2(worth)), 1) if worth >= 1 else 1
     size = max(train.micro_batch_on("cpu"), math.ceil(train.batch_size / parts))
     return train.model_copy(update={"micro_batch": size})

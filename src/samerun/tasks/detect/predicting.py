@@ -16,12 +16,12 @@ import cv2
 import numpy
 from PIL import Image
 
-from samerun.checkpoints import durable
 from samerun.data import images, labelled_images, regions
 from samerun.data.labelled_images import listed
 from samerun.data.regions import Entry, Fault, Place
 from samerun.errors import DataError, SamerunError
 from samerun.models.sast.decoding import Text
+from samerun.record import drafts
 from samerun.tasks import config_file
 from samerun.tasks.detect import detector, scores
 from samerun.tasks.detect.config import Detection, ImageSource
@@ -153,7 +153,7 @@ def _predict(
             f"{path} has no image that can be read.{listed(faults)}\nGive an image, a folder of images, or a file that "
             "lists some. For the folder that such a list starts from, use --set data.images=FOLDER."
         )
-    durable.write_text(out, "".join(itertools.starmap(_line, done)))
+    drafts.write_text(out, "".join(itertools.starmap(_line, done)))
     if faults:
         say(f"warning: left out {len(faults):,} of {len(entries):,}:{listed(faults)}")
     polygons, score = sum(len(texts) for _, texts in done), _scored(done, exif=model.exif)
