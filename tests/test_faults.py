@@ -35,8 +35,13 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 _CLONE_NEWNS = 0x20000
 
 
+def mostly_slow(name, values, *quick):
+    marked = [value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values]
+    return pytest.mark.parametrize(name, marked)
+
+
 def some_or_all(every):
-    return pytest.mark.parametrize("every", [every, pytest.param(1, marks=pytest.mark.slow)])
+    return mostly_slow("every", (every, 1), every)
 
 
 @pytest.fixture
@@ -72,10 +77,7 @@ WRITERS = {
 }
 
 
-_ALWAYS = ("diff.json", "predicted.csv", "new.safetensors")
-
-
-@pytest.mark.parametrize("name", [n if n in _ALWAYS else pytest.param(n, marks=pytest.mark.slow) for n in WRITERS])
+@mostly_slow("name", WRITERS, "diff.json", "predicted.csv", "new.safetensors")
 def test_a_result_is_the_old_one_or_the_new_one(project, name):
     path = Path("结 果", name)
     path.parent.mkdir()
@@ -108,7 +110,7 @@ def test_json_can_go_to_a_pipe_and_a_full_log_costs_no_verdict(project):
     assert done.stderr == "samerun: the output is lost (No space left on device).\n"
 
 
-@each_kind
+@mostly_slow("kind", KINDS, "kill")
 def test_a_struck_record_never_passes_for_a_finished_one(project, kind):
     def work():
         return 2 * (Launch(["false"], project / "r", Plan(), {}).in_foreground().ending is Ending.FINISHED)
@@ -171,7 +173,7 @@ def test_they_come_back_after_a_struck_recovery_too(project, users_files, kind, 
         assert project.files() == before
 
 
-@each_kind
+@mostly_slow("kind", KINDS, "torn")
 def test_a_struck_token_cache_is_made_again(token_cache, kind):
     def rows():
         made = cache.cached("key", {"ids": "<i4"}, lambda notes: [{"ids": [range(30), [7]]}], print)

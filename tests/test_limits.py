@@ -8,15 +8,17 @@ import zipfile
 
 import numpy
 import pytest
+from PIL import Image
 
 from samerun.checkpoints import compare, summary, writing
 from samerun.checkpoints.convert import Hints
 from samerun.checkpoints.formats import paddle_pickle, pickles, torch_zip
 from samerun.checkpoints.stored import Damage, Stored, Unreadable
-from samerun.data import inputs, jsonrows, text
+from samerun.data import inputs, jsonrows, labelled_images, regions, text
 from samerun.data.options import ReadOptions
 from samerun.data.tables import open_table
-from samerun.errors import DataError
+from samerun.errors import ConfigError, DataError
+from samerun.tasks import config_file
 
 
 def lines_run(work):
@@ -105,6 +107,20 @@ def test_a_fault_early_in_a_json_array_is_found_without_reading_the_rest(tmp_pat
     (path := tmp_path / "a.json.gz").write_bytes(gzip.compress(rows.replace(b"word", "词".encode(), 1))[:-9])
     with pytest.raises(DataError, match="line 1: this is not valid JSON"):
         open_table(path, ["text"])
+
+
+def test_a_polygon_past_the_limit_is_left_out(tmp_path):
+    Image.new("RGB", (32, 16)).save(tmp_path / "a.png")
+    (tmp_path / "gt_a.txt").write_text("2,2,28,2,28,12,2,12," * 2501 + "word\n")
+    (remark,) = labelled_images.check(regions.Reader(None).read(tmp_path)).remarks
+    assert remark.cause == "it has 10,004 points, and the limit is 10,000. It is left out"
+
+
+def test_a_config_past_the_limit_is_not_read_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(config_file, "_MOST_VALUES", 100)
+    (tmp_path / "a.yaml").write_text("a:\n" + "- 1\n" * 200 + "\tbroken")
+    with pytest.raises(ConfigError, match="over 100 values"):
+        config_file.read(tmp_path / "a.yaml")
 
 
 def test_a_pickle_past_the_limit_is_not_called_corrupt(tmp_path, monkeypatch):

@@ -19,6 +19,8 @@ from samerun.data.source import excerpt
 from samerun.errors import DataError
 
 _FAULTS_SHOWN = 20
+_MOST_POINTS = 10_000
+"""Finding whether edges cross can take quadratic time."""
 _MARGIN = 0.1
 """How far beyond an image, as a share of its sides, a label may be drawn without a remark."""
 
@@ -65,6 +67,8 @@ def listed(faults: Sequence[Fault]) -> str:
 def _mended(region: Region, probe: images.Probe) -> tuple[Region | None, str | None]:
     """The region, if it can be used, and what there is to say about it."""
     points, (height, width) = region.points, probe.shape
+    if len(points) > _MOST_POINTS:
+        return None, f"it has {len(points):,} points, and the limit is {_MOST_POINTS:,}"
     if not numpy.isfinite(points).all():
         return None, "degenerate: a coordinate is not a finite number"
     points = points[(points != numpy.roll(points, -1, 0)).any(1)]

@@ -29,6 +29,13 @@ _SCALARS = {
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+    _nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._nodes += 1
+        if self._nodes > _MOST_VALUES:
+            raise ValueError(f"it has over {_MOST_VALUES:,} values")
+        return super().compose_node(parent, index)
 
     def fetch_flow_collection_start(self, kind: Any) -> None:
         if self.flow_level >= _DEEPEST:  # PyYAML takes quadratic time over open brackets
