@@ -8,7 +8,7 @@ from pathlib import Path
 
 from samerun.api.diagnosing import _conclude
 from samerun.diagnose import folders
-from samerun.diagnose.resume.check import parse_command
+from samerun.diagnose.commands import parse_command
 from samerun.errors import SamerunError
 from samerun.findings import Diagnosis
 from samerun.report import terminal

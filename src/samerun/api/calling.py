@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from samerun.api import diagnosing, regression
 from samerun.api.apart import Setting, turn
-from samerun.diagnose.resume.check import parse_command
+from samerun.diagnose.commands import parse_command
 from samerun.errors import ConfigError
 from samerun.findings import Diagnosis
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from samerun.diagnose import check as checking
 from samerun.diagnose import diff as diffing
 from samerun.diagnose import folders, recording, verdicts, workspace
+from samerun.diagnose.commands import parse_command
 from samerun.diagnose.resume import check as resuming
 from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis
@@ -75,7 +76,7 @@ def check(
 
     def diagnose() -> Diagnosis:
         _require(command, "check")
-        resume = None if resume_with is None else resuming.parse_command(resume_with)
+        resume = None if resume_with is None else parse_command(resume_with)
         if resume and runs != 2:
             raise SamerunError("--runs does not apply to --resume-with. Check that the command repeats first.")
         folder = folders.new_folder("check", out)

@@ -2,42 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import shlex
-import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from samerun import signals
-from samerun.callsite import place
 from samerun.diagnose import explain, verdicts
 from samerun.diagnose.compare import Comparison, Difference, compare
+from samerun.diagnose.lab import WHAT_IS_UNDONE as WHAT_IS_UNDONE
 from samerun.diagnose.lab import ExperimentError, Lab, Progress
+from samerun.diagnose.lab import duration as duration
+from samerun.diagnose.lab import open_lab as open_lab
+from samerun.diagnose.lab import remarks as remarks
 from samerun.diagnose.search import Search
-from samerun.diagnose.workspace import protecting
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import Bystanders, GpuHazard, Problem
 from samerun.record.plan import Source, Suspect
 from samerun.record.run import Ending, Run
 from samerun.record.secrets import redact_command
 
-WHAT_IS_UNDONE = (
-    "Files that it changes are put back; what it sends to a database server or over the network, or changes by shell "
-    "commands outside this folder, cannot be undone."
-)
 _USUAL_RUNS = 5
 # Leftovers on the heap are often equal by chance, so a rerun gets other contents in memory that the script allocates
 # without initialising. A script that never reads them computes the same bits.
 _OTHER_MEMORY = {"pins": (Source.MEMORY,), "released": (Suspect(Source.MEMORY),)}
-
-
-def _interrupt(_number: int, _frame: object) -> None:
-    raise KeyboardInterrupt
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
 class _Check:
@@ -145,27 +132,6 @@ class _Check:
                     f"GPU: {', '.join(hazards)}. There, use: samerun run --pin -- {shlex.join(self._command)}"
                 )
         return notes + remarks(self._lab)
-
-
-def remarks(lab: Lab) -> list[str]:
-    """What the runs did that the user should know of, whatever the verdict."""
-    notes = list(lab.wrong_loads)
-    for effect in list(lab.side_effects.values())[:5]:
-        where = f" at {place(effect.site)}" if effect.site else ""
-        notes.append(f"The script {effect.what}{where}. Whatever it did there was not undone.")
-    return notes
-
-
-@contextlib.contextmanager
-def open_lab(command: Sequence[str], folder: Path, progress: Progress, timeout: float | None) -> Iterator[Lab]:
-    """A lab whose signals end the diagnosis, and whose files are put back whatever happens."""
-    # SIGINT too, which a shell's background jobs inherit as ignored. Under nohup, SIGHUP stays ignored.
-    hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
-    with (
-        signals.handling(_interrupt, signal.SIGINT, signal.SIGTERM, *hangup),
-        protecting(folder, command) as workspace,
-    ):
-        yield Lab(command, folder, workspace, progress, timeout)
 
 
 def check(

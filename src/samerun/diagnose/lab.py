@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import os
+import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from samerun import causes
+from samerun import causes, signals
+from samerun.callsite import place
 from samerun.causes.base import Pinned
 from samerun.diagnose.compare import Difference, compare
 from samerun.diagnose.launch import Launch
 from samerun.diagnose.restore import Changes
 from samerun.diagnose.verdicts import flaw
-from samerun.diagnose.workspace import Workspace
+from samerun.diagnose.workspace import Workspace, protecting
 from samerun.errors import SamerunError
 from samerun.record import host
 from samerun.record.events import SideEffect, Spawned, WrongOptimizer
 from samerun.record.plan import Plan, Source
 from samerun.record.run import Ending, Run
 
+WHAT_IS_UNDONE = (
+    "Files that it changes are put back; what it sends to a database server or over the network, or changes by shell "
+    "commands outside this folder, cannot be undone."
+)
 STANDARD_PINS = causes.pinned(Pinned.ALWAYS)
 _PATIENCE = 20, 120
 """An experiment is given up as hung after so many times the first run, plus so many seconds."""
@@ -54,19 +62,27 @@ class Lab:
         self.workspace, self.progress = workspace, progress
         self._command, self._folder, self._timeout, self._host = command, folder, timeout, host.facts()
         self._first_seconds = 0.0
-        self._origins: dict[str, Any] = {}
 
-    def _launch(self, purpose: str, plan: Plan, timeout: float | None, command: Sequence[str] | None = None) -> Run:
-        def on_progress(steps: int) -> None:
-            self.workspace.beat()
-            self.progress.advance(steps)
-
+    def prepare(self, purpose: str, plan: Plan, command: Sequence[str] | None = None) -> Launch:
+        """The next run, with its files journalled."""
         self.runs += 1
         self.progress.begin(self.runs, purpose)
         journal, ignored = str(self.workspace.journal.folder), self.workspace.ignored
         plan = dataclasses.replace(plan, launcher=os.getpid(), journal=journal, ignored=ignored)
-        launch = Launch(command or self._command, self._folder / f"run-{self.runs}", plan, self._host)
-        return self.observed(launch.supervised(timeout, on_progress))
+        return Launch(command or self._command, self._folder / f"run-{self.runs}", plan, self._host)
+
+    def advance(self, steps: int) -> None:
+        self.workspace.beat()
+        self.progress.advance(steps)
+
+    def _launch(self, purpose: str, plan: Plan, timeout: float | None, command: Sequence[str] | None = None) -> Run:
+        return self.observed(self.prepare(purpose, plan, command).supervised(timeout, self.advance))
+
+    @functools.cached_property
+    def pinned(self) -> Plan:
+        """What all experiments share. Their clocks start at the time of the first."""
+        origins = time.time(), time.monotonic()
+        return Plan(experiment=True, pins=STANDARD_PINS, seed=1, clock_origin=origins[0], stopwatch_origin=origins[1])
 
     def observed(self, run: Run) -> Run:
         """Keep what a run did beside training."""
@@ -99,19 +115,16 @@ class Lab:
 
     def experiment(self, purpose: str, *, files: Changes | None = None, against: Run | None = None, **plan: Any) -> Run:
         """Run it from the original files, plus `files`, with every source pinned but those that `plan` releases."""
-        self._origins = self._origins or {"clock_origin": time.time(), "stopwatch_origin": time.monotonic()}
         settings: dict[str, Any] = {
             "limit": self.limit,
             "against": against and str(against.folder),
             "leftovers": tuple(files or ()),
-            "experiment": True,
             "files_unread": True,
             "pins": STANDARD_PINS + self.race_pins,
             "pinned_ops": self.pinned_ops,
-            "seed": 1,
         }
         self.workspace.lay(files or {})
-        run = self._launch(purpose, Plan(**settings | self._origins | plan), self._patience())
+        run = self._launch(purpose, dataclasses.replace(self.pinned, **settings | plan), self._patience())
         self.changes[run.folder] = self.workspace.restore(run.folder.name)
         # A crash after a difference has already shown that difference.
         failed = run.ending not in (Ending.FINISHED, Ending.STOPPED) or (against is None and not run.step_count)
@@ -122,3 +135,32 @@ class Lab:
     def differs(self, purpose: str, baseline: Run, **plan: Any) -> tuple[Run, Difference | None]:
         run = self.experiment(purpose, against=baseline, **plan)
         return run, compare(baseline, run).difference
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def remarks(lab: Lab) -> list[str]:
+    """What the runs did that the user should know of, whatever the verdict."""
+    notes = list(lab.wrong_loads)
+    for effect in list(lab.side_effects.values())[:5]:
+        where = f" at {place(effect.site)}" if effect.site else ""
+        notes.append(f"The script {effect.what}{where}. Whatever it did there was not undone.")
+    return notes
+
+
+def _interrupt(_number: int, _frame: object) -> None:
+    raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def open_lab(command: Sequence[str], folder: Path, progress: Progress, timeout: float | None) -> Iterator[Lab]:
+    """A lab whose signals end the diagnosis, and whose files are put back whatever happens."""
+    # SIGINT too, which a shell's background jobs inherit as ignored. Under nohup, SIGHUP stays ignored.
+    hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    with (
+        signals.handling(_interrupt, signal.SIGINT, signal.SIGTERM, *hangup),
+        protecting(folder, command) as workspace,
+    ):
+        yield Lab(command, folder, workspace, progress, timeout)

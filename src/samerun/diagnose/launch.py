@@ -5,32 +5,25 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
-import errno
-import json
 import os
-import selectors
 import signal
 import stat
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import samerun
 from samerun import causes, signals
 from samerun.diagnose import processes
-from samerun.errors import SamerunError
-from samerun.record.events import EVENTS_FILE, INTACT_FILE, Exited, Halted, Training, parse_event, read_events
+from samerun.diagnose.commands import start
+from samerun.diagnose.monitors import Halts, Output
+from samerun.record.events import INTACT_FILE, Exited, Training, read_events
 from samerun.record.plan import PLAN_VARIABLE, Plan
 from samerun.record.run import Ending, Manifest, Run
 from samerun.record.secrets import redact, redact_command
-from samerun.record.steps import stream_path
 
 _BOOT_FOLDER = str(Path(samerun.__file__).parent / "probe" / "boot")
-_OUTPUT_KEPT = 16_384
-_GRACE_SECONDS = 5.0
-"""How long the other ranks get to finish the step at which one has halted."""
 _OFFLINE_TRACKERS = {
     "WANDB_MODE": "offline",
     "COMET_START_ONLINE": "0",
@@ -52,21 +45,6 @@ def environment_for(plan: Plan, plan_file: Path) -> dict[str, str]:
         if "://" in environment.get("MLFLOW_TRACKING_URI", ""):
             environment["MLFLOW_TRACKING_URI"] = (plan_file.parent / "mlruns").as_uri()
     return environment
-
-
-def start(command: Sequence[str], environment: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
-    try:
-        return subprocess.Popen(command, env=environment, **options)
-    except OSError as error:
-        program = command[0]
-        if program.endswith(".py") and os.path.isfile(program):
-            advice = f"Put the interpreter in front: python {program}"
-        elif error.errno == errno.ENOENT and (" " in program or "=" in program):
-            advice = "Give the command as separate words, and set variables before `samerun`, or use: sh -c '...'"
-        else:
-            advice = "Check its spelling, and that its environment is active."
-        cause = "command not found" if error.errno == errno.ENOENT else error.strerror
-        raise SamerunError(f"Cannot start {redact(program)}: {cause}. {advice}") from error
 
 
 class Launch:
@@ -106,7 +84,7 @@ class Launch:
 
     def in_foreground_until_halted(self) -> Run:
         """The same, but ended once it halts where its plan says."""
-        halts = _Halts(self._folder)
+        halts = Halts(self._folder)
         with _foreground(self._command, self._environment) as process:
             while process.poll() is None:
                 time.sleep(0.1)
@@ -124,12 +102,12 @@ class Launch:
         """
         options = {"stdin": _input(), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         process = start(self._command, self._environment, start_new_session=True, **options)
-        watch, halts = _Watch(self._folder, process), _Halts(self._folder)
+        printed, halts = Output(self._folder, process), Halts(self._folder)
         try:
             ending = None
             while ending is None and process.poll() is None:
-                watch.wait()
-                on_progress(watch.steps)
+                printed.wait()
+                on_progress(printed.steps)
                 if halts.all_halted():
                     ending = Ending.STOPPED
                 elif timeout is not None and time.monotonic() - self._began > timeout and not untimed():
@@ -138,7 +116,7 @@ class Launch:
         finally:
             with signals.uninterrupted():
                 processes.end_all(process, str(self._folder))
-                output = watch.close()
+                output = printed.close()
         return self._seal(ending, status, output)
 
 
@@ -173,77 +151,3 @@ def _input() -> int:
             os.lseek(0, 0, os.SEEK_SET)
             return 0
     return subprocess.DEVNULL
-
-
-class _Tail:
-    """The whole lines that a file has gained since the last call."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
-
-    def lines(self) -> list[bytes]:
-        try:
-            with self._path.open("rb") as file:
-                file.seek(self._offset)
-                data = file.read()
-        except FileNotFoundError:
-            return []
-        end = data.rfind(b"\n") + 1
-        self._offset += end
-        return data[:end].splitlines()
-
-
-class _Watch:
-    """Follows a running command's output and steps."""
-
-    def __init__(self, folder: Path, process: subprocess.Popen[bytes]) -> None:
-        assert process.stdout is not None
-        self.steps = 0
-        self._pipe, self._output = process.stdout, b""
-        self._stream = _Tail(stream_path(folder, "main"))
-        os.set_blocking(self._pipe.fileno(), False)
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(self._pipe, selectors.EVENT_READ)
-
-    def _read_output(self) -> bool:
-        data = self._pipe.read(1 << 20) or b""
-        self._output = (self._output + data)[-_OUTPUT_KEPT:]
-        return bool(data)
-
-    def wait(self) -> None:
-        if self._selector.select(0.04) and not self._read_output():
-            time.sleep(0.01)  # the pipe is closed, and so always ready
-        self.steps += sum(line.startswith(b'{"step"') for line in self._stream.lines())
-
-    def close(self) -> str:
-        self._read_output()
-        self._selector.close()
-        self._pipe.close()
-        return self._output.decode(errors="replace")
-
-
-class _Halts:
-    """Follows which of a running command's training processes have halted."""
-
-    def __init__(self, folder: Path) -> None:
-        self._events = _Tail(folder / EVENTS_FILE)
-        self._training: dict[str, int] = {}
-        self._halted: set[str] = set()
-        self._first_halt = 0.0
-
-    def _read(self) -> None:
-        for line in self._events.lines():
-            if line.startswith((b'{"event":"Training"', b'{"event":"Halted"')):
-                event = parse_event(json.loads(line))
-                if isinstance(event, Training):
-                    self._training[event.stream] = event.pid
-                elif isinstance(event, Halted):
-                    self._first_halt = self._first_halt or time.monotonic()
-                    self._halted.add(event.stream)
-
-    def all_halted(self) -> bool:
-        self._read()
-        if not self._halted:
-            return False
-        others = [pid for stream, pid in self._training.items() if stream not in self._halted]
-        return not any(map(processes.is_running, others)) or time.monotonic() - self._first_halt > _GRACE_SECONDS

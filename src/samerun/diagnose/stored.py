@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samerun.checkpoints import durable
-from samerun.diagnose import check, folders, verdicts
+from samerun.diagnose import folders, verdicts
 from samerun.diagnose.diff import diff
-from samerun.diagnose.lab import Progress
+from samerun.diagnose.lab import Progress, open_lab, remarks
 from samerun.errors import RecordError
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import EVENTS_FILE
@@ -40,13 +40,13 @@ def load(record: Path) -> Run:
 def compare(
     command: Sequence[str], stored: Run, folder: Path, progress: Progress, *, steps: int | None, timeout: float | None
 ) -> Diagnosis:
-    with check.open_lab(command, folder, progress, timeout) as lab:
+    with open_lab(command, folder, progress, timeout) as lab:
         lab.limit = steps
         run = lab.observe("record and compare")
     diagnosis = _against(stored, run)
     (folder / folders.STORED).mkdir()
     _copy(stored, folder / folders.STORED)  # for the page
-    return dataclasses.replace(diagnosis, notes=(*diagnosis.notes, *check.remarks(lab), *lab.workspace.notes), runs=1)
+    return dataclasses.replace(diagnosis, notes=(*diagnosis.notes, *remarks(lab), *lab.workspace.notes), runs=1)
 
 
 def require_replaceable(record: Path) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from samerun.diagnose import check, verdicts
-from samerun.diagnose.lab import Progress
+from samerun.diagnose import verdicts
+from samerun.diagnose.lab import WHAT_IS_UNDONE, Progress, open_lab, remarks
 from samerun.diagnose.port import backward, blame, data, forks, forward, notes, structure, update
 from samerun.diagnose.port.blame import Cause, Scene
 from samerun.diagnose.port.runs import Attempt, Bench
@@ -194,8 +194,8 @@ def align(
     timeout: float | None,
 ) -> Diagnosis:
     plan = Aligning("ref", str(folder.absolute() / "tape"), steps, mapping=mapping)
-    with check.open_lab([*ref, *port], folder, progress, timeout) as lab:
-        progress.say(f"samerun will run both commands, each for up to {count(steps, 'step')}. {check.WHAT_IS_UNDONE}")
+    with open_lab([*ref, *port], folder, progress, timeout) as lab:
+        progress.say(f"samerun will run both commands, each for up to {count(steps, 'step')}. {WHAT_IS_UNDONE}")
         bench = Bench(lab, ref, port, folder, plan, timeout)
         work = _Alignment(bench, folder, plan)
         try:
@@ -204,5 +204,5 @@ def align(
             diagnosis = verdicts.inconclusive(str(error))
         finally:
             bench.close()
-    remarks = (*work.notes, *check.remarks(lab), *dict.fromkeys(lab.workspace.notes))
-    return replace(diagnosis, notes=remarks, runs=lab.runs)
+    said = (*work.notes, *remarks(lab), *dict.fromkeys(lab.workspace.notes))
+    return replace(diagnosis, notes=said, runs=lab.runs)

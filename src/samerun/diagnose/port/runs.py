@@ -5,20 +5,17 @@ from __future__ import annotations
 import os
 import shutil
 import threading
-import time
 from collections.abc import Sequence
 from concurrent import futures
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from samerun.diagnose.lab import STANDARD_PINS, Lab
+from samerun.diagnose.lab import Lab
 from samerun.diagnose.launch import Launch
 from samerun.diagnose.verdicts import flaw
 from samerun.errors import SamerunError
-from samerun.record import host
 from samerun.record.events import Problem
-from samerun.record.plan import Plan
 from samerun.record.porting.outcome import Outcome
 from samerun.record.porting.plan import Aligning
 from samerun.record.porting.tape import Tape
@@ -58,15 +55,8 @@ class Bench:
         self.tape = Tape(Path(plan.tape))
         self.twin = Outcome()
         self.twin_failure: str | None = None
-        self._lab, self._ref, self._port, self._folder, self._plan, self._timeout = (
-            lab,
-            ref,
-            port,
-            folder,
-            plan,
-            timeout,
-        )
-        self._origins, self._host = (time.time(), time.monotonic()), host.facts()
+        self._lab, self._ref, self._port = lab, ref, port
+        self._folder, self._plan, self._timeout = folder, plan, timeout
         self._thread = futures.ThreadPoolExecutor(1)
         self._leader: futures.Future[Run] | None = None
         self._dismissed = threading.Event()
@@ -74,25 +64,7 @@ class Bench:
         self._port_ending: Ending | None = None
 
     def _prepare(self, purpose: str, command: Sequence[str], aligning: Aligning) -> Launch:
-        lab = self._lab
-        lab.runs += 1
-        lab.progress.begin(lab.runs, purpose)
-        plan = Plan(
-            launcher=os.getpid(),
-            journal=str(lab.workspace.journal.folder),
-            ignored=lab.workspace.ignored,
-            experiment=True,
-            pins=STANDARD_PINS,
-            seed=1,
-            clock_origin=self._origins[0],
-            stopwatch_origin=self._origins[1],
-            aligning=aligning,
-        )
-        return Launch(command, self._folder / f"run-{lab.runs}", plan, self._host)
-
-    def _advance(self, steps: int) -> None:
-        self._lab.workspace.beat()
-        self._lab.progress.advance(steps)
+        return self._lab.prepare(purpose, replace(self._lab.pinned, aligning=aligning), command)
 
     def _ended(self, run: Run) -> Run:
         self._lab.observed(run)
@@ -105,7 +77,7 @@ class Bench:
             if self._dismissed.is_set():
                 raise _Dismissed
             if not self.tape.paused.exists():
-                self._advance(steps)
+                self._lab.advance(steps)
 
         try:
             return launch.supervised(self._timeout, on_progress, self.tape.paused.exists)
@@ -148,7 +120,7 @@ class Bench:
 
     def _follow(self, purpose: str, command: Sequence[str], plan: Aligning) -> tuple[Run, Outcome]:
         self.tape.forget(plan.side)
-        run = self._ended(self._prepare(purpose, command, plan).supervised(self._timeout, self._advance))
+        run = self._ended(self._prepare(purpose, command, plan).supervised(self._timeout, self._lab.advance))
         return run, self.tape.read_outcome(plan.side)
 
     def measure_rounding(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import shlex
 import shutil
 from collections.abc import Sequence
@@ -12,9 +11,8 @@ from pathlib import Path
 
 from samerun.callsite import short_path
 from samerun.diagnose import verdicts
-from samerun.diagnose.check import WHAT_IS_UNDONE, duration, open_lab, remarks
 from samerun.diagnose.compare import Comparison, Difference, compare
-from samerun.diagnose.lab import ExperimentError, Lab, Progress
+from samerun.diagnose.lab import WHAT_IS_UNDONE, ExperimentError, Lab, Progress, duration, open_lab, remarks
 from samerun.diagnose.restore import Changes
 from samerun.diagnose.resume import alignment, checkpoints, explain, losses
 from samerun.diagnose.resume.checkpoints import Checkpoint
@@ -28,7 +26,6 @@ from samerun.record.run import Ending, Run
 from samerun.record.secrets import redact_command
 
 _USUAL_RUNS = 5
-_NEEDS_SHELL = re.compile(r"[|&;<>$`*?~\n]|^\s*\w+=")
 
 
 class _NoConclusionError(SamerunError):
@@ -37,17 +34,6 @@ class _NoConclusionError(SamerunError):
 
 class _NotResumedError(_NoConclusionError):
     """The resume command failed before its first step, or took none."""
-
-
-def parse_command(text: str, option: str = "--resume-with", example: str = "python train.py --resume") -> list[str]:
-    """Its words, or a shell that runs it if it picks its checkpoint with `$(...)` or sets variables."""
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise SamerunError(f"{option} cannot be split into words: {str(error).lower()}. Check its quotes.") from None
-    if not words:
-        raise SamerunError(f'{option} is empty. For example: {option} "{example}"')
-    return ["sh", "-c", text] if _NEEDS_SHELL.search(text) else words
 
 
 @dataclass(frozen=True)
