@@ -6,7 +6,9 @@ One recorded process forks once for each loop, so that the framework is imported
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from samerun.record.run import Run
 
@@ -104,3 +106,42 @@ def test_a_resume_without_an_optimizer(project, restore, lost):
     ]
     found = [(lost in each["message"], each["confirmed"]) for each in result["findings"]]
     assert found == [(True, True)] * bool(lost), result["text"]
+
+
+OVERFLOWING = """
+    import paddle
+
+    def main():
+        paddle.seed(0)
+        model = paddle.nn.Linear(2, 1, bias_attr=False)
+        for step in range(4):
+            model.clear_gradients(set_to_zero=False)
+            model(paddle.randn([4, 2]) * (step != {step})).square().sum().sqrt().backward()
+            gradient = model.weight.grad
+            {update}
+
+    main()
+"""
+DESCEND = "model.weight.set_value(model.weight - 0.1 * {})"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("step", "update", "said"),
+    [
+        (3, DESCEND.format("gradient"), "the gradients are NaN"),
+        (1, "if paddle.isfinite(gradient).all(): " + DESCEND.format("gradient"), "made no update from it"),
+        (1, DESCEND.format("(gradient.nan_to_num() + 1)"), "cleaned them before the update"),
+    ],
+    ids=["in the last update", "skipped", "cleaned"],
+)
+def test_what_the_script_does_with_gradients_that_overflow(project, step, update, said):
+    project.write("train.py", OVERFLOWING.format(step=step, update=update))
+    result = project.diagnose("watch", "--", "python", "train.py")
+    assert said in result["text"]
+    found = [(each["step"], each["stage"], each["line"], each["confirmed"]) for each in result["findings"]]
+    assert found == [(step, "backward", 8, True)] * ("cleaned" not in said), result["text"]
+    for path in project.folder.glob(".samerun/*/run-1/weights.safetensors"):
+        assert np.isfinite(load_file(path)["weight"]).all()
+    if step == 3:
+        assert project.check()["verdict"] == "inconclusive"
