@@ -30,9 +30,8 @@ for script in sorted(Path(sys.argv[1]).glob("*/train.py")):
     whole, result = timed(script, ["samerun", "check", "--json", "../result.json", "--"])
     plain = min(before, timed(script, [])[0])
     ratios[result["verdict"]].append(whole / plain)
-    print(
-        f"{script.parent.name:28} {result['verdict']:10} {result['runs']:2} runs {whole:5.1f} s {whole / plain:5.1f}x"
-    )
+    line = f"{script.parent.name:28} {result['verdict']:10} {result['runs']:2} runs {whole:5.1f} s"
+    print(f"{line} {whole / plain:5.1f}x", file=sys.stderr)
 for name, values in {"all": [value for each in ratios.values() for value in each], **ratios}.items():
     if values:
         print(f"{name}: median {statistics.median(values):.1f} plain runs, at most {max(values):.1f}, of {len(values)}")

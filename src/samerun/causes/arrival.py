@@ -11,16 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from samerun.callsite import libraries_between, user_site
-from samerun.causes.base import (
-    Definition,
-    Evidence,
-    InTraining,
-    Lines,
-    Pinned,
-    Sightings,
-    Words,
-    sites,
-)
+from samerun.causes.base import Definition, Evidence, InTraining, Lines, Pinned, Sightings, Words, sites
 from samerun.causes.context import Context
 from samerun.causes.turns import Turns
 from samerun.findings import Kind

@@ -8,16 +8,7 @@ import time
 from typing import Any
 
 from samerun.callsite import libraries_between, user_site
-from samerun.causes.base import (
-    Definition,
-    Evidence,
-    InTraining,
-    Lines,
-    Pinned,
-    Sightings,
-    Words,
-    sites,
-)
+from samerun.causes.base import Definition, Evidence, InTraining, Lines, Pinned, Sightings, Words, sites
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, Wrap, replace, replace_for_user, set_on_builtin

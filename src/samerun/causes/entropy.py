@@ -8,16 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from samerun.callsite import libraries_between, user_site
-from samerun.causes.base import (
-    Definition,
-    Evidence,
-    InTraining,
-    Likelihood,
-    Pinned,
-    Ranked,
-    Seen,
-    Words,
-)
+from samerun.causes.base import Definition, Evidence, InTraining, Likelihood, Pinned, Ranked, Seen, Words
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace

@@ -12,17 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from samerun.callsite import is_users, place, user_site
-from samerun.causes.base import (
-    Definition,
-    Evidence,
-    InTraining,
-    Likelihood,
-    Pinned,
-    Ranked,
-    Seen,
-    Words,
-    sites,
-)
+from samerun.causes.base import Definition, Evidence, InTraining, Likelihood, Pinned, Ranked, Seen, Words, sites
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace, replace_slot

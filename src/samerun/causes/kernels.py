@@ -7,13 +7,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from samerun.callsite import user_site
-from samerun.causes.base import (
-    Definition,
-    Evidence,
-    InTraining,
-    Pinned,
-    Words,
-)
+from samerun.causes.base import Definition, Evidence, InTraining, Pinned, Words
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.record.plan import Plan, Source

@@ -5,17 +5,7 @@ from __future__ import annotations
 import sys
 
 from samerun.callsite import libraries_between, user_site
-from samerun.causes.base import (
-    Definition,
-    Evidence,
-    InTraining,
-    Likelihood,
-    Pinned,
-    Ranked,
-    Seen,
-    Words,
-    sites,
-)
+from samerun.causes.base import Definition, Evidence, InTraining, Likelihood, Pinned, Ranked, Seen, Words, sites
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace_for_user

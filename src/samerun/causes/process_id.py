@@ -6,12 +6,7 @@ import os
 from typing import Any
 
 from samerun.callsite import user_site
-from samerun.causes.base import (
-    Definition,
-    Evidence,
-    Pinned,
-    Words,
-)
+from samerun.causes.base import Definition, Evidence, Pinned, Words
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace_for_user
