@@ -135,3 +135,14 @@ def test_a_cause_takes_one_module_and_one_line(project, tmp_path):
     (finding,) = project.check()["findings"]
     assert (finding["kind"], finding["line"], finding["confirmed"]) == ("environment", 3, True)
     assert finding["message"] == "threading.get_native_id() reaches the training."
+
+
+@pytest.mark.slow
+def test_hash_order_is_not_blamed_where_the_user_has_fixed_it(project):
+    project.script("""
+        import os, tiny
+        words = list({"a", "bb", "ccc"})
+        tiny.train([*map(len, words), int.from_bytes(os.urandom(16), "little") % 10**6])
+    """)
+    (finding,) = project.check(command=("env", "PYTHONHASHSEED=0", "python", "train.py"))["findings"]
+    assert (finding["kind"], finding["line"], finding["workaround"]) == ("unseeded-rng", 3, None)

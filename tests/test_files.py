@@ -1,6 +1,8 @@
 """The user's files are as before when a check ends, however it ends."""
 
 import os
+import shlex
+import shutil
 import signal
 import sqlite3
 import time
@@ -10,7 +12,8 @@ import pytest
 
 from samerun.diagnose import folders
 from samerun.diagnose.restore import restore_all
-from samerun.record.journal import Journal
+from samerun.diagnose.workspace import protecting
+from samerun.record.journal import Journal, is_exempt
 
 WAITS_AFTER_SAVING = """
     import os, pathlib, subprocess, sys, time, tiny
@@ -248,3 +251,50 @@ def test_only_old_folders_of_our_own_are_pruned(tmp_path, monkeypatch):
     new = folders.new_folder("check", None)
     left = {path.name for path in (tmp_path / ".samerun").iterdir() if path.is_dir()}
     assert left == {*old[3:], new.name, "check-keep-me", "recovered-20200101-000000", "run-20200101-000000"}
+
+
+@pytest.mark.parametrize(
+    ("command", "undone"),
+    [
+        ("python train.py --out runs/b", {"runs/b/best.pt"}),
+        ("sh -c 'python src/train.py --out runs/b'", {"runs/b/best.pt"}),
+        ("sh -c 'python src/train.py --out runs/b_$SEED'", {"runs/a/best.pt", "runs/b/best.pt"}),
+        ("sh -c 'mkdir -p new/deep; python src/train.py'", {"new/deep/made"}),
+    ],
+)
+def test_another_training_and_the_users_edits_are_not_undone(project, monkeypatch, command, undone):
+    monkeypatch.chdir(project.folder)
+    project.write("src/train.py", 'native.save(out + "/best.pt")')
+    names = ["runs/a/best.pt", "runs/b/best.pt", "src/kernel.cu"]
+    for name in names:
+        project.write(name, "before")
+    with protecting(project / "../records", shlex.split(command)) as workspace:
+        for name in (names := [*names, "new/deep/made"]):
+            project.write(name, "afterwards")
+    left = {name for name in names if (project / name).exists() and (project / name).read_text() == "afterwards"}
+    assert set(names) - left == undone
+    assert any("src/kernel.cu" in note for note in workspace.notes)
+
+
+@pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+def test_a_project_that_moved_after_a_kill_is_mended_where_it_is(project, carry):
+    project.write("best.pt", "the real one")
+    project.write("train.py", "import os\nopen('best.pt', 'w').write('new')\nos.kill(os.getppid(), 9)")
+    assert project.call("samerun", "check", "--", "python", "train.py").returncode == -signal.SIGKILL
+    old, project.folder = project.folder, carry(project.folder, project.folder.with_name("moved"))
+    assert "put back" in project.call("samerun", "run", "--", "true").stderr
+    assert (project / "best.pt").read_text() == "the real one"
+    assert not old.exists() or (old / "best.pt").read_text() == "new"
+
+
+def test_align_undoes_what_the_ports_shell_did(project):
+    project.write("out/best.pt", "the real one")
+    project.script("import tiny\ntiny.train()")
+    before = project.files()
+    result = project.diagnose("align", "--ref", "python train.py", "--port", "rm -rf out; true")
+    assert (result["runs"], project.files()) == (3, before), result["text"]
+
+
+def test_only_the_compilers_own_folder_is_left_out_of_the_journal():
+    assert is_exempt("/tmp/torchinductor_me/ab/kernel.py")
+    assert not is_exempt("/home/me/torchinductor_bench/best.pt")

@@ -63,3 +63,8 @@ def test_a_sort_key_in_source_is_no_secret():
     for code in ("sorted(words, key=len)", "rows.sort(key=lambda row: row[0])"):
         assert redact(code) == code
     assert "hunter2" not in redact("login(user, key='hunter2') https://host/?key=hunter2 key=hunter2")
+
+
+def test_a_recorded_setting_is_not_taken_for_a_key(monkeypatch):
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
+    assert redact("AVX512_CORE_BF16") == "AVX512_CORE_BF16"

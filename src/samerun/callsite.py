@@ -42,7 +42,8 @@ def user_file(filename: str) -> str | None:
     if path.startswith(_library_roots()) or _PACKAGE_FOLDERS.intersection(path.split(os.sep)):
         return None
     # Compilers write the code that they generate into their caches.
-    if "torchinductor_" in path or "to_static_tmp" in path or not os.path.isfile(path):
+    below = path.removeprefix(os.path.join(os.getcwd(), ""))
+    if "torchinductor_" in below or "to_static_tmp" in below or not os.path.isfile(path):
         return None
     return path
 

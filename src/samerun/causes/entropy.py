@@ -23,6 +23,7 @@ _NEVER_PINNED = {"multiprocessing", "ssl", "socket", "psutil"}
 _NAMING = {"uuid", "tempfile"}
 _LONGEST_SEED = 8
 """More bytes than this may be a key, which real training must not be able to predict."""
+_LIKE_A_KEY = ", called as for a key,"
 
 
 def _makes_a_secret() -> bool:
@@ -48,7 +49,8 @@ def install(context: Context) -> None:
             if direct or others == ["uuid"]:
                 context.sight(Source.ENTROPY, site, what if direct else "uuid", pinned=False)
             return None
-        context.sight(Source.ENTROPY, site, f"{what} inside {others[-1]}" if others else what, direct=direct)
+        seen = f"{what} inside {others[-1]}" if others else what + _LIKE_A_KEY * may_be_secret
+        context.sight(Source.ENTROPY, site, seen, direct=direct)
         return context.seeds.draw(Source.ENTROPY, site, f"{what} {others[:1]}")
 
     def seeding(original: Function) -> Function:
@@ -114,6 +116,8 @@ def _words(found: Evidence) -> Words:
     elif what.startswith(("os.", "random.System")):
         message = f"{what} reads the operating system's entropy, which no seed controls."
         fix = "draw from a seeded generator, such as random.Random(SEED)"
+        if what.endswith(_LIKE_A_KEY):  # which `run --pin` leaves alone
+            return Words(Kind.UNSEEDED_RNG, message, fix)
     else:
         message = f"This line makes {what}, which takes fresh entropy and ignores the global seeds."
         fix = "give it a seed; in a DataLoader worker, derive one from the worker's own seed"

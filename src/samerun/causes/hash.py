@@ -19,6 +19,7 @@ from samerun.patching import Function, replace, replace_slot
 from samerun.record.plan import Plan, Source, Suspect
 
 _BY_ADDRESS = "the order of a set of objects"
+_OUR_SEED = "SAMERUN_HASH_SEED"
 _SAMPLE = 8
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
@@ -53,24 +54,30 @@ def _turns_all(plan: Plan) -> bool:
     return plan.releases(Source.HASH) and plan.variant == 2
 
 
+def _seed_is_the_users() -> bool:
+    """From their shell, or from a wrapper within the command."""
+    return os.environ.get("PYTHONHASHSEED", "") not in ("", "random", os.environ.get(_OUR_SEED))
+
+
 def _variables(plan: Plan) -> dict[str, str]:
-    if os.environ.get("PYTHONHASHSEED", "") not in ("", "random"):
+    if _seed_is_the_users():
         return {}
     other = plan.releases(Source.HASH) and not _turns_all(plan)
-    return {"PYTHONHASHSEED": str((plan.seed + (plan.variant if other else 0)) % 2**32)}
+    return dict.fromkeys(("PYTHONHASHSEED", _OUR_SEED), str((plan.seed + (plan.variant if other else 0)) % 2**32))
 
 
 def install(context: Context) -> None:
     plan = context.plan
     if not plan.experiment:
         return
+    varies = _by_address if _seed_is_the_users() else _salted
 
     def iterating(original: Function) -> Function:
         def iterate(members: Any) -> Any:
             if len(members) < 2 or not is_users(sys._getframe().f_back):
                 return original(members)
             sample = list(itertools.islice(original(members), _SAMPLE))
-            if not any(map(_salted, sample)):
+            if not any(map(varies, sample)):
                 return original(members)
             site, by_address = user_site(), any(map(_by_address, sample))
             context.sight(Source.HASH, site, _BY_ADDRESS if by_address else "the order of a set")
@@ -85,7 +92,7 @@ def install(context: Context) -> None:
     def hashing(original: Function) -> Function:
         def salted_hash(value: object, /) -> int:
             result: int = original(value)
-            if not is_users(sys._getframe().f_back) or not _salted(value):
+            if not is_users(sys._getframe().f_back) or not varies(value):
                 return result
             site = user_site()
             context.sight(Source.HASH, site, "hash() of a string")

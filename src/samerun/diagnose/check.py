@@ -9,14 +9,10 @@ from pathlib import Path
 
 from samerun.diagnose import explain, verdicts
 from samerun.diagnose.compare import Comparison, Difference, compare
-from samerun.diagnose.lab import WHAT_IS_UNDONE as WHAT_IS_UNDONE
-from samerun.diagnose.lab import ExperimentError, Lab, Progress
-from samerun.diagnose.lab import duration as duration
-from samerun.diagnose.lab import open_lab as open_lab
-from samerun.diagnose.lab import remarks as remarks
+from samerun.diagnose.lab import WHAT_IS_UNDONE, ExperimentError, Lab, Progress, duration, open_lab, remarks
 from samerun.diagnose.search import Search
 from samerun.findings import Diagnosis, Verdict
-from samerun.record.events import Bystanders, GpuHazard, Problem
+from samerun.record.events import Bystanders, GpuHazard
 from samerun.record.plan import Source, Suspect
 from samerun.record.run import Ending, Run
 from samerun.record.secrets import redact_command
@@ -119,7 +115,7 @@ class _Check:
         notes: list[str] = []
         first = self._natural[0] if self._natural else None
         if first is not None and first.step_count and first.ending is not Ending.BROKEN:
-            notes += dict.fromkeys(f"Not every process was watched: {each.message}" for each in first.events(Problem))
+            notes += verdicts.unwatched(first)
             if idle := sorted({name for event in first.events(Bystanders) for name in event.names}):
                 notes.append(
                     "Not compared: the weights of models that no optimizer updates and no loss is computed through, "

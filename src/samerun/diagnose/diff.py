@@ -23,7 +23,7 @@ def _changes(first: Run, second: Run) -> dict[str, str]:
 
 def diff(first: Run, second: Run) -> Diagnosis:
     changes, comparison = _changes(first, second), compare(first, second)
-    notes = tuple(changes.values())
+    notes = (*changes.values(), *dict.fromkeys([*verdicts.unwatched(first), *verdicts.unwatched(second)]))
     runs = [(str(run.folder), run) for run in (first, second)]
     difference = comparison.difference
     if difference is None or not (first.step_count and second.step_count):

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import linecache
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samerun import causes
-from samerun.callsite import short_path
 from samerun.causes.base import Evidence, Words
 from samerun.diagnose.compare import Difference
+from samerun.diagnose.quoting import quote
 from samerun.findings import Finding, Kind
-from samerun.record.secrets import redact
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,8 +62,6 @@ def finding(cause: Cause, command: Sequence[str]) -> Finding:
         stage=cause.op.stage if cause.op else cause.difference.stage,
         op=cause.op.op if cause.op else None,
         module=_module(cause),
-        file=short_path(site.file) if site else None,
-        line=site.line if site else None,
-        code=redact(linecache.getline(*site).strip()) if site else None,
+        **quote(site),
         workaround=words.options and f"samerun run {words.options} -- {shlex.join(command)}",
     )

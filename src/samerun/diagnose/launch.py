@@ -10,7 +10,7 @@ import signal
 import stat
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import samerun
@@ -19,7 +19,7 @@ from samerun.diagnose import processes
 from samerun.diagnose.commands import start
 from samerun.diagnose.monitors import Halts, Output
 from samerun.record.events import INTACT_FILE, Exited, Training, read_events
-from samerun.record.plan import PLAN_VARIABLE, Plan
+from samerun.record.plan import PLAN_FILE, PLAN_VARIABLE, Plan
 from samerun.record.run import Ending, Manifest, Run
 from samerun.record.secrets import redact, redact_command
 
@@ -31,6 +31,7 @@ _OFFLINE_TRACKERS = {
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "offline",
 }
+_input_starts: dict[tuple[int, int], int] = {}
 
 
 def environment_for(plan: Plan, plan_file: Path) -> dict[str, str]:
@@ -55,17 +56,22 @@ class Launch:
         started = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         self._manifest = Manifest(redact_command(command), started, host)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "plan.json").write_text(plan.to_json())
+        (folder / PLAN_FILE).write_text(plan.to_json())
         (folder / INTACT_FILE).touch()
         self._manifest.write(folder)
-        self._environment = environment_for(plan, folder / "plan.json")
+        self._environment = environment_for(plan, folder / PLAN_FILE)
         self._began = time.monotonic()
 
-    def _ended_well(self) -> bool:
+    def _ended_well(self, only: Collection[str] | None = None) -> bool:
         """The command's status may be that of a shell, which says nothing about the training in it."""
         events = list(read_events(self._folder))
         crashed = {event.stream: event.crashed for event in events if isinstance(event, Exited)}
-        return not any(crashed.get(each.stream, not each.worker) for each in events if isinstance(each, Training))
+        trainings = (each for each in events if isinstance(each, Training) and (only is None or each.stream in only))
+        return not any(crashed.get(each.stream, not each.worker) for each in trainings)
+
+    def _stopping(self, halts: Halts) -> Ending:
+        """A shell goes on to its next training after one that crashed. Ask before the kill, which crashes others."""
+        return Ending.FAILED if (ended := halts.ended()) and not self._ended_well(ended) else Ending.STOPPED
 
     def _seal(self, ending: Ending | None, status: int | None, output: str = "") -> Run:
         if not (self._folder / INTACT_FILE).exists():
@@ -89,8 +95,9 @@ class Launch:
             while process.poll() is None:
                 time.sleep(0.1)
                 if halts.all_halted():
+                    ending = self._stopping(halts)
                     processes.end_all(process, str(self._folder))
-                    return self._seal(Ending.STOPPED, None)
+                    return self._seal(ending, None)
         return self._seal(None, process.returncode)
 
     def supervised(
@@ -109,7 +116,7 @@ class Launch:
                 printed.wait()
                 on_progress(printed.steps)
                 if halts.all_halted():
-                    ending = Ending.STOPPED
+                    ending = self._stopping(halts)
                 elif timeout is not None and time.monotonic() - self._began > timeout and not untimed():
                     ending = Ending.TIMED_OUT
             status = process.returncode
@@ -145,9 +152,11 @@ def _owns_terminal() -> bool:
 
 
 def _input() -> int:
-    """Every run reads a redirected file from its start. A pipe or terminal cannot be read twice."""
+    """Every run reads a redirected file from where the first did. A pipe or terminal cannot be read twice."""
     with contextlib.suppress(OSError):
-        if stat.S_ISREG(os.fstat(0).st_mode):
-            os.lseek(0, 0, os.SEEK_SET)
+        if stat.S_ISREG((status := os.fstat(0)).st_mode):
+            # The offset is shared with the calling shell, which may be reading the same file in a loop.
+            offset = _input_starts.setdefault((status.st_dev, status.st_ino), os.lseek(0, 0, os.SEEK_CUR))
+            os.lseek(0, offset, os.SEEK_SET)
             return 0
     return subprocess.DEVNULL

@@ -84,6 +84,10 @@ class Halts:
                     self._first_halt = self._first_halt or time.monotonic()
                     self._halted.add(event.stream)
 
+    def ended(self) -> set[str]:
+        """The streams whose processes are gone without having halted."""
+        return {name for name, pid in self._training.items() if not (name in self._halted or processes.is_running(pid))}
+
     def all_halted(self) -> bool:
         self._read()
         if not self._halted:

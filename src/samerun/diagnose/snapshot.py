@@ -10,12 +10,12 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from samerun.diagnose.folders import HOME
+from samerun.diagnose.mentions import PythonPaths, shell_words
 from samerun.diagnose.restore import kept_path
 from samerun.errors import is_disk_full
 from samerun.record import FORMAT
@@ -27,28 +27,6 @@ _COPIED_BYTES, _COPIED_FILES = 256 * 2**20, 2000
 _SKIPPED = {HOME, ".git", ".hg", "node_modules", "__pycache__"}
 _SOURCE_SUFFIXES = (".py", ".sh", ".ipynb")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".txt", ".md")
-_LONGEST_SCRIPT = 2**20
-_WORD = re.compile(r"[\w.+@\udc80-\udcff-]+")
-"""With the stand-ins for bytes that the locale cannot decode."""
-
-
-def _words_of(path: str) -> set[str]:
-    with contextlib.suppress(OSError, ValueError):
-        if os.path.isfile(path) and os.path.getsize(path) <= _LONGEST_SCRIPT:
-            return set(_WORD.findall(os.fsdecode(Path(path).read_bytes())))
-    return set()
-
-
-def shell_words(command: Sequence[str]) -> set[str]:
-    """The words of a command that is not plain Python, and of the scripts that it names."""
-    program = os.path.basename(command[0]) if command else ""
-    if re.fullmatch(r"python[\d.]*|torchrun|accelerate", program):
-        return set()
-    names = {piece for word in command for piece in (word, *word.split())} | (
-        {"Makefile"} if program == "make" else set()
-    )
-    scripts = (_words_of(name) for name in names if not name.endswith(".py"))
-    return set(_WORD.findall(" ".join(command))).union(*scripts)
 
 
 def _scan(root: str, ignored: Iterable[str]) -> tuple[list[str], dict[str, Original]]:
@@ -98,13 +76,14 @@ class Snapshot:
     entries: dict[str, Original]
     ignored: set[str]
     words: set[str]
+    command: Sequence[str] = ()
     last_use: bool = False
     """Then the journal may take the copies themselves, which needs no room."""
 
     @classmethod
     def take(cls, folder: Path, command: Sequence[str], ignored: list[str]) -> Snapshot:
         folder.mkdir()
-        snapshot = cls(folder, *_scan(os.getcwd(), ignored), set(ignored), shell_words(command))
+        snapshot = cls(folder, *_scan(os.getcwd(), ignored), set(ignored), shell_words(command), command)
         bytes_left, files_left = min(_COPIED_BYTES, shutil.disk_usage(folder).free // 4), _COPIED_FILES
         files = [entry for entry in snapshot.entries.values() if entry.was is Was.FILE]
         for entry in sorted(files, key=lambda entry: (not snapshot._named(entry.path), -entry.mtime_ns)):
@@ -121,7 +100,8 @@ class Snapshot:
         return snapshot
 
     @classmethod
-    def load(cls, folder: Path) -> Snapshot | None:
+    def load(cls, folder: Path, moved: Callable[[str], str]) -> Snapshot | None:
+        """`moved` gives each path's place now."""
         try:
             index = json.loads((folder / "index.json").read_bytes())
         except (OSError, ValueError):  # the crash came before any run
@@ -129,7 +109,8 @@ class Snapshot:
         names = [field.name for field in dataclasses.fields(Original)]
         entries = (Original.read(dict(zip(names, values, strict=True))) for values in index["entries"])
         folders, ignored, words = (list(map(respelled, index[key])) for key in ("folders", "ignored", "words"))
-        return cls(folder, folders, {entry.path: entry for entry in entries}, set(ignored), set(words))
+        by_path = {moved(entry.path): dataclasses.replace(entry, path=moved(entry.path)) for entry in entries}
+        return cls(folder, list(map(moved, folders)), by_path, set(map(moved, ignored)), set(words))
 
     @staticmethod
     def retire(folder: Path) -> None:
@@ -149,6 +130,13 @@ class Snapshot:
 
     def _named(self, path: str) -> bool:
         return not self.words.isdisjoint(set(Path(os.path.relpath(path)).parts) - {os.pardir})
+
+    def _leads_to_named(self, before: Original) -> bool:
+        """A new folder, such as runs after `mkdir -p runs/b`, that holds nothing but what is named."""
+        if before.was is not Was.ABSENT or os.path.islink(before.path) or not os.path.isdir(before.path):
+            return False
+        inside = [Original(os.path.join(before.path, name), Was.ABSENT) for name in os.listdir(before.path)]
+        return bool(inside) and all(self._named(each.path) or self._leads_to_named(each) for each in inside)
 
     def _changes(self) -> Iterator[Original]:
         """The earlier state of each path that is no longer so."""
@@ -186,19 +174,20 @@ class Snapshot:
         notes: list[str] = []
         changes = [each for each in self._changes() if not journal.holds(each.path) and not _is_our_output(each.path)]
         sources = [path for path in self.entries if path.endswith(".py")][:200] if changes else []
-        in_python = set().union(*map(_words_of, sources))
+        in_python = PythonPaths(sources, self.command, [each.path for each in journal.originals()])
         for before in changes:
             path, name = before.path, os.path.relpath(before.path)
             deleted = not os.path.lexists(path)
             edited = path.endswith(_SOURCE_SUFFIXES) and not deleted
             # A config that the script names was more likely changed in an editor than by a native library.
-            by_library = os.path.basename(path) in in_python and not path.endswith(_CONFIG_SUFFIXES)
-            ours = (self._named(path) or by_library or (deleted and bool(self.words))) and not edited
-            if ours and self._hand_to(journal, before):
-                if before.was is Was.FILE and path.endswith(_CONFIG_SUFFIXES):
+            by_library = path in in_python and not path.endswith(_CONFIG_SUFFIXES)
+            named = self._named(path) or self._leads_to_named(before)
+            if (named or by_library or (deleted and self.words)) and not edited and self._hand_to(journal, before):
+                is_config = before.was is Was.FILE and path.endswith(_CONFIG_SUFFIXES)
+                if not deleted and (is_config or not named):
                     notes.append(
-                        f"{name} changed while the command, which names it, ran, and was put back. If that was your "
-                        "edit, it is under files/ in the records."
+                        f"{name} changed while the command, which names it, ran, and was put back as it was. If the "
+                        "change was not the command's, it is under files/ in the records."
                     )
                 continue
             if before.was is Was.FILE:

@@ -24,8 +24,16 @@ def last_output(run: Run) -> str:
     return "".join(["\nIts last output:", *(f"\n  {line[:400]}" for line in lines[-_OUTPUT_LINES:])]) if lines else ""
 
 
+def unwatched(run: Run) -> list[str]:
+    """Notes on the processes that the probe could not enter, beside one that it did."""
+    problems = run.events(Problem) if run.step_count and run.ending is not Ending.BROKEN else ()
+    return list(dict.fromkeys(f"Not every process was watched: {each.message}" for each in problems))
+
+
 def _exit(status: int | None) -> str:
-    if status is not None and -status in list(signal.Signals):
+    if status is None:
+        return "went on although one of its trainings had crashed or been killed, and was stopped"
+    if -status in list(signal.Signals):
         return f"was killed by {signal.Signals(-status).name}"
     return f"exited with status {status}" if status else "exited with status 0, but its training crashed or was killed"
 

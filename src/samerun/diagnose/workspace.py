@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from samerun import signals
 from samerun.diagnose import folders
+from samerun.diagnose.mentions import shell_words
 from samerun.diagnose.restore import Changes, files_below, restore_all
-from samerun.diagnose.snapshot import Snapshot, shell_words
+from samerun.diagnose.snapshot import Snapshot
 from samerun.errors import SamerunError, explain
 from samerun.record.journal import Journal, Original, Was
 
 _HEARTBEAT = "heartbeat"
+_WORKING_FOLDER = "working-folder"
 _AFTER_CRASH_SECONDS = 10
 """A run outlives its killed launcher until its next step or write. What changed later than this is the user's."""
 
@@ -49,6 +52,7 @@ class Workspace:
         self._state, self._keep, self._last_beat = state, keep, 0.0
         self._rescue = _rescue_folder(state.parent)
         self.journal.folder.mkdir(parents=True)
+        (state / _WORKING_FOLDER).write_bytes(os.getcwdb())
         self.beat()
         self._snapshot = Snapshot.take(state / "snapshot", command, list(self.ignored))
 
@@ -153,6 +157,25 @@ def recover() -> list[str]:
         return _recover(home)
 
 
+def _follow_move(state: Path, journal: Journal) -> Callable[[str], str]:
+    """The project may have been moved or copied since the kill. Its old place is then not ours to write to."""
+    note = state / _WORKING_FOLDER
+    before = os.fsdecode(note.read_bytes()) if note.exists() else ""
+
+    def moved(path: str) -> str:
+        # After a move into a folder of its own, a recovery that was itself killed has already changed some entries.
+        followed = Path.cwd().is_relative_to(before) and Path(path).is_relative_to(Path.cwd())
+        inside = before and Path(path).is_relative_to(before) and not followed
+        return str(Path.cwd() / Path(path).relative_to(before)) if inside else path
+
+    for original in journal.originals():
+        if (path := moved(original.path)) != original.path:
+            content = journal.content(original)
+            journal.add(dataclasses.replace(original, path=path), content if content.exists() else None, link=True)
+            journal.forget(original)
+    return moved
+
+
 def _recover(home: Path) -> list[str]:
     state = home / "originals"
     if not state.exists():
@@ -166,7 +189,7 @@ def _recover(home: Path) -> list[str]:
         return "has changed since that check was killed, and stays" if newer else None
 
     with signals.uninterrupted(), _keeping_on_failure(state):
-        if snapshot := Snapshot.load(state / "snapshot"):
+        if snapshot := Snapshot.load(state / "snapshot", _follow_move(state, journal)):
             snapshot.last_use = True
             snapshot.sweep(journal, rescue)
         changes, notes = restore_all(journal, rescue.with_name("replaced"), rescue, is_newer)

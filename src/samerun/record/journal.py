@@ -47,6 +47,8 @@ def _exempt_folders() -> tuple[str, ...]:
         *(os.path.join(top, name) for key, names in _CACHE_HOMES.items() if (top := os.getenv(key)) for name in names),
     ]
     prefixes = [os.path.join(os.path.realpath(folder), "") for folder in folders]
+    temporary = {"/tmp", "/var/tmp", *filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))}
+    prefixes += [os.path.join(os.path.realpath(folder), "torchinductor_") for folder in temporary]
     # A cache variable that points at the project itself must not switch the journal off.
     here = os.path.join(os.path.realpath("."), "")
     return ("/proc/", "/sys/", *(prefix for prefix in prefixes if not here.startswith(prefix)))
@@ -59,7 +61,7 @@ def is_exempt(path: str) -> bool:
     # The folders above a cache too, or undoing their creation would take the cache with them.
     if not os.path.exists(path) and any(folder.startswith(f"{path}/") for folder in _exempt_folders()):
         return True
-    return "/__pycache__" in path or "/torchinductor_" in path or path.startswith(("/dev/shm/sem.", "/dev/shm/psm_"))
+    return "/__pycache__" in path or path.startswith(("/dev/shm/sem.", "/dev/shm/psm_"))
 
 
 def respelled(path: str) -> str:

@@ -14,6 +14,7 @@ from samerun.record.overflows import Watching
 from samerun.record.porting.plan import Aligning
 from samerun.record.resuming import Resuming
 
+PLAN_FILE = "plan.json"
 PLAN_VARIABLE = "SAMERUN_PLAN"
 """Holds the path of the plan, which lies in the run's folder. Its presence starts the probe."""
 

@@ -45,7 +45,8 @@ def _looks_like_a_key(value: str) -> bool:
 def redact(text: str) -> str:
     """Hide the values of secret environment variables, of secret options, and logins in URLs."""
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST_SECRET and (is_secret_name(name) or _looks_like_a_key(value)):
+        opaque = _looks_like_a_key(value) and not name.startswith(_RECORDED_PREFIXES)
+        if len(value) >= _SHORTEST_SECRET and (is_secret_name(name) or opaque):
             text = text.replace(value, HIDDEN)
     text = _URL_LOGIN.sub(HIDDEN, text)
     for pattern, joint in ((_ASSIGNMENT, "="), (_OPTION, " ")):

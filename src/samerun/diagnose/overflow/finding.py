@@ -5,29 +5,25 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-import linecache
 import os
 import shlex
 from collections.abc import Sequence
 
-from samerun.callsite import Site, place, short_path
+from samerun.callsite import Site, place
 from samerun.diagnose import verdicts
 from samerun.diagnose.overflow import words
 from samerun.diagnose.overflow.deaths import Death
 from samerun.diagnose.overflow.reruns import Rerun
+from samerun.diagnose.quoting import quote
 from samerun.findings import Finding, Kind, Stage
 from samerun.record.overflows import WEIGHTS_FILE, Blame, Fault, Symptom, batch_file
 from samerun.record.run import Ending, Run
-from samerun.record.secrets import redact
 
 _HISTORY = 50
 
 
 def _at(finding: Finding, site: Site | None) -> Finding:
-    if site is None:
-        return finding
-    code = redact(linecache.getline(site.file, site.line).strip())
-    return dataclasses.replace(finding, file=short_path(site.file), line=site.line, code=code)
+    return finding if site is None else dataclasses.replace(finding, **quote(site))
 
 
 def _saved(runs: Sequence[Run], stream: str) -> list[str]:

@@ -12,15 +12,15 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from samerun.callsite import place
-from samerun.diagnose import check, folders, verdicts
-from samerun.diagnose.lab import Progress
+from samerun.diagnose import folders, verdicts
+from samerun.diagnose.lab import WHAT_IS_UNDONE, Progress, duration, open_lab, remarks
 from samerun.diagnose.launch import Launch
 from samerun.diagnose.overflow import deaths, finding
 from samerun.diagnose.overflow.reruns import Rerun, Reruns, first_fault
 from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis, Verdict
 from samerun.record import host
-from samerun.record.events import Problem, WrongOptimizer
+from samerun.record.events import WrongOptimizer
 from samerun.record.journal import Journal
 from samerun.record.overflows import Excuse, Excused, Fault, Symptom, Watching
 from samerun.record.plan import GLOBAL_GENERATORS, Plan, Source
@@ -40,9 +40,7 @@ OpenProgress = Callable[[], AbstractContextManager[Progress]]
 
 
 def _notes(run: Run, *, finite: bool) -> list[str]:
-    notes = [load.message for load in run.events(WrongOptimizer)]
-    if run.step_count and run.ending is not Ending.BROKEN:
-        notes += [f"Not every process was watched: {each.message}" for each in run.events(Problem)]
+    notes = [load.message for load in run.events(WrongOptimizer)] + verdicts.unwatched(run)
     for each in run.events(Excused) if finite else ():
         notes.append(_EXCUSES[each.excuse].format(step=each.step, at=f" at {place(each.site)}" if each.site else ""))
     return notes
@@ -75,8 +73,8 @@ def _announce(progress: Progress, first: Run, fault: Fault) -> None:
     seconds = min(fault.seconds, first.manifest.seconds) if fault.seconds else first.manifest.seconds * share
     progress.say(f"The run is {fault.describe()}{names}.")
     progress.say(
-        f"A rerun to that step will take about {check.duration(max(1, seconds * 1.2))}; Ctrl-C reports what is known "
-        f"now. {check.WHAT_IS_UNDONE}"
+        f"A rerun to that step will take about {duration(max(1, seconds * 1.2))}; Ctrl-C reports what is known "
+        f"now. {WHAT_IS_UNDONE}"
     )
 
 
@@ -90,7 +88,7 @@ class _Inquiry:
         reruns = None
         try:
             timeout = first.manifest.seconds * _PATIENCE[0] + _PATIENCE[1]
-            with check.open_lab(self._command, self._folder, progress, timeout) as lab:
+            with open_lab(self._command, self._folder, progress, timeout) as lab:
                 lab.runs = 1
                 reruns = Reruns(lab, first, self._plan, self._before)
                 try:
@@ -98,7 +96,7 @@ class _Inquiry:
                 except KeyboardInterrupt:
                     self._notes.append(_INTERRUPTED)
             self._runs = lab.runs
-            self._notes += [*check.remarks(lab), *lab.workspace.notes]
+            self._notes += [*remarks(lab), *lab.workspace.notes]
         except KeyboardInterrupt:
             self._notes.append(_INTERRUPTED)
         except (SamerunError, OSError) as error:

@@ -194,7 +194,8 @@ def align(
     timeout: float | None,
 ) -> Diagnosis:
     plan = Aligning("ref", str(folder.absolute() / "tape"), steps, mapping=mapping)
-    with open_lab([*ref, *port], folder, progress, timeout) as lab:
+    with open_lab(ref, folder, progress, timeout) as lab:
+        lab.workspace.saw_command(port)
         progress.say(f"samerun will run both commands, each for up to {count(steps, 'step')}. {WHAT_IS_UNDONE}")
         bench = Bench(lab, ref, port, folder, plan, timeout)
         work = _Alignment(bench, folder, plan)

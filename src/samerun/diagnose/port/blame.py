@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import linecache
 import math
 from dataclasses import dataclass, replace
 
-from samerun.callsite import Site, short_path
+from samerun.callsite import Site
 from samerun.diagnose.port.matching import Graph
+from samerun.diagnose.quoting import quote
 from samerun.findings import Finding, Kind, Stage
 from samerun.record.alignment import Measure
 from samerun.record.porting.outcome import Outcome
 from samerun.record.porting.sketches import SAME
 from samerun.record.porting.steps import Node, Step, Weight
-from samerun.record.secrets import redact
 
 _SUBJECTS = {
     "batch": "the {}",
@@ -88,15 +87,8 @@ def size(measure: Measure) -> str:
     return f"{subject(measure)} is off by {measure.error:.3g}{times} the tolerance of {measure.tolerance:.2g}"
 
 
-def _line(site: Site | None) -> tuple[str | None, int | None, str | None]:
-    if site is None:
-        return None, None, None
-    linecache.checkcache(site.file)
-    return short_path(site.file), site.line, redact(linecache.getline(*site).strip())
-
-
 def finding(cause: Cause, step: int, measures: list[Measure]) -> Finding:
-    (file, line, code), (ref_file, ref_line, ref_code) = _line(cause.site), _line(cause.ref_site)
+    theirs = quote(cause.ref_site)
     return Finding(
         Kind.PORT_MISMATCH,
         cause.message,
@@ -107,11 +99,9 @@ def finding(cause: Cause, step: int, measures: list[Measure]) -> Finding:
         stage=cause.stage,
         op=cause.op,
         module=cause.module or None,
-        file=file,
-        line=line,
-        code=code,
+        **quote(cause.site),
         details=cause.details,
-        ref_file=ref_file,
-        ref_line=ref_line,
-        ref_code=ref_code,
+        ref_file=theirs["file"],
+        ref_line=theirs["line"],
+        ref_code=theirs["code"],
     )

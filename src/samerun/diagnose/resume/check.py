@@ -20,7 +20,6 @@ from samerun.diagnose.resume.search import Evidence, Search
 from samerun.diagnose.verdicts import count
 from samerun.errors import SamerunError
 from samerun.findings import Diagnosis, Verdict
-from samerun.record.events import Problem
 from samerun.record.resuming import STATE_FOLDER, Resuming
 from samerun.record.run import Ending, Run
 from samerun.record.secrets import redact_command
@@ -119,7 +118,7 @@ class _ResumeCheck:
             hint = " If it has found a finished checkpoint, move that away." if not unbroken.step_count else ""
             headline, line_break, rest = reason.partition("\n")
             raise _NoConclusionError(headline + hint * (unbroken.ending is Ending.FINISHED) + line_break + rest)
-        self._notes += (f"Not every process was watched: {each.message}" for each in unbroken.events(Problem))
+        self._notes += verdicts.unwatched(unbroken)
         if not (cuts := checkpoints.cuts(unbroken)):
             steps = count(unbroken.step_count, "step")
             what = f"saves only after the last of its {steps}" if checkpoints.saves(unbroken) else None

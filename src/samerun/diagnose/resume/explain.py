@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import linecache
 from collections.abc import Sequence
 
 from samerun.callsite import short_path
 from samerun.diagnose.compare import Difference
+from samerun.diagnose.quoting import quote
 from samerun.diagnose.resume.checkpoints import Checkpoint
 from samerun.diagnose.resume.losses import Loss
 from samerun.diagnose.resume.search import Cause, Search
 from samerun.diagnose.resume.words import EXPLAINERS, Scene, Words, code_for, title
 from samerun.findings import Finding, Kind, Stage
 from samerun.record.resuming import Role
-from samerun.record.secrets import redact
 
 _CONFIRMED = "confirmed: the resumed run agrees with all lost state put back, and differs with this left out"
 _UNCONFIRMED = "not confirmed: no experiment made the resumed run agree, and differ again without this"
@@ -29,9 +28,7 @@ def _finding(kind: Kind, words: Words, evidence: str, step: int, stage: Stage | 
         evidence=evidence,
         step=step,
         stage=stage,
-        file=short_path(site.file) if site else None,
-        line=site.line if site else None,
-        code=redact(linecache.getline(*site).strip()) if site else None,
+        **quote(site),
     )
 
 

@@ -13,6 +13,8 @@ from samerun.record.porting.outcome import Piece
 from samerun.record.porting.steps import Use, Weight
 
 _ENTRY = re.compile(r"(?P<name>.+?)(?:\[(?P<low>\d+):(?P<high>\d+)\])?(?P<turned>\.T)?", re.DOTALL)
+_BARE_NAME = re.compile(r"(?P<name>.+)(?P<low>)(?P<turned>)", re.DOTALL)
+"""A parameter may itself be called T."""
 
 
 class MappingError(SamerunError):
@@ -32,7 +34,7 @@ def _width(shape: tuple[int, ...], transposed: bool) -> int:
 def pieces(entries: list[str], weight: Weight, use: Use, weights: dict[int, Weight], uses: list[Use]) -> list[Piece]:
     found, start, by_name = [], 0, {each.name: each for each in weights.values()}
     for entry in entries:
-        parts = _ENTRY.fullmatch(entry)
+        parts = (_BARE_NAME if entry in by_name else _ENTRY).fullmatch(entry)
         if parts is None or (theirs := by_name.get(parts["name"])) is None:
             raise unknown(entry, "reference", by_name)
         stored = next((each.transposed for each in uses if each.weight == theirs.number), False)

@@ -19,14 +19,14 @@ from samerun.findings import Diagnosis, Verdict
 from samerun.record import alignment as alignments
 from samerun.record import typed
 from samerun.record.overflows import Fault, Symptom
-from samerun.record.plan import Plan
+from samerun.record.plan import PLAN_FILE, Plan
 from samerun.record.resuming import Resuming
 from samerun.record.run import MANIFEST_FILE, Run
 from samerun.report.kept import FILE as KEPT_FILE
 from samerun.report.kept import Kept
 from samerun.report.page import ports, series, settings, spread
 from samerun.report.page.content import Chart, Curve, Figure, Mark, Section, Tone
-from samerun.report.page.runs import PLAN_FILE, norms, of_which_process, stream_of_difference
+from samerun.report.page.runs import norms, of_which_process, stream_of_difference
 
 _NOT_KEPT = "This folder keeps no result: its diagnosis was killed, is still running, or is from an earlier release."
 

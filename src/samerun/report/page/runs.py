@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from samerun.diagnose import diff, verdicts
-from samerun.diagnose.check import duration
 from samerun.diagnose.compare import compare
+from samerun.diagnose.lab import duration
 from samerun.findings import Diagnosis, Verdict
+from samerun.record.plan import PLAN_FILE
 from samerun.record.run import MANIFEST_FILE, Ending, Run
 from samerun.report.page import series, settings, spread
 from samerun.report.page.content import Cell, Chart, Figure, Section, Table, Tone, tone_of
@@ -20,7 +21,6 @@ from samerun.report.page.series import Series
 if TYPE_CHECKING:
     from samerun.report.page.trained import Trained
 
-PLAN_FILE = "plan.json"
 _MOST_SPREADS = 3
 _BLEW_UP = 1
 """The trainer's exit status. It stops before it records the step that is not finite."""
