@@ -303,3 +303,31 @@ def test_diff_sees_through_shifted_paddle_names(tmp_path):
     assert ckpt("diff", tmp_path / "a.pdopt", tmp_path / "b.pdopt").status == 0
     paddle.save(PaddleNet().state_dict(), str(tmp_path / "c.pdparams"))
     assert "nothing of one kind" in refusal("diff", tmp_path / "a.pdopt", tmp_path / "c.pdparams")
+
+
+def test_a_scripts_own_step_count_stays_and_a_second_scheduler_is_named(tmp_path):
+    model, optimizer = in_torch(steps=2)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3).state_dict()
+    source = save_torch(tmp_path / "a.pt", model, optimizer, global_step=8, scheduler=schedule, d_scheduler=schedule)
+    assert "left out: d_scheduler\n" in convert(source, tmp_path / "b.pt")
+    assert torch.load(tmp_path / "b.pt")["global_step"] == 8
+
+
+def test_paddles_schedule_is_named_where_torch_cannot_take_it(tmp_path):
+    prefix = save_paddle(tmp_path / "a", *in_paddle(steps=2, learning_rate=paddle.optimizer.lr.StepDecay(0.01, 3)))
+    assert "left out: LR_Scheduler" in convert(prefix, tmp_path / "b.pt")
+
+
+def test_an_optimizer_that_paddle_lacks_is_left_out_with_a_note(tmp_path):
+    assert "NOT converted" in convert(save_torch(tmp_path / "a.pt", *in_torch("Rprop")), tmp_path / "b.pdparams")
+
+
+def test_an_optimizer_beside_weights_of_no_known_layout(tmp_path):
+    model = torch.nn.Conv2d(1, 2, 3, bias=False)
+    optimizer = torch.optim.Adam(model.named_parameters())
+    model(torch.ones(1, 3, 3)).sum().backward()
+    optimizer.step()
+    (folder := tmp_path / "run").mkdir()
+    safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
+    torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+    assert "Adam state for 1" in convert(folder, tmp_path / "b.safetensors")

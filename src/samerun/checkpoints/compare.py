@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import enum
+import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +25,7 @@ from samerun.errors import CheckpointError
 from samerun.findings import Verdict
 
 _BLOCK = 1 << 20
+_LEARNED = re.compile(r"^(weight|bias|running_|_mean|_variance|in_proj_|(gamma|beta|[wb]_\d+)$)|_weight$")
 
 
 class Kind(enum.Enum):
@@ -71,7 +75,7 @@ def _non_finite(name: str, a: Array, b: Array) -> str | None:
         counts = [int(array.size - numpy.isfinite(array).sum()) for array in (a, b)]
         if not any(counts):
             return None
-        learned = layout.split(name)[1].startswith(("weight", "bias", "running_", "_mean", "_variance")) or "/" in name
+        learned = _LEARNED.search(layout.split(name)[1]) or "/" in name
         if not learned and all(
             numpy.array_equal(x[~numpy.isfinite(x)], y[~numpy.isfinite(y)]) for x, y in _blocks(a, b)
         ):
@@ -128,9 +132,21 @@ class _Tally:
             self.skipped.append(f"{name} is a sparse, quantized or sharded tensor")
         elif (a := _brief(first)) != (b := _brief(second)):
             self.differences.append(Difference(name, Kind.CHANGED, f"{str(a)[:60]} against {str(b)[:60]}"))
+        elif a == "nan" and not isinstance(first, str):
+            self.differences.append(Difference(name, Kind.NON_FINITE, "NaN on both sides"))
         elif isinstance(first, Inert):
-            self.notes.append(f"{name} ({first.name}) was compared only by its class, plain attributes and tensors")
-            self.values(*({f"{name}[{at}]": one for at, one in enumerate(side.inside())} for side in (first, second)))
+            self._objects(name, list(first.inside()), list(second.inside()))
+            self.notes.append(f"{name} ({first.name}) was compared only by its class and the values that it holds")
+
+    def _objects(self, name: str, first: list[Any], second: list[Any]) -> None:
+        """By what their pickles hold, in order."""
+        tensors = ([value for value in side if isinstance(value, Stored)] for side in (first, second))
+        self.values(*({f"{name}[{at}]": tensor for at, tensor in enumerate(side)} for side in tensors))
+        plain = ([repr(value) for value in side if not isinstance(value, Stored)] for side in (first, second))
+        for ours, theirs in itertools.zip_longest(*plain, fillvalue="nothing more"):
+            if ours != theirs:
+                self.differences.append(Difference(name, Kind.CHANGED, f"holds {ours[:60]} against {theirs[:60]}"))
+                break
 
     def values(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> None:
         for name in {**first, **second}:
@@ -200,8 +216,10 @@ def _by_weights(first: Saved, second: Saved, a: OptimizerState, b: OptimizerStat
         assert ours is not None
         return dict(a.slots), _named_slots(b, ours)
     routes = _pair(_Tally(0), ours, theirs).routes
-    carried = slots.carried(_named_slots(b, theirs), theirs, routes)
-    sides = (_named_slots(a, ours), {name: carried[name] for name in owners.parameters(ours) if name in carried})
+    held, routed = _named_slots(b, theirs), {name for route in routes.values() for name in route.sources}
+    carried = slots.carried(held, theirs, routes)
+    unrouted = {name: each for name, each in held.items() if name not in routed}
+    sides = _named_slots(a, ours), unrouted | {n: carried[n] for n in owners.parameters(ours) if n in carried}
     if a.framework == b.framework:
         return sides
     return tuple(
@@ -212,9 +230,10 @@ def _by_weights(first: Saved, second: Saved, a: OptimizerState, b: OptimizerStat
 
 def _optimizers(tally: _Tally, first: Saved, second: Saved, a: OptimizerState, b: OptimizerState) -> None:
     if a.family != b.family:
-        titles = (optimizers.title(state.family or "sgd") for state in (a, b))
-        tally.value("optimizer", *titles)
+        kinds = (state.family or ("an unknown kind" if state.slots or state.odd else "sgd") for state in (a, b))
+        tally.value("optimizer", *map(optimizers.title, kinds))
         return
+    tally.values(a.odd, b.odd)
     try:
         ours, theirs = _by_weights(first, second, a, b)
     except CheckpointError as error:
@@ -242,16 +261,22 @@ def _by_key(state: OptimizerState) -> dict[str, Slots]:
     return {f"parameter {index}": state.slots[key] for index, key in enumerate(keys) if key in state.slots}
 
 
+def _rest(side: Saved, *, by_file: bool) -> dict[str, Any]:
+    """A key that several of the files have is told apart by their suffixes, or else by their names."""
+    keys = collections.Counter(key for member in side.members for key in member.rest)
+    suffixes_tell = len({member.path.suffix for member in side.members}) == len(side.members) and not by_file
+    return {
+        f"{path.suffix if suffixes_tell else path.name}: {key}" if by_file or keys[key] > 1 else key: value
+        for path, rest in ((member.path, member.rest) for member in side.members)
+        for key, value in rest.items()
+    }
+
+
 def _others(tally: _Tally, first: Saved, second: Saved) -> None:
     """Epochs, metrics, schedulers, generators and further tensors."""
-    ours, theirs = (
-        {
-            f"{member.path.name}: {key}" if side.path.is_dir() and len(side.members) > 1 else key: value
-            for member in side.members
-            for key, value in member.rest.items()
-        }
-        for side in (first, second)
-    )
+    names = [{member.path.name for member in side.members} for side in (first, second)]
+    by_file = len(names[0] & names[1]) > 1 and (names[0] <= names[1] or names[1] <= names[0])
+    ours, theirs = (_rest(side, by_file=by_file) for side in (first, second))
     kinds = [{(member.document.framework, member.role) for member in side.members} for side in (first, second)]
     if kinds[0] != kinds[1]:
         alone = {key.partition(".")[0]: None for key in {**ours, **theirs} if key not in ours or key not in theirs}

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy
 
-from samerun.checkpoints import layout, matching, moments, owners, powers, saved, slots, translating
+from samerun.checkpoints import layout, matching, moments, optimizers, owners, powers, saved, slots, translating
 from samerun.checkpoints.layout import Route, Weights
 from samerun.checkpoints.moments import Group, Keys, OptimizerState, Slots
 from samerun.checkpoints.saved import Saved
@@ -182,8 +182,13 @@ def implied_weights(state: OptimizerState, *, ordered: bool = True) -> Weights |
 
 def port_optimizer(source: Saved, ported: Port, hints: Hints) -> tuple[OptimizerState, list[str]]:
     """The state by the names of the ported weights, with torch's groups in the order that `parameters()` gives."""
-    state, to = source.optimizer, ported.result.layout
-    assert state is not None and to is not None
+    state = source.optimizer
+    assert state is not None
+    to = ported.result.layout or state.framework
+    if state.odd:
+        raise CheckpointError(f"its state holds lists or sparse tensors, which are not carried: {some(state.odd)}.")
+    if to != state.framework and (state.family or "sgd") not in slots.PADDLE_DEFAULTS:
+        raise CheckpointError(f"{optimizers.title(state.family or '')} has no counterpart that samerun converts to.")
     try:
         owned = owners.owners(state, _in_target_order(ported))
     except owners.Unowned as error:

@@ -136,7 +136,9 @@ def common_names(names: Mapping[str, object]) -> dict[str, str]:
 
 def is_buffer(name: str, tensor: Stored) -> bool:
     """As far as a file shows."""
-    if split(name)[1] in (*PADDLE_LEAVES, *PADDLE_LEAVES.values(), COUNTER) or "float" not in tensor.dtype:
+    if split(name)[1] in (*PADDLE_LEAVES, *PADDLE_LEAVES.values(), COUNTER):
+        return True
+    if "float" not in tensor.dtype and "complex" not in tensor.dtype:
         return True
     return (tensor.internal or "").startswith(("eager_tmp", "generated_tensor", "generated_var", "_generated_var"))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,8 @@ class OptimizerState:
     """Of the first group."""
     step: int | None = None
     scheduler: Mapping[str, Any] | None = None
+    odd: Mapping[str, Any] = field(default_factory=dict)
+    """What torch's state holds besides dense tensors and numbers, such as L-BFGS's lists, value by value."""
 
     @property
     def variant(self) -> str | None:
@@ -106,6 +108,25 @@ def _tensors(slots: Any) -> dict[str, Stored]:
     }
 
 
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping | list | tuple):
+        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(f"{name}.{key!s:.60}", member)
+    elif value is not None:
+        yield name, value
+
+
+def _odd(tree: Mapping[Any, Any]) -> dict[str, Any]:
+    positions = (position for group in tree["param_groups"] for position in group["params"])
+    odd: dict[str, Any] = {}
+    for index, position in enumerate(dict.fromkeys(positions)):
+        state = tree["state"].get(position)
+        usual = _tensors(state)
+        rest = {slot: v for slot, v in state.items() if str(slot) not in usual} if isinstance(state, Mapping) else state
+        odd.update(_leaves(f"parameter {index}", rest))
+    return odd
+
+
 def _from_torch(tree: Mapping[Any, Any]) -> OptimizerState:
     named = all("param_names" in group for group in tree["param_groups"])
     groups, slots = [], {}
@@ -119,7 +140,8 @@ def _from_torch(tree: Mapping[Any, Any]) -> OptimizerState:
         groups.append(Group(tuple(members), settings))
     named = named or any(isinstance(key, str) for key in tree["state"])  # as FSDP writes them
     keys, first = Keys.NAME if named else Keys.POSITION, groups[0].settings if groups else {}
-    return OptimizerState("torch", optimizers.family_of(tree), keys, slots, tuple(groups), first, _step(slots))
+    family = optimizers.family_of(tree)
+    return OptimizerState("torch", family, keys, slots, tuple(groups), first, _step(slots), odd=_odd(tree))
 
 
 def _from_paddle(tree: Mapping[Any, Any]) -> OptimizerState:

@@ -190,4 +190,4 @@ def find(path: Path, key: str | None = None, *, weights_only: bool = False) -> S
 
 def named(saved: Saved) -> Saved:
     """Without the siblings of a file that was named."""
-    return Saved(saved.path, saved.members[:1]) if saved.members[0].path == saved.path else saved
+    return Saved(saved.path, saved.members[:1], saved.notes) if saved.members[0].path == saved.path else saved

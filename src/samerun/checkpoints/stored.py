@@ -68,8 +68,8 @@ class Inert:
     name: str
     fields: Mapping[str, Any] = field(default_factory=dict)
     """Those of its attributes that are plain numbers and text."""
-    inside: Callable[[], Iterable[Stored]] = field(default=tuple, compare=False, repr=False)
-    """Finds the tensors and long texts in it, at any depth."""
+    inside: Callable[[], Iterable[object]] = field(default=tuple, compare=False, repr=False)
+    """Finds what it holds, at any depth: tensors and long texts as `Stored`, plain values, and names of classes."""
 
     @property
     def is_tensor(self) -> bool:

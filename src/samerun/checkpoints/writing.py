@@ -56,6 +56,12 @@ class Converted:
     notes: tuple[str, ...]
 
 
+def _carries_scheduler(state: OptimizerState | None, demanded: str | None) -> bool:
+    """torch's schedulers cannot load the state of Paddle's."""
+    scheduler = state.scheduler if state else None
+    return bool(scheduler and demanded and (demanded != "torch" or "last_lr" not in scheduler))
+
+
 def _torch_files(path: Path, cargo: Cargo) -> list[Output]:
     tree: Any = dict(cargo.weights.tensors)
     holds = cargo.weights_text
@@ -71,7 +77,7 @@ def _torch_files(path: Path, cargo: Cargo) -> list[Output]:
             for name, each in state.slots.items()
         }
         optimizer = {"state": held, "param_groups": groups}
-        scheduler = {"scheduler": state.scheduler} if state.scheduler and "last_lr" not in state.scheduler else {}
+        scheduler = {"scheduler": state.scheduler} if _carries_scheduler(state, "torch") else {}
         tree = {"model": tree, "optimizer": optimizer, **scheduler, **cargo.counts} if cargo.with_weights else optimizer
         both = f"{holds} under 'model', and {cargo.optimizer_text} under 'optimizer'"
         holds = both if cargo.with_weights else cargo.optimizer_text
@@ -181,7 +187,10 @@ def convert_file(src: Path, dst: Path, hints: Hints, *, force: bool = False) -> 
 
     weights, inputs = _weights_of(source, hints)
     ported = convert.port(weights, demanded or hints.layout, hints)
-    counts = {key: n for key, n in (("epoch", source.epoch), ("global_step", source.step)) if n is not None}
+    # With gradient accumulation, a script's own count is not the optimizer's.
+    written = (moments.count(member.rest.get("global_step")) for member in source.members)
+    step = next((count for count in written if count is not None), source.step)
+    counts = {key: n for key, n in (("epoch", source.epoch), ("global_step", step)) if n is not None}
     cargo, notes = Cargo(ported.result, with_weights, counts=counts), [*source.notes, *ported.notes]
     if holder.optimizer is not None:
         try:
@@ -205,7 +214,11 @@ def convert_file(src: Path, dst: Path, hints: Hints, *, force: bool = False) -> 
 
 def _left_behind(source: Saved, cargo: Cargo, demanded: str | None) -> list[str]:
     carried = list(cargo.counts) if cargo.optimizer and demanded == "torch" else []
-    scheduler_carried = cargo.optimizer and cargo.optimizer.scheduler and demanded
+    with_scheduler = next((member for member in source.members if member.scheduler), None)
+    if with_scheduler and _carries_scheduler(cargo.optimizer, demanded):
+        # Of several schedulers, only the first is carried.
+        holder = next((key for key in with_scheduler.rest if key.rpartition(".")[2] == "last_epoch"), "")
+        carried += [holder.partition(".")[0], with_scheduler.path.name]
     left: dict[str, None] = {}
     for member in source.members:
         keys = (
@@ -213,7 +226,7 @@ def _left_behind(source: Saved, cargo: Cargo, demanded: str | None) -> list[str]
             if member.weights or member.optimizers
             else [member.path.name]
         )
-        left |= {key: None for key in keys if key not in carried and not (scheduler_carried and "sched" in key.lower())}
+        left |= {key: None for key in keys if key not in carried}
     return list(left)
 
 

@@ -9,12 +9,12 @@ import typer
 
 from samerun import __version__
 from samerun.cli import ckpt, locales, training
+from samerun.cli.ckpt import JsonFile
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 _TAKES_COMMAND = {"allow_interspersed_args": False}
 Command = Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND", hidden=True)]
-JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Folder for the records.  [default: a new one under .samerun/]")
 ]

@@ -10,7 +10,10 @@ import typer
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Explain, compare and convert checkpoints.")
 
 _CHECKPOINT = "A file, a folder or a Paddle prefix."
-_SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "alpha", "centered", "rho")
+_SETTINGS = (
+    "lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "alpha", "centered", "rho", "lr_decay",
+    "initial_accumulator_value",
+)  # fmt: skip
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 
 

@@ -68,22 +68,30 @@ class Interpreter:
             self._open.discard(id(node))
 
     def inert(self, name: str, node: Any, fields: Mapping[str, Any] | None = None) -> Inert:
-        return Inert(name, fields or {}, guarded(self.path)(lambda: list(self._arrays_in(node))))
+        return Inert(name, fields or {}, guarded(self.path)(lambda: list(self._values_in(node))))
 
-    def _arrays_in(self, root: Any) -> Iterator[Stored]:
+    def _values_in(self, root: Any) -> Iterator[object]:
         waiting, seen = [root], set()
         while waiting:
-            if id(node := waiting.pop()) in seen:
+            if isinstance(node := waiting.pop(), (*_SCALARS, bytes, Global)):
+                yield node.name if isinstance(node, Global) else node
+                continue
+            if id(node) in seen:
                 continue
             seen.add(id(node))
             if isinstance(node, Span):
                 yield self._as_bytes(node)
             elif isinstance(node, Call) and _ARRAY.search(node.name) and node.name in self.meanings:
-                yield from [array] if isinstance(array := self.meanings[node.name](self, node), Stored) else ()
+                if isinstance(array := self.meanings[node.name](self, node), Stored):
+                    yield array
+                else:
+                    waiting += [node.state, node.args]
             elif isinstance(node, Call) and node.name != PERSISTENT:
-                waiting += [node.elements, node.items, node.state, node.args]
-            elif isinstance(node, dict | list | tuple):
-                waiting += reversed(node.values() if isinstance(node, dict) else node)
+                waiting += [node.elements, node.items, node.state, node.args, node.name]
+            elif isinstance(node, dict):
+                waiting += (part for key, member in reversed(node.items()) for part in (member, key))
+            elif isinstance(node, list | tuple):
+                waiting += reversed(node)
 
     def _as_bytes(self, span: Span) -> Stored:
         read = guarded(self.path)(lambda: numpy.frombuffer(self.fetch(span.start, span.length), numpy.uint8))
@@ -113,7 +121,7 @@ class Interpreter:
 def _array(interpreter: Interpreter, data: Any, dtype: Call, claimed: Any, fortran: bool) -> Stored | Inert:
     code = dtype.args[0]
     if not (isinstance(code, str) and _NUMERIC.fullmatch(code)):
-        return Inert("numpy.ndarray")
+        return interpreter.inert("numpy.ndarray", (code, claimed, data))
     shape, native = sizes(claimed), numpy.dtype(code)
     written = native.newbyteorder(">" if dtype.state[1] == ">" else "<")
     lengths, get = interpreter.bytes_of(data)
@@ -134,12 +142,14 @@ def _reconstructed(interpreter: Interpreter, call: Call) -> Stored | Inert:
 
 def _from_buffer(interpreter: Interpreter, call: Call) -> Stored | Inert:
     data, dtype, shape, order = call.args[:4]
-    return _array(interpreter, data, dtype, shape, order == "F") if order in ("C", "F") else Inert("numpy.ndarray")
+    if order not in ("C", "F"):
+        return interpreter.inert("numpy.ndarray", call.args)
+    return _array(interpreter, data, dtype, shape, order == "F")
 
 
 def _scalar(interpreter: Interpreter, call: Call) -> Any:
     array = _array(interpreter, call.args[1], call.args[0], (), False)
-    return array.read().item() if isinstance(array, Stored) else Inert("numpy scalar")
+    return array.read().item() if isinstance(array, Stored) else interpreter.inert("numpy scalar", call.args)
 
 
 def _mapping(interpreter: Interpreter, call: Call) -> Any:
