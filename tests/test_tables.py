@@ -19,6 +19,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from samerun.data.inputs import open_input
 from samerun.data.tables import Dropped, ReadOptions, open_table
 from samerun.data.text import read_lines
 from samerun.errors import DataError
@@ -389,3 +390,23 @@ def test_a_damaged_file_is_read_or_refused_but_never_a_crash(save, name):
             assert all(len(row) == 2 and all(type(cell) is str for cell in row) for row in rows)
             refused -= 1
     assert refused
+
+
+@pytest.mark.parametrize("gap", ["", "\n"])
+def test_json_rows_on_the_headers_own_line(save, gap):
+    path = save(f'[["text","label"],["a",1],{gap}["b",0]]', "a.json")
+    assert [row.cells for row in open_table(path, NAMES).rows()] == [("a", "1"), ("b", "0")]
+    assert [entry.texts for entry in open_input(path, ["text"], ReadOptions()).entries()] == [("a",), ("b",)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "text,label,\n" + "a,1,\n" * 300 + "b,0,late\n"),
+        ("a.json", json.dumps([{"text": "a"}] * 300 + [{"text": "b", "remark": "late"}])),
+    ],
+    ids=["csv", "json"],
+)
+def test_prediction_keeps_a_column_that_only_late_rows_fill(save, name, content):
+    source = open_input(save(content, name), ["text"], ReadOptions())
+    assert list(source.entries())[-1].columns[source.names[-1]] == "late"

@@ -6,13 +6,14 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from samerun.data.layout import Layout, used_width
 from samerun.data.options import ReadOptions
-from samerun.data.source import Unusable, is_blank
+from samerun.data.source import Source, Unusable, is_blank
 from samerun.data.tables import Row, Table
 from samerun.data.text import read_lines
 
@@ -74,6 +75,20 @@ class _WholeTable(Table):
         self.keys = unique(name or f"column_{at}" for at, name in enumerate(given))
         self._has_objects = self._source.facts[0] == "JSON Lines" and self._source.names is not None
 
+    def _open(self, columns: Sequence[str | int], options: ReadOptions) -> Source:
+        source = super()._open(columns, options)
+        return source.with_late_columns() if source.with_late_columns else source
+
+    def _fit(self, layout: Layout) -> Layout:
+        """A last column without a name may be empty in all the first rows."""
+        ragged = self._source.ragged_advice is None
+        if self._source.names is not None or (not ragged and layout.width == layout.written_width):
+            return layout
+        with closing(self._source.records()) as records:
+            rows = (cells for line, cells in records if line >= layout.first_line)
+            used = max(used_width(cells if ragged else cells[: layout.written_width]) for cells in rows)
+        return replace(layout, width=max(layout.width, used))
+
     def _objects(self) -> Iterator[dict[str, Any] | None]:
         """One for each record. Unlike the cells, they have kept their types, and keys that only late rows have."""
         for _, line in islice(read_lines(self.path, self._options.encoding), self._options.skip_rows, None):
@@ -96,7 +111,7 @@ class _WholeTable(Table):
 
     def entries(self) -> Iterator[Entry]:
         width, objects = self._layout.width, self._objects() if self._has_objects else repeat(None)
-        with closing(self._source.records()) as records:
+        with self._below_header() as records:
             for (line, cells), value in zip(records, objects, strict=False):
                 if line < self._layout.first_line or self._is_no_row(cells, value):
                     continue

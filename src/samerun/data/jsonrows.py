@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
 from itertools import islice
+from math import inf
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -47,8 +48,13 @@ def open_json(file: TextFile, columns: Columns, skip: int) -> Source:
     with closing(values()) as rows:
         first = next((value for _, value in rows if value is not None), None)
     if isinstance(first, dict):
-        names = _keys(values, names_in(columns))
-        return Source(file.path, partial(_object_records, file, values, names), facts, names=names, typed=True)
+
+        def keyed(rows: float) -> Source:
+            names = _keys(values, names_in(columns), rows)
+            records, whole = partial(_object_records, file, values, names), None if by_line else partial(keyed, inf)
+            return Source(file.path, records, facts, names=names, typed=True, with_late_columns=whole)
+
+        return keyed(SAMPLE_ROWS)
     records = partial(_list_records, file, values)
     advice = "Give every row the same number of values."
     return Source(file.path, records, facts, may_have_header=isinstance(first, list), typed=True, ragged_advice=advice)
@@ -156,8 +162,8 @@ def _stream_values(file: TextFile) -> _Values:
             raise _malformed(file, stream.line, error) from None
 
 
-def _keys(values: Callable[[], _Values], wanted: set[str]) -> tuple[str, ...]:
-    """The keys of the first rows; and of later ones, until all that are wanted have been seen."""
+def _keys(values: Callable[[], _Values], wanted: set[str], first: float) -> tuple[str, ...]:
+    """The keys of the `first` rows; and of later ones, until all that are wanted have been seen."""
     keys: dict[str, None] = {}
     complete = not wanted
     with closing(values()) as rows:
@@ -166,7 +172,7 @@ def _keys(values: Callable[[], _Values], wanted: set[str]) -> tuple[str, ...]:
                 respelled = {loosely(key) for key in keys if key not in row}
                 keys.update((key, None) for key in row if loosely(key) not in respelled)
                 complete = count_named(list(keys), wanted) == len(wanted)
-            if count >= SAMPLE_ROWS and (complete or len(keys) > 1000):
+            if (count >= first and complete) or (count >= SAMPLE_ROWS and len(keys) > 1000):
                 break
     return tuple(keys)
 

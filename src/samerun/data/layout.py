@@ -48,7 +48,7 @@ def find_layout(source: Source, sample: list[Record], columns: Columns, options:
         written = len(table[0][1]) if headed else usual_width(table)
     width = max(used_width(cells[:written]) for _, cells in table)
     width = max([width, *(column + 1 for column in columns if isinstance(column, int) and column < written)])
-    first_line = table[0][0] + 1 if headed else table[0][0] if start else 0
+    first_line = table[0][0] if headed or start else 0
     return Layout(sample[:start], table[0] if headed else None, first_line, width, written)
 
 

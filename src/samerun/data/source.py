@@ -28,6 +28,7 @@ class Source:
     may_have_header: bool = True
     typed: bool = False  # cells may be Unusable
     ragged_advice: str | None = None  # None where rows of different lengths are normal
+    with_late_columns: Callable[[], Source] | None = None  # after a whole pass, where later rows may bring more
 
 
 class Unusable(str):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from operator import itemgetter
 from pathlib import Path
@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from samerun.data.columns import position_of
 from samerun.data.formats import open_source
-from samerun.data.layout import TOTAL_WORDS, find_layout, is_total
+from samerun.data.layout import TOTAL_WORDS, Layout, find_layout, is_total
 from samerun.data.options import ReadOptions
-from samerun.data.source import Unusable, excerpt, is_blank, sample_of
+from samerun.data.source import Records, Source, Unusable, excerpt, is_blank, sample_of
 from samerun.errors import DataError
 
 __all__ = ["Dropped", "ReadOptions", "Row", "Table", "open_table"]
@@ -40,18 +40,33 @@ class Table:
         self.path = path
         self.dropped: dict[str, Dropped] = {}
         self._kept: int | None = None
-        self._source = source = open_source(path, columns, options)
+        self._source = source = self._open(columns, options)
         with closing(source.records()) as records:
             sample = sample_of(records)
         if not sample:
             raise DataError(f"{path} has no rows" + (" below data.skip_rows." if options.skip_rows else "."))
-        self._layout = layout = find_layout(source, sample, columns, options)
+        self._layout = layout = self._fit(find_layout(source, sample, columns, options))
         self.names = source.names
         if layout.header is not None:
             self.names = tuple(name.strip() for name in _resized(layout.header[1], layout.width))
         self.positions = tuple(position_of(column, self.names, layout.width, path) for column in columns)
-        if sample[-1][0] < layout.first_line:
+        if sample[-1] is layout.header:
             raise DataError(f"{path} has a header but no rows.")
+
+    def _open(self, columns: Sequence[str | int], options: ReadOptions) -> Source:
+        return open_source(self.path, columns, options)
+
+    def _fit(self, layout: Layout) -> Layout:
+        """For a table that needs more than its first rows show."""
+        return layout
+
+    @contextmanager
+    def _below_header(self) -> Iterator[Records]:
+        """In a JSON array, rows may follow on the header's own line."""
+        with closing(self._source.records()) as records:
+            if self._layout.header is not None:
+                next((record for record in records if record == self._layout.header), None)
+            yield records
 
     def rows(self) -> Iterator[Row]:
         """One pass over the file. Each pass counts the dropped rows afresh."""
@@ -59,7 +74,7 @@ class Table:
         layout, pick, typed = self._layout, _picker(self.positions), self._source.typed
         width, first_line = layout.width, layout.first_line
         headers = self._repeated_headers()
-        with closing(self._source.records()) as records:
+        with self._below_header() as records:
             for line, cells in records:
                 if line < first_line:
                     continue
