@@ -205,3 +205,21 @@ def test_an_align_that_measured_nothing_still_leaves_its_page(project):
     result = project.diagnose("align", "--ref", "python -c pass", "--port", "python -c pass", "--out", "records")
     assert result["verdict"] == "inconclusive" and "page was not written" not in result["text"]
     assert "the reference took no step" in (project / "records/report.html").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_a_weight_that_only_the_port_has_is_found_under_a_scaler_and_a_name_may_end_in_t(tmp_path):
+    scaled = {
+        "for step in": "scaler = torch.amp.GradScaler('cpu')\nfor step in",
+        "loss.backward()": "scaler.scale(loss).backward()",
+        "optimizer.step()": "scaler.step(optimizer); scaler.update()",
+    }
+    extra = {
+        "parameters = [": "head.T = nn.Parameter(torch.zeros(1))\nparameters = [",
+        "head(hidden)": "head(hidden) + head.T * 1e-3",
+    }
+    pairs = Pair("table/extra", scaled | extra, ref_edits=scaled), Pair("table/named", extra, ref_edits=extra)
+    for pair in pairs:
+        pair.sides = TORCH
+    lonely, named = align(tmp_path, *pairs, files={"table/named": {"mapping.yaml": "Linear.T: Linear.T"}})
+    assert (lonely["verdict"], named["verdict"]) == ("diverged", "aligned"), (lonely, named)

@@ -102,6 +102,65 @@ def test_a_nan_that_only_the_last_update_brings_is_not_identical(project):
     assert_inconclusive(project.check(), "step 4", "NaN")
 
 
+LAST_UPDATE_IN_MAIN = """
+    import paddle
+    def main():
+        paddle.seed(0)
+        model = paddle.nn.Linear(1024, 1024)
+        optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+        for step in range(7):
+            optimizer.set_lr(0.1 if step < 6 else 3e38)
+            (model(paddle.ones([1, 1024])).sum() * 4).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        model.weight.set_value(model.weight * 0)
+    main()
+"""
+
+
+@pytest.mark.parametrize(("command", "verdict"), [("check", "inconclusive"), ("watch", "non-finite")])
+def test_a_last_nan_is_seen_in_a_model_that_is_freed_before_the_end(project, command, verdict):
+    project.script(LAST_UPDATE_IN_MAIN)
+    result = project.diagnose(command, "--", "python", "train.py")
+    assert result["verdict"] == verdict, result["text"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["check", "watch"])
+@pytest.mark.parametrize(
+    "update",
+    [
+        "model.weight.grad, model.bias.grad = torch.autograd.grad(loss, [*model.parameters()]); optimizer.step()",
+        "scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()",
+    ],
+    ids=["grad", "disabled-scaler"],
+)
+def test_an_infinite_loss_with_finite_gradients_is_no_pass(project, command, update):
+    project.script(f"""
+        import torch
+        torch.manual_seed(0)
+        model, scaler = torch.nn.Linear(2, 1), torch.amp.GradScaler("cpu", enabled=False)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(8):
+            loss = model(torch.ones(2)).sum() + (float("inf") if step == 2 else 0)
+            {update}
+    """)
+    result = project.diagnose(command, "--", "python", "train.py")
+    assert result["verdict"] in ("inconclusive", "non-finite") and "step 2" in result["summary"], result["text"]
+
+
+def test_a_crash_is_no_pass_when_the_shell_goes_on_to_a_run_that_is_stopped(project):
+    project.script("import sys, tiny\ntiny.train(steps=int(sys.argv[1]))\nraise ValueError")
+    result = project.check("--steps", "3", command=("sh", "-c", "python train.py 2; python train.py 9"))
+    assert_inconclusive(result, "one of its trainings had crashed")
+
+
+def test_a_shell_loop_over_a_file_goes_on_after_a_check(project):
+    project.write("names", "a\nb\n")
+    loop = "for _ in 1 2 3; do read name && echo $name && samerun check -- true >/dev/null; done < names"
+    assert project.call("sh", "-c", loop).stdout.split() == ["a", "b"]
+
+
 def test_a_hang_ends_at_the_timeout(project):
     assert_inconclusive(project.check("--timeout", "1", command=("sleep", "100")), "timed out")
 

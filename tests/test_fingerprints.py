@@ -8,7 +8,7 @@ import torch
 from samerun import frameworks
 from samerun.frameworks import hashing
 from samerun.frameworks.paddle import pinned_op
-from samerun.frameworks.torch import hooks as torch_hooks
+from samerun.frameworks.torch import graphs
 from samerun.frameworks.torch import ops as torch_ops
 
 MAKERS = {"torch": torch.tensor, "paddle": paddle.to_tensor}
@@ -113,8 +113,8 @@ def test_paddles_sparse_gradient():
 def test_torch_losses_give_up_their_targets():
     logits, labels = torch.zeros(2, 3, requires_grad=True), torch.tensor([2, 0])
     loss = torch.nn.functional.cross_entropy(logits, labels) / 2 + logits.gather(1, labels[:, None]).sum()
-    assert [target.tolist() for target in torch_hooks._targets(loss)] == [[2, 0]]
-    assert torch_hooks.gpu_hazards([loss]) == ["gather"]
+    assert [target.tolist() for target in graphs.saved_targets(loss)] == [[2, 0]]
+    assert graphs.gpu_hazards([loss]) == ["gather"]
 
 
 def test_a_torch_op_on_host_copies_writes_back():

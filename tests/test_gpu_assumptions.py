@@ -137,3 +137,12 @@ def test_paddle_trains_on_a_gpu_with_the_flags_that_its_build_has(monkeypatch):
     monkeypatch.setattr(paddle, "set_device", lambda _: None)
     with paddle_runtime.exact("gpu"):
         assert paddle.get_flags(list(paddle_pins.switches())) == paddle_pins.switches()
+
+
+@pytest.mark.slow
+def test_the_launcher_of_gpu_workers_passes_on_their_status(project):
+    local = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    for status in (0, 1, 2):
+        project.write("worker.py", f"raise SystemExit({status})")
+        done = project.call("python", "-m", "samerun.frameworks.torch.launcher", *local, "worker.py")
+        assert (done.returncode, "Traceback" in done.stderr) == (status, False), done.stderr

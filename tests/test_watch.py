@@ -222,3 +222,19 @@ def test_the_guard_gives_up_and_says_what_it_cannot_guard(project):
     done = project.record("record", "--guard")
     assert done.returncode == 1 and "The guard gave up at step 4" in done.stderr
     assert "LBFGS is not guarded" in done.stderr and "gave up at step 5" in done.stderr
+
+
+@slow
+def test_watch_keeps_no_graph_alive(project):
+    project.script("""
+        import weakref, torch
+        model, criterion = torch.nn.Linear(2, 1), torch.nn.MSELoss()
+        model(torch.ones(2)).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        model.eval()
+        outputs = model(torch.ones(2))
+        criterion(outputs, torch.ones(1)).item()
+        outputs = weakref.ref(outputs)
+        print("freed" if outputs() is None else "kept")
+    """)
+    assert "freed" in watch(project)["text"]

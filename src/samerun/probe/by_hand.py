@@ -44,6 +44,9 @@ class _PerThread(threading.local):
     def __init__(self) -> None:
         self.running: list[Tensor] = []
         self.ended: _Pass | None = None
+        self.called_backward = False
+        self.loss_of_grad: object = None
+        """Since the last update. It is the step's loss unless the step has a `backward` too."""
 
 
 def _guarded(method: Callable[Concatenate[HandSteps, P], None]) -> Callable[Concatenate[HandSteps, P], None]:
@@ -67,7 +70,6 @@ class HandSteps:
         self.session, self._recorder, self._models = recorder.session, recorder, recorder.models
         self._framework, self._update = framework, ByHand()
         self.built, self.aimed, self.iterating = recorder.built, recorder.aimed, recorder.iterating
-        self.differentiating, self.updating = recorder.differentiating, recorder.updating
         self._has_optimizer = self._replaces = False
         self._names: dict[int, tuple[weakref.ref[Tensor], str]] = {}
         self._searches = self._longest = 0
@@ -95,7 +97,17 @@ class HandSteps:
             self._forget_passes()
             self._recorder.unmoved()
 
+    def differentiating(self, losses: object) -> None:
+        self._thread.called_backward, self._thread.loss_of_grad = True, None
+        self._recorder.differentiating(losses)
+
+    def updating(self, optimizer: Any, *, with_closure: bool) -> None:
+        if (losses := self._thread.loss_of_grad) is not None and not with_closure:
+            self._recorder.differentiating(losses)
+        self._recorder.updating(optimizer, with_closure=with_closure)
+
     def updated(self, optimizer: Any, *, skipped: bool) -> None:
+        self._thread.called_backward, self._thread.loss_of_grad = False, None
         self._leave_to_optimizers()
         self._longest, self._passes, self._sampled, self._drifting = max(self._longest, self._passes), 0, {}, None
         self._recorder.updated(optimizer, skipped=skipped)
@@ -116,6 +128,8 @@ class HandSteps:
     def before_pass(self, losses: object, inputs: Sequence[Tensor] | None) -> None:
         self._passes += 1
         self._thread.running = []
+        if self._has_optimizer and inputs is not None and not self._thread.called_backward:
+            self._thread.loss_of_grad = losses
         if self._has_optimizer and not _is_power_of_two(self._passes - self._longest):
             return
         with flagged("inside_probe"):

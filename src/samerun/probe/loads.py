@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from samerun.callsite import user_site
+from samerun.callsite import place, user_site
 from samerun.probe.session import Session
 from samerun.record.events import WrongOptimizer
 
@@ -29,7 +28,7 @@ def explain(session: Session, optimizer: Any, state: object) -> None:
         from samerun.checkpoints.optimizers import wrong_optimizer
 
         site = user_site()
-        source = f"The checkpoint loaded at {os.path.relpath(site.file)}:{site.line}" if site else "The checkpoint"
+        source = f"The checkpoint loaded at {place(site)}" if site else "The checkpoint"
         message = wrong_optimizer(source, mismatch[0], type(optimizer).__name__)
         if session.report_once(WrongOptimizer(message, site)):
             session.tell(message)

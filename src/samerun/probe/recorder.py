@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import itertools
 import os
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from samerun.frameworks import nesting
-from samerun.frameworks.position import here
+from samerun.frameworks.position import flagged, here
 from samerun.frameworks.protocols import Framework, Module, Tensor
 from samerun.patching import Function, replace
 from samerun.probe import lineage
@@ -96,6 +97,7 @@ class Recorder:
         self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._landmarks: set[Landmark] = set()
         self._last_weights: list[weakref.ref[Module]] = []
+        self._parting: weakref.finalize[..., Any] | None = None
 
     def attach(self) -> None:
         """Called once the framework's hooks are in place, for a subclass that adds its own."""
@@ -200,6 +202,24 @@ class Recorder:
         pending, parameters = self._thread.pending, self._state.optimized(optimizer)
         gradients = pending.gradients if pending.gradients is not None else self._gradients(parameters)
         self._record(parameters, self._named_tensors(parameters)[0], gradients, skipped=skipped)
+        self._screen_at_parting(optimizer, parameters)
+
+    def _screen_at_parting(self, optimizer: Any, parameters: list[Tensor]) -> None:
+        """A script's `main` frees its weights before the end. This keeps them only as long as their optimizer does."""
+        if self._parting is not None:
+            self._parting.detach()
+        self._parting = weakref.finalize(optimizer, self._parted, os.getpid(), parameters)
+        self._parting.atexit = False
+
+    def _parted(self, pid: int, parameters: list[Tensor]) -> None:
+        # The collector may call this anywhere, even in a fork or amid a compiler's fake tensors.
+        if pid == os.getpid():
+            with contextlib.suppress(Exception), flagged("inside_probe"):
+                self._screen_last(parameters)
+
+    def _screen_last(self, parameters: list[Tensor]) -> None:
+        if self._fingerprint.has_nan(parameters):
+            self._pass(Landmark.NON_FINITE)
 
     @shielded
     def derived(self, update: ByHand, gradients: dict[int, Tensor | None]) -> None:
@@ -300,6 +320,8 @@ class Recorder:
         return exit_now
 
     def _look_back(self) -> None:
+        if self._parting is not None and (waiting := self._parting.detach()):  # at exit, calling it does nothing
+            self._parted(*waiting[2])
         roots = [root for reference in self._last_weights if (root := reference()) is not None]
         named, buffers = self.models.tensors(roots, [])
         if self._fingerprint.has_nan([tensor for tensor in named.values() if id(tensor) not in buffers]):

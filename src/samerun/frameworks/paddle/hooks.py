@@ -79,6 +79,8 @@ def install(listener: Listener) -> None:
 
     def scaling(original: Function) -> Function:
         def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if not scaler.is_enable():
+                return original(scaler, optimizer, *args, **kwargs)
             with position.scaled_update(listener, optimizer):
                 return original(scaler, optimizer, *args, **kwargs)
 

@@ -12,6 +12,7 @@ from paddle.base import core  # no public API copies a generator, or reads its s
 
 from samerun.frameworks.births import after_init, before_load
 from samerun.frameworks.paddle.pins import gpu_position
+from samerun.frameworks.paddle.tensors import STATISTICS
 from samerun.frameworks.protocols import Dial, Tensor
 from samerun.record.resuming import Role
 
@@ -66,7 +67,7 @@ def generator(value: Any) -> Dial | None:
 
 
 def is_statistic(name: str) -> bool:
-    return name.rpartition(".")[2] in ("_mean", "_variance")
+    return name.rpartition(".")[2] in STATISTICS
 
 
 def freeze(tensor: Tensor) -> Any:

@@ -49,7 +49,8 @@ def place(model: Module, device: DeviceType) -> None:
 
 
 def move(tensor: Tensor, device: DeviceType) -> Tensor:
-    return tensor if tensor.place.is_gpu_place() == (device == "gpu") else tensor.to(paddle.get_device())
+    is_there = isinstance(tensor, paddle.Tensor) and tensor.place.is_gpu_place() == (device == "gpu")
+    return tensor if is_there else tensor.to(paddle.get_device())
 
 
 def collate(samples: list[Any]) -> Any:

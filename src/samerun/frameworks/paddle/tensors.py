@@ -11,7 +11,7 @@ from samerun.frameworks.backend import Array, bfloat16
 from samerun.frameworks.paddle import state
 from samerun.frameworks.protocols import Module, Tensor
 
-_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
+STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 """Batch norm and spectral norm keep these among the parameters."""
 
 
@@ -33,7 +33,7 @@ def statistics(model: Module) -> dict[str, Tensor]:
     return {
         name: value
         for name, value in named_state(model).items()
-        if id(value) not in parameters or (value.stop_gradient and name.endswith(_STATISTICS))
+        if id(value) not in parameters or (value.stop_gradient and name.endswith(STATISTICS))
     }
 
 

@@ -10,7 +10,8 @@ from samerun.frameworks import nesting
 from samerun.frameworks.protocols import PassFollower, Tensor
 from samerun.frameworks.torch.compiler import eagerly, uncompiled
 from samerun.frameworks.torch.fingerprint import is_tensor
-from samerun.frameworks.torch.hooks import in_backward, nodes, saved_targets
+from samerun.frameworks.torch.graphs import nodes, saved_targets
+from samerun.frameworks.torch.hooks import in_backward
 from samerun.patching import Function, replace, replace_for_user
 
 _is_compiling = torch.compiler.is_compiling

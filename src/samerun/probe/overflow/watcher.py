@@ -69,6 +69,7 @@ class Watcher(Recorder):
         self._doubt: Suspicion | None = None
         self._last_skip: Suspicion | None = None
         self._sound_weights: dict[str, Any] | None = None
+        self._parted_spoilt: tuple[Spoilt, int] | None = None
         self._found: set[bool] = set()
         """Holds False after a fault in training, and True after one in an evaluation."""
         self._excused: set[Excuse] = set()
@@ -163,8 +164,15 @@ class Watcher(Recorder):
                 not training,
                 [],
             )
-        self._calls = [*self._calls[1 - _CALLS_KEPT :], inputs]
+        self._keep(inputs)
         self.entered(inputs, leading=opener is module)
+
+    def _keep(self, inputs: object) -> None:
+        """Without computed tensors, which would keep their graphs and activations alive."""
+        is_tensor, is_computed = self._fingerprint.is_tensor, self._state.is_computed
+        if any(map(is_computed, nesting.find(inputs, is_tensor))):
+            inputs = nesting.convert(inputs, is_tensor, lambda tensor: None if is_computed(tensor) else tensor)
+        self._calls = [*self._calls[1 - _CALLS_KEPT :], inputs]
 
     def entered(self, batch: object, *, leading: bool) -> None:
         """Part of the batch enters a module or a loss. A `leading` part tells the batch's size."""
@@ -172,7 +180,7 @@ class Watcher(Recorder):
     @shielded
     def aimed(self, targets: object) -> None:
         if self._screens and self._state.records_gradients():
-            self._calls = [*self._calls[1 - _CALLS_KEPT :], ((), {"target": targets})]
+            self._keep(((), {"target": targets}))
             self.entered(targets, leading=False)
 
     @shielded
@@ -280,7 +288,8 @@ class Watcher(Recorder):
             return
         if not self.weights.knows(optimizer):
             self.weights.meet_optimizer(optimizer, self._steps)
-        if self._optimizers.add(optimizer):
+        # Gradients from `grad`, or from no pass at all, have not been screened yet.
+        if self._optimizers.add(optimizer) or (self._now.norm is None and not with_closure):
             self._screen_gradients(self._optimizers.parameters())
         parameters = self._state.optimized(optimizer) if self._odd_gradients else []
         odd = [each for each in parameters if id(each) in self._odd_gradients]
@@ -313,6 +322,11 @@ class Watcher(Recorder):
     @shielded
     def updated(self, optimizer: Any, *, skipped: bool) -> None:
         self._end_step(optimizer, skipped=skipped)
+        self._screen_at_parting(optimizer, self._state.optimized(optimizer))
+
+    def _screen_last(self, parameters: list[Tensor]) -> None:
+        if self._screens and self._parted_spoilt is None and (spoilt := self.weights.among(parameters)):
+            self._parted_spoilt = spoilt, self._steps - 1
 
     def _end_step(self, optimizer: Any, *, skipped: bool) -> None:
         now, self._now = self._now, _Step()
@@ -333,6 +347,8 @@ class Watcher(Recorder):
     def _look_back(self) -> None:
         if self._screens and self._steps and (spoilt := self.weights.everything(self._steps)):
             self._convict(self._spoilt(spoilt, self._steps - 1))
+        elif self._screens and self._parted_spoilt is not None:
+            self._convict(self._spoilt(*self._parted_spoilt))
 
     def _at_exit(self, *, failing: bool = False) -> None:
         if not self.session.broken and self._screens and (self._writer is not None or not lineage.worker_number()):

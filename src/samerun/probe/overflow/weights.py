@@ -38,6 +38,8 @@ class _Group:
     at_first: dict[str, Census | None] = field(default_factory=dict)
     """Only of the tensors that began with values that are not finite."""
     known: set[str] = field(default_factory=set)
+    names: dict[int, str] = field(default_factory=dict)
+    """By the tensors' ids, for when their model is gone."""
     small: dict[str, Tensor] | None = None
     """The running statistics, which no loss would give away. None where the whole is small."""
 
@@ -57,6 +59,7 @@ class WeightScreen:
             group = self._groups[id(owner)] = _Group(weakref.ref(owner), tensors, step)
             named = tensors()
             group.known, group.at_first = set(named), dict(self._odd(named)[0])
+            group.names = {id(tensor): name for name, tensor in named.items()}
         return group
 
     def meet(self, model: Module, step: int) -> _Group:
@@ -137,6 +140,13 @@ class WeightScreen:
         found = [(self._spoilt(group, group.tensors())[0], group) for group in self._groups.values()]
         since = min((group.unscreened_from for spoilt, group in found if spoilt), default=step)
         return self._sorted({name: tensor for spoilt, _ in found for name, tensor in spoilt.items()}, since)
+
+    def among(self, parameters: list[Tensor]) -> Spoilt | None:
+        for group in list(self._groups.values()):
+            named = {group.names[id(each)]: each for each in parameters if id(each) in group.names}
+            if spoilt := self._spoilt(group, named)[0]:
+                return self._sorted(spoilt, group.unscreened_from)
+        return None
 
     def named(self) -> dict[str, Tensor]:
         """All tensors seen. Where there are several models, each name begins with its model's class."""

@@ -51,6 +51,7 @@ class Follower(Side):
         self._outcome, self._pairing = Outcome(), Pairing(plan.choices, plan.mapping)
         self._tolerances = Tolerances({} if self._twin else self.tape.read_outcome("twin").noise)
         self._judge, self._counterparts = Judge(self._outcome, self._tolerances), batches.Counterparts()
+        self._uncovered: dict[int, float] = {}
         self._before: dict[int, Array] = {}
         """The weights as the update found them, and the statistics as the step did."""
         self._measured: list[tuple[Miss, int]] | None = None
@@ -172,6 +173,9 @@ class Follower(Side):
                 own = self.equipment.gradient(self.weights.held[number].tensor)
                 miss, theirs[number] = self._judge.gradient(self.step.weights[number], pair, own)
                 self._measured.append((miss, pair.pieces[0].ref))
+        # By the time of the update, a scaler has unscaled these, and clipping may have shrunk them.
+        gradients = ((n, self.equipment.gradient(self.weights.held[n].tensor)) for n in self._not_covered())
+        self._uncovered = {number: largest(gradient) for number, gradient in gradients if gradient is not None}
         last = len(self.step.losses) >= len(self._ref.losses)
         if last if self._twin else all(miss.measure.excess <= 1 for miss, _ in self._measured):
             for number, values in theirs.items():
@@ -197,15 +201,17 @@ class Follower(Side):
             if not (held := self.weights.held[number]).statistic:
                 self._before[number] = self._values(held).copy()
 
+    def _not_covered(self) -> list[int]:
+        """The weights of which the pairs leave some part out."""
+        pairs = self._pairing.pairs
+        rows = {number: sum(p.rows[1] - p.rows[0] for p in pair.pieces) for number, pair in pairs.items()}
+        return [number for number, weight in self.step.weights.items() if rows.get(number, 0) < math.prod(weight.shape)]
+
     def _list_unpaired(self) -> None:
         pairs, negligible = self._pairing.pairs, self._tolerances.negligible(self._judge.largest_gradient)
-        for number, weight in self.step.weights.items():
-            if sum(p.rows[1] - p.rows[0] for p in (pairs[number].pieces if number in pairs else ())) < math.prod(
-                weight.shape
-            ):
-                gradient = self.equipment.gradient(self.weights.held[number].tensor)
-                if gradient is not None and largest(gradient) > negligible / 10:
-                    self._outcome.unpaired[number] = weight
+        for number in self._not_covered():
+            if self._uncovered.get(number, 0) > negligible / 10:
+                self._outcome.unpaired[number] = self.step.weights[number]
         covered: dict[int, set[tuple[int, int]]] = {}
         for piece in (piece for pair in pairs.values() for piece in pair.pieces):
             covered.setdefault(piece.ref, set()).add(piece.ref_rows)

@@ -10,6 +10,7 @@ import paddle
 
 from samerun.callsite import libraries_between
 from samerun.frameworks.paddle import state
+from samerun.frameworks.paddle.optimizers import scale_of as scale_of
 from samerun.frameworks.paddle.porting import flow
 from samerun.frameworks.port_hooks import before
 from samerun.frameworks.porting import CALM_SCALE, mark, marked
@@ -114,10 +115,6 @@ def treatments(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, Trea
 def calm(scaler: Any) -> None:
     if scaler.is_enable():
         scaler.set_init_loss_scaling(min(scaler.get_init_loss_scaling(), CALM_SCALE))
-
-
-def scale_of(scaler: Any) -> float:
-    return float(scaler._scale) if scaler.is_enable() else 1.0
 
 
 def gradient(parameter: Tensor) -> Array | None:

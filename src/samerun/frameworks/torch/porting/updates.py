@@ -11,6 +11,7 @@ from samerun.frameworks.port_hooks import before
 from samerun.frameworks.porting import CALM_SCALE, mark, marked
 from samerun.frameworks.protocols import Tensor
 from samerun.frameworks.torch import state
+from samerun.frameworks.torch.optimizers import scale_of as scale_of
 from samerun.frameworks.torch.porting import flow
 from samerun.record.porting.sketches import Array
 from samerun.record.porting.steps import Schedule, Treatment
@@ -66,10 +67,6 @@ def treatments(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, Trea
 def calm(scaler: Any) -> None:
     if scaler.is_enabled():
         scaler.load_state_dict(scaler.state_dict() | {"scale": min(scaler.get_scale(), CALM_SCALE)})
-
-
-def scale_of(scaler: Any) -> float:
-    return float(scaler.get_scale())
 
 
 def gradient(parameter: Tensor) -> Array | None:
