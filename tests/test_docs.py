@@ -30,7 +30,11 @@ def block_lines(page):
     """The lines of shell blocks, and the commands that other blocks quote."""
     for language, text in BLOCK.findall(PAGES[page]):
         for line in text.replace("\\\n", " ").splitlines():
-            if line.startswith("$ ") or language == "sh" or (language != "python" and line.startswith("samerun ")):
+            if (
+                line.startswith("$ ")
+                or language == "sh"
+                or (language not in ("python", "console") and line.startswith("samerun "))
+            ):
                 yield line.removeprefix("$ ")
 
 

@@ -8,6 +8,7 @@ import transformers
 from test_trainer import saved
 from test_trainer_stops import wait_for_step
 
+from samerun.api.training import read_config
 from samerun.errors import CheckpointError, ConfigError, DataError
 from samerun.tasks import mlm, tokens
 from samerun.tasks.masking import Masking
@@ -180,3 +181,11 @@ def test_a_bare_vocabulary_sets_the_models_size(project):
 def test_bad_input_is_named(project, override, error, words):
     with pytest.raises(error, match=words):
         texts.trainer(project, override)
+
+
+def test_a_pattern_may_start_at_home_and_an_idle_label_is_named(project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project.folder))
+    task, config = read_config(project / "config.yaml", ["data.train=~/tr*.csv", "data.label=name"])
+    task.prepare(config, (said := []).append)
+    assert config.data.train == (project / "train.csv",)
+    assert any("data.label has no effect" in line for line in said)

@@ -1,6 +1,8 @@
 """Models and data with habits that could make the bits depend on processes, evaluations or resumes."""
 
+import dataclasses
 import math
+import shutil
 import types
 
 import numpy as np
@@ -11,8 +13,9 @@ from torch import nn
 
 import samerun
 import samerun.api
+from samerun import frameworks
 from samerun.errors import CheckpointError, ConfigError
-from samerun.training import loading
+from samerun.training import feed, identity, loading
 
 ROWS = torch.randn(24, 6, generator=torch.Generator().manual_seed(0))
 
@@ -32,9 +35,9 @@ def linear(model, x):
     return x @ (model.a.view(6, 2) + model.b.view(6, 2))  # both gradients then lie in one storage
 
 
-def fit(model, out, procs=1, resume=False, steps=4, **fields):
+def fit(model, out, procs=1, resume=False, steps=4, train=None, **fields):
     defaults = {"data": ROWS, "loss": lambda model, x: model(x).square().mean(), "optimizer": {"name": "sgd"}}
-    train = {"steps": steps, "batch_size": 12, "micro_batch": 3, "eval_every": 1}
+    train = {"steps": steps, "batch_size": 12, "micro_batch": 3, "eval_every": 1, **(train or {})}
     return samerun.Trainer(model, train=train, **defaults | fields).fit(out, procs=procs, resume=resume)
 
 
@@ -255,3 +258,53 @@ def test_other_files_in_the_folder_are_safe(project):
     assert draft.exists()
     with pytest.raises(samerun.SamerunError, match=r"events\.jsonl"):
         fit(lambda: Odd(linear), project / "b")
+
+
+def test_a_coupled_loss_differentiates_through_a_buffer_as_the_forward_pass_left_it(tmp_path):
+    def normalised(model, x):
+        model.scale = 0.5 * model.scale + x.std()
+        return linear(model, x) / model.scale
+
+    def trained(recompute, procs):
+        loss = samerun.Coupled(lambda model, x: model(x), lambda outputs: outputs.var(), recompute=recompute)
+        return fit(lambda: Odd(normalised, scale=torch.ones(())), tmp_path / f"{recompute}{procs}", procs, loss=loss)
+
+    assert trained(False, 1).fingerprint == trained(True, 1).fingerprint == trained(False, 2).fingerprint
+
+
+def test_the_average_leaves_a_mask_infinite(tmp_path):
+    result = fit(lambda: Odd(linear, mask=torch.tensor([-math.inf, 0])), tmp_path, train={"average": 0.9})
+    assert result.model.mask.tolist() == [-math.inf, 0]
+
+
+def test_a_baseline_may_be_a_tensor(tmp_path):
+    metrics = samerun.Metrics(lambda model, x: model(x), lambda _: {"score": 1}, {"score": torch.tensor(0.5)})
+    assert fit(lambda: Odd(linear), tmp_path, valid=ROWS, metrics=metrics).baseline == {"score": 0.5}
+
+
+def test_a_score_without_its_baseline_says_so(tmp_path):
+    assert not any("no baseline" in each for each in fit(lambda: Odd(linear), tmp_path, valid=ROWS).warnings)
+    assert "no baseline" in fit(lambda: Odd(linear), tmp_path, resume=True, steps=5, valid=ROWS[:12]).warnings[0]
+
+
+def test_a_run_made_shorter_has_no_best_model_from_beyond_its_end(tmp_path):
+    settings = {"valid": ROWS, "train": {"save_every": 2}}
+    assert fit(lambda: Odd(linear), tmp_path, steps=6, **settings).best["step"] == 6
+    for step in (4, 6):
+        shutil.rmtree(tmp_path / f"checkpoints/step-{step:08}")
+    assert fit(lambda: Odd(linear), tmp_path, resume=True, steps=3, **settings).best["step"] == 3
+
+
+def test_a_packed_sequence_moves_to_a_device_by_its_own_rules():
+    runtime = types.SimpleNamespace(seed=lambda *_: None, move=lambda tensor, device: tensor.to("meta"))
+    backend = dataclasses.replace(frameworks.backend("torch"), runtime=runtime)
+    batches = feed.Feed(backend, "gpu", False, lambda rows: {"x": nn.utils.rnn.pack_sequence(rows)})
+    packed = batches.batch(ROWS, types.SimpleNamespace(seed=0, samples=[0, 1]))["x"]
+    assert (packed.data.device.type, packed.batch_sizes.device.type) == ("meta", "cpu")
+
+
+def test_keys_that_a_release_of_transformers_adds_or_drops_are_no_change():
+    before = {"architecture.old": 1, "architecture.width": 8, "train.seed": 0}
+    now = {"architecture.new": 2, "architecture.width": 16}
+    changes = identity.changes(identity.with_our_defaults(before, now), now)
+    assert [line.split(":")[0].strip() for line in changes.split("\n")[1:]] == ["architecture.width", "train.seed"]

@@ -160,6 +160,8 @@ def _predict_rows(
 def predict(folder: Path, path: Path, out: Path, text: Sequence[str] = (), overrides: Sequence[str] = ()) -> None:
     _refuse_to_overwrite(path, out)
     saved, settings = Saved.open(folder), config_file.overridden({}, overrides)
+    if saved.is_outdated:
+        terminal.say(f"warning: {saved.folder} is from before its run was made longer, and that has not finished")
     with reading(saved.folder):
         predictor = tasks.named(saved.card.task).predictor(saved)
     if not isinstance(predictor, FilePredictor):

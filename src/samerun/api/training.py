@@ -83,7 +83,7 @@ def _relaunch_on_gpus(config: TaskConfig, procs: int | None) -> None:
     backend = frameworks.backend("torch")
     if (procs or 1) > 1 and backend.collectives.launched() is None and setup.device_for(config.train, backend) == "gpu":
         local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--nnodes=1"]
-        launcher = [sys.executable, "-m", "torch.distributed.run", *local, f"--nproc-per-node={procs}"]
+        launcher = [sys.executable, "-m", "samerun.frameworks.torch.launcher", *local, f"--nproc-per-node={procs}"]
         os.execv(sys.executable, [*launcher, "-m", "samerun", *sys.argv[1:]])
 
 

@@ -36,7 +36,7 @@ def _files(value: object, info: ValidationInfo) -> tuple[Path, ...]:
     for name in names:
         if (path := nearby(name, info)).exists():
             files.append(path)
-        elif matches := sorted(glob.glob(str(Path(glob.escape(nearby(".", info).as_posix())) / name))):
+        elif matches := sorted(glob.glob(os.path.join(glob.escape(str(nearby(".", info))), os.path.expanduser(name)))):
             files += map(Path, matches)
         else:
             raise ValueError(f"there is no file {path}. Paths are relative to the config")

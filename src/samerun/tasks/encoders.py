@@ -16,10 +16,12 @@ import torch
 import transformers
 from pydantic import AfterValidator, ValidationInfo
 
+from samerun.checkpoints.stored import some
 from samerun.errors import ConfigError
 from samerun.models import dropout, nezha
 from samerun.tasks.config import TaskConfig, nearby
 from samerun.tasks.vocabulary import load_tokenizer
+from samerun.training.folder import MODEL_FOLDER, RESULT_FILE
 
 _NOT_ARCHITECTURE = ("_name_or_path", "architectures", "auto_map", "transformers_version", "model_type", "dtype")
 _NAMES_SHOWN = 4
@@ -90,8 +92,7 @@ def _overridden(stored: Any, overrides: Mapping[str, Any]) -> Any:
 
 
 def _listed(names: Any) -> str:
-    names = sorted(names)
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+    return some(sorted(names), _NAMES_SHOWN)
 
 
 @dataclass(frozen=True)
@@ -107,8 +108,8 @@ class Encoder:
         """Reads no weights yet."""
         _quieten()
         source = config.model
-        if (Path(source) / "result.json").is_file() and (Path(source) / "model").is_dir():  # a whole run's folder
-            source = str(Path(source) / "model")
+        if (Path(source) / RESULT_FILE).is_file() and (Path(source) / MODEL_FOLDER).is_dir():  # a whole run's folder
+            source = str(Path(source) / MODEL_FOLDER)
         with _loading("model", source):
             stored = _stored_config(source)
         with _loading("architecture", json.dumps(config.architecture, default=str)):

@@ -106,6 +106,8 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
     data, encoder = config.data, Encoder.open(config, config.data.max_length, say)
     if encoder.tokenizer.mask_token_id is None or type(encoder.config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING:
         raise ConfigError(f"model: {config.model} is no masked LM, or has no mask token. Choose one of BERT's family.")
+    if data.label is not None:
+        say("data.label has no effect: masked LM learns from the text alone")
     masking, recipe = Masking.of(encoder.tokenizer, config.masking.rate), _recipe(config, encoder)
 
     def collate(samples: list[dict[str, Any]]) -> Batch:

@@ -14,9 +14,10 @@ from samerun.data.tables import Row, Table
 from samerun.errors import ConfigError, DataError
 from samerun.tasks import cache, labels, scoring, sentences, sizing, tokens
 from samerun.tasks.config import Column, SentenceData, TwoColumns
+from samerun.tasks.embedding import predictor
 from samerun.tasks.labels import Classes
 from samerun.tasks.saved import Card
-from samerun.tasks.sentences import Embedder, SentenceConfig, predictor
+from samerun.tasks.sentences import Embedder, SentenceConfig
 from samerun.tasks.tokens import Batch
 from samerun.training.job import Coupled, Job, Loss, Metrics
 from samerun.training.sections import Number, Positive

@@ -15,7 +15,7 @@ from samerun.checkpoints import own
 from samerun.data.options import ReadOptions
 from samerun.errors import CheckpointError
 from samerun.tasks.config import TextData
-from samerun.training.folder import BEST_FOLDER, MODEL_FOLDER
+from samerun.training.folder import BEST_FOLDER, MODEL_FOLDER, RESULT_FILE
 
 FORMAT = 1
 CARD_FILE = "samerun.json"
@@ -92,6 +92,11 @@ class Saved:
                     f"{file} has format {fields['format']!r}, but this release reads format {FORMAT}. Upgrade samerun."
                 )
             return cls(file.parent, Card.model_validate(fields))
+
+    @property
+    def is_outdated(self) -> bool:
+        run = self.folder.parent
+        return self.folder.name == MODEL_FOLDER and (run / own.FOLDER).is_dir() and not (run / RESULT_FILE).exists()
 
     def of_task(self, task: str) -> Saved:
         if self.card.task != task:

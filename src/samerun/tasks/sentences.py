@@ -10,19 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-import safetensors
 import torch
 import transformers
 from numpy.typing import NDArray
 
-from samerun.checkpoints.own import WEIGHTS_FILE
 from samerun.data.tables import Row, Table
 from samerun.errors import CheckpointError, ConfigError
 from samerun.models import packing
 from samerun.tasks import cache, scoring, tokens
 from samerun.tasks.config import SentenceData
 from samerun.tasks.encoders import Encoder, EncoderConfig
-from samerun.tasks.predictor import Answer, Fields, Predictor, Texts, label_answer, label_fields, number
 from samerun.tasks.saved import Card, Pooling, Saved
 from samerun.tasks.tokens import Batch
 
@@ -154,49 +151,3 @@ class Embedder:
 def pair_keys(rows: cache.Rows) -> Iterator[frozenset[int]]:
     """The order of the two sentences makes no other pair."""
     return (frozenset(map(scoring.key_of, pair)) for pair in zip(rows.each("first"), rows.each("second"), strict=True))
-
-
-class _Predicting:
-    """One column gives embeddings. Two give a similarity, and a label or score if the model has learnt those."""
-
-    def __init__(self, saved: Saved) -> None:
-        encoder, self._model = Encoder.load(saved.folder, transformers.AutoModel)
-        self._card, self._embedder = saved.card, Embedder(encoder, saved.card.pooling or "mean", saved.card.max_length)
-        with safetensors.safe_open(saved.folder / WEIGHTS_FILE, "pt") as file:
-            self._head = [file.get_tensor(f"{HEAD}.{name}") for name in ("weight", "bias") if saved.card.labels]
-
-    def fields(self, columns: int) -> Fields:
-        if columns == 1:
-            return {"embedding": ()}
-        scored = {"predicted_score": ()} if self._card.score_range else {}
-        return {"similarity": (), **scored, **(label_fields(self._card.labels) if self._card.labels else {})}
-
-    def _embed(self, texts: Sequence[str]) -> torch.Tensor:
-        """A text that recurs, such as one query beside many answers, is encoded once."""
-        embedder, places = self._embedder, {text: at for at, text in enumerate(dict.fromkeys(texts))}
-        vectors = tokens.apply(embedder.encoder, self._model, embedder.encode(list(places)), embedder.embed)
-        return vectors[[places[text] for text in texts]]
-
-    def _compare(self, first: torch.Tensor, second: torch.Tensor) -> Answer:
-        answer: dict[str, Any] = {"similarity": number(cosine := cosines(first, second).clamp(-1, 1).item())}
-        if self._card.score_range:
-            low, high = self._card.score_range
-            answer["predicted_score"] = number(low + max(cosine, 0) * (high - low))
-        if self._card.labels:
-            logits = torch.nn.functional.linear(features(first, second), *self._head)
-            answer |= label_answer(self._card.labels, logits[0].softmax(0).tolist())
-        return answer
-
-    def predict(self, rows: Sequence[Texts]) -> list[Answer]:
-        vectors = self._embed([text for row in rows for text in row])
-        if len(rows[0]) == 1:
-            return [{"embedding": list(map(number, vector))} for vector in vectors.tolist()]
-        return [
-            self._compare(*pair.chunk(2)) if all(text.strip() for text in row) else "an empty sentence"
-            for row, pair in zip(rows, vectors.split(2), strict=True)
-        ]
-
-
-def predictor(saved: Saved) -> Predictor:
-    predicting = _Predicting(saved)
-    return Predictor(predicting.fields, predicting.predict)

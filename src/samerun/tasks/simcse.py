@@ -13,8 +13,9 @@ from torch import Tensor
 
 from samerun.errors import ConfigError, DataError
 from samerun.tasks import cache, labels, scoring, sentences, simcse_data, sizing, tokens
+from samerun.tasks.embedding import predictor
 from samerun.tasks.saved import Card
-from samerun.tasks.sentences import Embedder, Sample, SentenceConfig, predictor
+from samerun.tasks.sentences import Embedder, Sample, SentenceConfig
 from samerun.tasks.simcse_data import Data
 from samerun.tasks.tokens import Batch
 from samerun.training.job import Coupled, Job, Metrics

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 
 from samerun.errors import ConfigError
 from samerun.frameworks.backend import Array, Backend
 from samerun.frameworks.protocols import Tensor
 from samerun.training.replica import CACHE_ADVICE, Replica, is_real
 from samerun.training.tree import Terms
+
+Undone = dict[int, tuple[Tensor, Tensor]]
+"""By slot, a buffer and the values that a forward pass left in it."""
 
 
 class Buffers:
@@ -26,7 +30,7 @@ class Buffers:
     def _current(self) -> Sequence[Tensor]:
         return list(self._replica.statistics().values())
 
-    def collect(self, share: float) -> tuple[Terms, dict[int, Array]]:
+    def collect(self, share: float, undone: Undone | None = None) -> tuple[Terms, dict[int, Array]]:
         """Undo what was done since the last call. Returns `share` of each change, and the changed counters."""
         current, changes, counters = self._current(), {}, {}
         for slot, digest in enumerate(self._fingerprint.digests(current)):
@@ -38,8 +42,19 @@ class Buffers:
                 changes[slot] = (current[slot].detach() - self.initial[slot]) * share
             else:
                 counters[slot] = self._tensors.to_numpy(current[slot]).copy()
+            if undone is not None:
+                undone[slot] = current[slot], self._tensors.copy(current[slot])
             self._tensors.assign(current[slot], self.initial[slot])
         return changes, counters
+
+    @contextlib.contextmanager
+    def redone(self, undone: Undone) -> Iterator[None]:
+        """For a late backward pass, whose graph may have saved a buffer as its forward pass left it."""
+        for tensor, values in undone.values():
+            self._tensors.assign(tensor, values)
+        yield
+        for slot, (tensor, _) in undone.items():
+            self._tensors.assign(tensor, self.initial[slot])
 
     def apply(self, changes: Terms, counters: Mapping[int, Array]) -> None:
         current = self._current()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import random
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
@@ -47,6 +48,11 @@ def _refilled(mapping: MutableMapping[Any, Any], visit: Callable[[Any], Any]) ->
     return mapping
 
 
+def _moves_itself(part: object) -> bool:
+    """A PackedSequence keeps its sizes on the CPU, and a batch of graphs is no container that could be walked."""
+    return hasattr(part, "to") and not isinstance(part, MutableMapping) and not dataclasses.is_dataclass(part)
+
+
 @dataclass(frozen=True)
 class Feed:
     backend: Backend
@@ -65,7 +71,8 @@ class Feed:
         if self.device == "cpu":
             return batch
         is_tensor = self.backend.framework.fingerprint.is_tensor
-        return changed(batch, is_tensor, lambda tensor: self.backend.runtime.move(tensor, self.device))
+        move = functools.partial(self.backend.runtime.move, device=self.device)
+        return changed(batch, lambda part: is_tensor(part) or _moves_itself(part), move)
 
     def precision(self) -> contextlib.AbstractContextManager[object]:
         try:

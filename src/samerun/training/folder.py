@@ -108,7 +108,8 @@ class RunFolder:
         """Remove what would describe another run than the one that now goes on from `step`."""
         if step < steps:
             (self.path / RESULT_FILE).unlink(missing_ok=True)
-        if step == 0 and (self.path / BEST_FOLDER).exists():
+        beyond_the_end = (best := self.best()) is not None and best["step"] > steps
+        if (step == 0 or beyond_the_end) and (self.path / BEST_FOLDER).exists():
             durable.remove_folder(self.path / BEST_FOLDER)
 
     def save(self, checkpoint: own.Checkpoint, keep: int) -> None:

@@ -129,6 +129,12 @@ def as_in_this_release(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> di
     return {**theirs, **{name: ours.get(name) for name in _OF_A_RELEASE}}
 
 
+def with_our_defaults(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
+    """Another release of transformers adds and drops keys of a model's config, which no user chose."""
+    one_sided = (name for name in theirs.keys() ^ ours.keys() if name.startswith("architecture."))
+    return {**theirs, **{name: ours.get(name) for name in one_sided}}
+
+
 def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """One indented line per difference; empty if there is none."""
     names = [name for name in {**before, **now} if before.get(name) != now.get(name)]

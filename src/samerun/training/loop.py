@@ -145,7 +145,8 @@ class Loop:
             replica.require_same_tensors()
         self._require_equal([news.weights for news in outcome.news])
         per_tensor = self._digests_before_update(outcome) if self._keeper is not None else {}
-        done = update.apply(setup, replica, outcome, index, State.from_plain(self._carried.guard))
+        guard = State.from_plain(self._carried.guard)
+        done = update.apply(setup, replica, outcome, index, guard, self._carried.updates)
         self._step += 1
         self._carried.count(outcome, done)
         if self._keeper is not None:
@@ -180,11 +181,13 @@ class Loop:
 
     def _baseline(self) -> Mapping[str, float]:
         metrics = self._setup.job.metrics
-        return (
-            self._carried.untrained.get(self._valid, {})
-            if not metrics or metrics.baseline is None
-            else metrics.baseline
-        )
+        if not metrics or metrics.baseline is None:
+            return self._carried.untrained.get(self._valid, {})
+        return {name: float(value) for name, value in metrics.baseline.items()}
+
+    def _is_baseline_unknown(self) -> bool:
+        metrics = self._setup.job.metrics
+        return (metrics is None or metrics.baseline is None) and self._valid not in self._carried.untrained
 
     def _evaluate(self, evaluation: Evaluation) -> Scores:
         scores = evaluation.run(lambda: self._stop.by is not None)
@@ -222,6 +225,8 @@ class Loop:
         baseline, warnings = dict(self._baseline()) if scores.values else {}, list(scores.doubts)
         if (main := next(iter(scores.values), None)) in baseline and not beats(scores.values, baseline, main):
             warnings.append(f"the model does not beat the baseline: {_scores({main: scores.values[main]}, baseline)}")
+        if scores.values and self._is_baseline_unknown():
+            warnings.append("there is no baseline, since the untrained model was not scored on this validation data")
         if self._carried.skipping:
             warnings.append(f"the last {self._carried.skipping} steps were not finite, so the weights may be broken")
         if (idle := taken - self._carried.updates) > taken * _MOST_IDLE:

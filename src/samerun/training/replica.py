@@ -68,6 +68,9 @@ class Replica:
         )
         changing = {*self.parameters, *statistics} if decay else ()
         self._average = {n: self._tensors.widened(t) for n, t in self._weights.items() if n in changing and is_real(t)}
+        finite = backend.framework.fingerprint.all_finite
+        self._masks = {name for name, tensor in self._average.items() if not finite([tensor])}
+        """Infinities have no mean, so these take their latest values."""
         self._good: own.Arrays = {}
 
     def weights(self) -> dict[str, Tensor]:
@@ -101,6 +104,9 @@ class Replica:
             return
         kept, weights = min(self._decay, updates / (updates + 1)), self.weights()
         for name, average in self._average.items():
+            if name in self._masks:
+                self._tensors.assign(average, self._tensors.widened(weights[name]))
+                continue
             change = self._tensors.widened(weights[name]) - average
             self._tensors.scale([change], 1 - kept)
             average.add_(change)

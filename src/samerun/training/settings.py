@@ -100,7 +100,7 @@ class OptimizerSettings(Section):
 class GuardSettings(Section):
     clip_value: Positive | None = None
     clip_error: Positive | None = None
-    """The limit for the gradient, of the summed loss, that arrives at each layer's output."""
+    """The limit for the gradient that arrives at each layer's output: of the summed loss, or a coupled one's mean."""
 
 
 def on_or_off(value: object) -> object:

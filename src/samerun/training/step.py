@@ -17,7 +17,7 @@ from samerun.frameworks import nesting
 from samerun.frameworks.backend import Array
 from samerun.frameworks.protocols import Tensor
 from samerun.record.steps import combine
-from samerun.training.buffers import Buffers
+from samerun.training.buffers import Buffers, Undone
 from samerun.training.feed import Feed
 from samerun.training.job import Coupled, Job, Sum
 from samerun.training.plan import BatchPlan
@@ -128,8 +128,9 @@ class Step:
         gradients = enumerate(map(self._tensors.take_gradient, self._parameters))
         return {slot: gradient for slot, gradient in gradients if gradient is not None}
 
-    def _take_changes(self, index: int) -> Terms:
-        changes, self._reports[index].counters = self._buffers.collect(len(self._micro[index].samples) / self._samples)
+    def _take_changes(self, index: int, undone: Undone | None = None) -> Terms:
+        share = len(self._micro[index].samples) / self._samples
+        changes, self._reports[index].counters = self._buffers.collect(share, undone)
         return self._renumbered(changes)
 
     def _renumbered(self, changes: Terms) -> Terms:
@@ -145,11 +146,11 @@ class Step:
 
     def _coupled(self, coupled: Coupled) -> Callable[[int], Terms]:
         """Phase one: all outputs, the loss, and its gradient at each output. Returns phase two."""
-        kept, changes = {}, {}
+        kept, changes, undone = {}, {}, {index: Undone() for index in self._reports}
         for index in self._reports:
             with self._feed.backend.runtime.without_gradients() if coupled.recompute else contextlib.nullcontext():
                 kept[index] = as_tuple(self._forward(coupled.outputs, index))
-            changes[index] = self._take_changes(index)
+            changes[index] = self._take_changes(index, None if coupled.recompute else undone[index])
         ours = [[self._tensors.to_numpy(output) for output in outputs] for outputs in kept.values()]
         loss, slopes = self._couple(coupled, [outputs for theirs in self._team.share(ours) for outputs in theirs])
         # The loss itself may use a parameter, such as a temperature, or move a buffer. That goes with the first leaf.
@@ -167,7 +168,8 @@ class Step:
                 if slope is not None and self._framework.state.is_trainable(output)
             ]
             if live:
-                self._tensors.backward(*zip(*live, strict=True))
+                with self._buffers.redone(undone.pop(index)):
+                    self._tensors.backward(*zip(*live, strict=True))
             self._buffers.collect(0)
             terms = self._take_gradients() | changes.pop(index)
             if index > 0:

@@ -28,8 +28,8 @@ class Update:
         return self.event is not None and not self.event.action.updates
 
 
-def apply(setup: Setup, replica: Replica, outcome: Outcome[Any], step: int, guard: State) -> Update:
-    """Every process has the same loss and gradients, and so comes to the same decision."""
+def apply(setup: Setup, replica: Replica, outcome: Outcome[Any], step: int, guard: State, updates: int) -> Update:
+    """Every process has the same loss and gradients, and so comes to the same decision. `updates` came before."""
     tensors, decision, event = setup.backend.tensors, Decision(Action.APPLY), None
     measured = screening.measure(tensors, outcome.gradients, outcome.loss, outcome.changes)
     if setup.guard is not None:
@@ -45,7 +45,7 @@ def apply(setup: Setup, replica: Replica, outcome: Outcome[Any], step: int, guar
         screening.clip(tensors, list(outcome.gradients.values()), measured.norm, decision.scale, **limits)
         replica.update(outcome.gradients, setup.schedule.factor(step))
         outcome.move_statistics()
-        replica.update_average(step)
+        replica.update_average(updates)
     had_gradients = bool(outcome.gradients)
     outcome.gradients.clear()  # they would stay alive through the next step
     return Update(measured.norm, guard, event, had_gradients)
