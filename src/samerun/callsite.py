@@ -62,6 +62,17 @@ def user_site(frame: FrameType | None = None) -> Site | None:
     return None
 
 
+def user_frames() -> list[FrameType]:
+    """Outermost first."""
+    frames = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if is_users(frame):
+            frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
 def libraries_between() -> list[str]:
     """The packages on the stack between samerun and the user's code, innermost first. Empty for a direct call."""
     names: list[str] = []

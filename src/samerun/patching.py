@@ -54,6 +54,14 @@ def replace(owner: Any, name: str, wrap: Wrap) -> None:
     setattr(owner, name, replacement)
 
 
+def replace_below(cls: type[Any], name: str, wrap: Wrap) -> None:
+    """Replace a method wherever `cls`, or a class derived from it so far, defines it."""
+    if name in vars(cls):
+        replace(cls, name, wrap)
+    for subclass in cls.__subclasses__():
+        replace_below(subclass, name, wrap)
+
+
 def announce(owner: Any, name: str, position: int, keywords: tuple[str, ...], notify: Callable[[Any], None]) -> None:
     """Before each call of `owner.name`, pass one of its arguments to `notify`, however it was given."""
 

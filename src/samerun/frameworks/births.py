@@ -5,15 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from samerun.patching import Function, Wrap, replace
+from samerun.patching import Function, replace_below
 from samerun.record.resuming import Role
-
-
-def _replace_below(cls: type[Any], name: str, wrap: Wrap) -> None:
-    if name in vars(cls):
-        replace(cls, name, wrap)
-    for subclass in cls.__subclasses__():
-        _replace_below(subclass, name, wrap)
 
 
 def after_init(cls: type, built: Callable[[Role, Any], None], role: Role) -> None:
@@ -24,7 +17,7 @@ def after_init(cls: type, built: Callable[[Role, Any], None], role: Role) -> Non
 
         return initialize
 
-    _replace_below(cls, "__init__", announcing)
+    replace_below(cls, "__init__", announcing)
 
 
 def before_load(cls: type, method: str, loading: Callable[[Any], None]) -> None:
@@ -35,4 +28,4 @@ def before_load(cls: type, method: str, loading: Callable[[Any], None]) -> None:
 
         return load
 
-    _replace_below(cls, method, announcing)
+    replace_below(cls, method, announcing)

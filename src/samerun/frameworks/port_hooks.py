@@ -7,7 +7,7 @@ from typing import Any
 
 from samerun.frameworks import nesting
 from samerun.frameworks.porting import Observer
-from samerun.patching import Function, Wrap, replace
+from samerun.patching import Function, Wrap, replace, replace_below
 
 
 def before(owner: Any, name: str, action: Callable[..., None]) -> None:
@@ -20,11 +20,7 @@ def before(owner: Any, name: str, action: Callable[..., None]) -> None:
 
         return call
 
-    if not isinstance(owner, type) or name in vars(owner):
-        replace(owner, name, announcing)
-    below: list[type] = owner.__subclasses__() if isinstance(owner, type) else []
-    for subclass in below:
-        before(subclass, name, action)
+    (replace_below if isinstance(owner, type) else replace)(owner, name, announcing)
 
 
 def differentiating(observer: Observer, is_tensor: Callable[[object], bool]) -> Wrap:

@@ -25,6 +25,7 @@ from samerun.training.folder import MODEL_FOLDER, RESULT_FILE
 
 _NOT_ARCHITECTURE = ("_name_or_path", "architectures", "auto_map", "transformers_version", "model_type", "dtype")
 _NAMES_SHOWN = 4
+_MOST_UNKNOWN = 0.2
 
 
 def _name_or_path(name: str, info: ValidationInfo) -> str:
@@ -143,6 +144,10 @@ class Encoder:
     @property
     def takes_token_types(self) -> bool:
         return bool(getattr(self.config, "type_vocab_size", 0) > 1)
+
+    def warn_of_unknown(self, share: float) -> None:
+        if share > _MOST_UNKNOWN:
+            self.say(f"warning: the tokenizer does not know {share:.0%} of the tokens. Is it for this language?")
 
     def facts(self) -> dict[str, Any]:
         settings = {name: value for name, value in self.config.to_dict().items() if name not in _NOT_ARCHITECTURE}

@@ -157,7 +157,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
     train, valid, metrics = tokens.prepare(source, design.recipe, embedder.encoder), None, None
     if data.valid:
         valid = tokens.prepare(dataclasses.replace(source, files=data.valid), design.recipe, embedder.encoder)
-        shared = scoring.overlap(sentences.pair_keys(train), ([key] for key in sentences.pair_keys(valid)), "pairs")
+        shared = sentences.overlap(train, valid)
         metrics = design.metrics(valid, shared)
     span = design.facts.get("score_range")
     scaled = f"; scores from {span[0]:g} to {span[1]:g} become cosines from 0 to 1" if span else ""

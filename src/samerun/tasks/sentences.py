@@ -151,3 +151,7 @@ class Embedder:
 def pair_keys(rows: cache.Rows) -> Iterator[frozenset[int]]:
     """The order of the two sentences makes no other pair."""
     return (frozenset(map(scoring.key_of, pair)) for pair in zip(rows.each("first"), rows.each("second"), strict=True))
+
+
+def overlap(train: cache.Rows, valid: cache.Rows) -> list[str]:
+    return scoring.overlap(pair_keys(train), ([key] for key in pair_keys(valid)), "pairs")

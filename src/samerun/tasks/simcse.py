@@ -103,7 +103,7 @@ def _validation(
         recipe = embedder.pair_recipe(data, labels.score_fault, labels.number_of, {"score_range": None})
         valid = tokens.prepare(tokens.Source(files, columns, data.options), recipe, embedder.encoder)
         if supervised:
-            shared = scoring.overlap(sentences.pair_keys(train), ([key] for key in sentences.pair_keys(valid)), "pairs")
+            shared = sentences.overlap(train, valid)
         else:
             seen = map(scoring.key_of, train.each("first"))
             shared = scoring.overlap(seen, map(tuple, sentences.pair_keys(valid)), "pairs, by both their sentences")
@@ -115,7 +115,7 @@ def _validation(
         )
     source, recipe = simcse_data.matches(data, embedder)
     valid = tokens.prepare(dataclasses.replace(source, files=files), recipe, embedder.encoder)
-    shared = scoring.overlap(sentences.pair_keys(train), ([key] for key in sentences.pair_keys(valid)), "pairs")
+    shared = sentences.overlap(train, valid)
     return _Validation(valid, scoring.of_retrieval(functools.partial(_views, embedder), shared))
 
 

@@ -22,7 +22,6 @@ from samerun.tasks import cache, vocabulary
 from samerun.tasks.encoders import Encoder
 
 _ROWS_AT_ONCE = 512
-_MOST_UNKNOWN = 0.2
 _TOKENS_AT_ONCE = 1024
 _MOST_PADDING = 0.25
 
@@ -109,8 +108,7 @@ def prepare(source: Source, recipe: Recipe, encoder: Encoder) -> cache.Rows:
     if len(rows) == 0:
         raise DataError(f"{', '.join(map(str, source.files))}: no usable row is left.")
     some = rows.values(next(iter(recipe.fields)))[:100_000]
-    if (unknown := float((some == encoder.tokenizer.unk_token_id).mean())) > _MOST_UNKNOWN:
-        encoder.say(f"warning: the tokenizer does not know {unknown:.0%} of the tokens. Is it for this language?")
+    encoder.warn_of_unknown(float((some == encoder.tokenizer.unk_token_id).mean()))
     return rows
 
 

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
-from samerun.callsite import Site, user_file, user_site
+from samerun.callsite import Site, user_frames, user_site
 from samerun.frameworks import nesting
 from samerun.frameworks.porting import Flow, Op, marked
 from samerun.frameworks.position import here
@@ -65,13 +63,7 @@ class Plan(NamedTuple):
 
 
 def _user_stack() -> tuple[Site, ...]:
-    frame: FrameType | None = sys._getframe(1)
-    sites = []
-    while frame is not None:
-        if file := user_file(frame.f_code.co_filename):
-            sites.append(Site(file, frame.f_lineno or 0))
-        frame = frame.f_back
-    return tuple(reversed(sites))
+    return tuple(filter(None, map(user_site, user_frames())))
 
 
 class Graph:

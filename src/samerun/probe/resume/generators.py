@@ -19,7 +19,7 @@ from typing import Any
 
 import xxhash
 
-from samerun.callsite import Site, user_site
+from samerun.callsite import Site, user_frames, user_site
 from samerun.frameworks.position import flagged, here
 from samerun.frameworks.protocols import Dial, Framework
 from samerun.patching import announce
@@ -138,7 +138,7 @@ class Generators:
     def at_line(self, _left: Site | None, frame: FrameType) -> None:
         if self._following and not (self._fetching or here.modules or here.inside_probe):
             # The instruction tells the start of a loop from its next turn, and the callers a set-up from a step.
-            place = tuple((each.f_code.co_filename, each.f_lasti) for each in variables.user_frames())
+            place = tuple((each.f_code.co_filename, each.f_lasti) for each in user_frames())
             self._visits[place] += 1
             self.moment((place, self._visits[place]), site=user_site(frame), scan=place)
 

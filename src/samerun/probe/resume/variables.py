@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from samerun.callsite import is_users, user_file
+from samerun.callsite import is_users, user_file, user_frames
 
 _MOST_VISITED = 20_000
 _MOST_ITEMS = 16
@@ -27,17 +27,6 @@ class Variable(NamedTuple):
     value: Any
     assign: Callable[[Any], None] | None
     """Set for the user's own variables and attributes, and for a module's `training` flag."""
-
-
-def user_frames() -> list[FrameType]:
-    """Outermost first."""
-    frames = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if is_users(frame):
-            frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
 
 
 def _assign_local(frame: FrameType, name: str, value: object) -> None:

@@ -31,8 +31,6 @@ from samerun.tasks.tokens import padded
 from samerun.training.job import Job, Metrics, Sum
 from samerun.training.sections import validated
 
-_MOST_UNKNOWN = 0.2
-
 Say = Callable[[str], None]
 
 
@@ -89,10 +87,7 @@ def _encoder(config: Config, texts: Sequence[Sequence[str]], tags: tuple[str, ..
     reader = Subwords.of(encoder, config.data.max_length, tags)
     some = list(itertools.islice(itertools.chain.from_iterable(texts), 100_000))
     pieces = reader.pieces(some)
-    if (
-        unknown := sum(pieces[token] == [encoder.tokenizer.unk_token_id] for token in some) / len(some)
-    ) > _MOST_UNKNOWN:
-        say(f"warning: the tokenizer does not know {unknown:.0%} of the tokens. Is it for this language?")
+    encoder.warn_of_unknown(sum(pieces[token] == [encoder.tokenizer.unk_token_id] for token in some) / len(some))
 
     def build() -> Any:
         model = reader.build(len(tags))
