@@ -151,3 +151,12 @@ def test_an_overflow_is_never_identical_and_is_guarded_if_it_can_be(project, fau
     assert checked["verdict"] == "inconclusive", checked["text"]
     guarded = project.record("guarded", "--guard", command=command)
     assert WORKLOADS[fault.workload].guard in guarded.stderr
+
+
+def test_a_buffer_that_held_nan_before_a_collective_filled_it_is_not_blamed(project):
+    (fault,) = (each for each in faults() if (each.workload, each.name) == ("fsdp", "root"))
+    command, options = adopt(project, fault.workload, fault.name), project / "options.py"
+    # In this mode, torch fills new memory with NaN.
+    options.write_text(options.read_text() + "\nimport torch\ntorch.use_deterministic_algorithms(True)\n")
+    result = project.diagnose("watch", "--", *command)
+    assert [(each["op"], each["line"]) for each in result["findings"]] == [("aten.sqrt", fault.line)], result["text"]

@@ -70,9 +70,11 @@ def _blame(run: Run, fault: Fault) -> Blame | None:
     """A rank that only received the value cannot say where it is from."""
     alike = {each.stream for each in run.events(Fault) if (each.step, each.symptom) == (fault.step, fault.symptom)}
     blames = [blame for blame in run.events(Blame) if blame.stream in alike]
-    blame = min(
-        blames, key=lambda blame: (not blame.made and blame.stage is Stage.BACKWARD, blame.stream), default=None
-    )
+
+    def only_received(blame: Blame) -> bool:
+        return "empty" in (blame.op or "") or (not blame.made and blame.stage is Stage.BACKWARD)
+
+    blame = min(blames, key=lambda blame: (only_received(blame), blame.stream), default=None)
     # The training process first sees such a value at the line that reads the loader.
     in_workers = {event.site for event in run.events(MadeInWorker)}
     if blame and blame.stage is Stage.DATA and not blame.made and len(in_workers) == 1:

@@ -75,6 +75,8 @@ class _Follower(ops.Mode):
         node, made = torch._C._current_autograd_node(), torch.autograd._get_sequence_nr() - 1
         name = op._schema.name.partition("::")[2]
         moves_nothing = op.is_view or name.startswith(("resize", "set_", "record_stream"))
+        # A buffer that the pass allocates, as FSDP's for a collective, is filled unseen. What it held is no gradient.
+        moves_nothing |= node is not None and "empty" in name and not ops.in_users_backward()
         with position.flagged("inside_probe"):
             read = [] if moves_nothing else _values(_read(op, name, args, kwargs))
         this = _Forward(f"{op.namespace}.{name}", position.current_place(), [found for _, found in read])
