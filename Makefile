@@ -32,10 +32,4 @@ installs:
 	$(PYTHON) scripts/check_installs.py
 
 bench: setup
-	$(BIN)/python benchmarks/recording.py
-	$(BIN)/python benchmarks/long_run.py
-	$(BIN)/python benchmarks/startup.py
-	$(BIN)/python benchmarks/inspecting.py
-	$(BIN)/python benchmarks/watching.py
-	$(BIN)/python benchmarks/report.py
-	$(BIN)/python benchmarks/aligning.py tiny
+	$(BIN)/python benchmarks/figures.py $(ONLY)
