@@ -97,3 +97,11 @@ def test_a_complex_parameter_has_state_like_any_other(tmp_path):
     optimizer.step()
     assert status(path := save_torch(tmp_path / "a.pt", model, optimizer), path) == 0
     assert status(path, save_torch(tmp_path / "b.pt", *in_torch())) == 1
+
+
+def test_a_key_that_several_files_hold_is_compared(tmp_path):
+    same, other = saved(tmp_path, *({"model": WEIGHTS, "epoch": epoch} for epoch in (3, 4)))
+    (folder := tmp_path / "folder").mkdir()
+    torch.save({"model": WEIGHTS, "epoch": 3}, folder / "pytorch_model.bin")
+    (folder / "trainer_state.json").write_text('{"epoch": 3, "global_step": 5}')
+    assert (status(folder, same), status(folder, other)) == (0, 1)

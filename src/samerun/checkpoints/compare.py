@@ -261,15 +261,30 @@ def _by_key(state: OptimizerState) -> dict[str, Slots]:
     return {f"parameter {index}": state.slots[key] for index, key in enumerate(keys) if key in state.slots}
 
 
-def _rest(side: Saved, *, by_file: bool) -> dict[str, Any]:
-    """A key that several of the files have is told apart by their suffixes, or else by their names."""
+def _rest(side: Saved, *, by_file: bool) -> dict[str, dict[str, Any]]:
+    """Each key's values by label. Those of several files are told apart by their suffixes, or else by their names."""
     keys = collections.Counter(key for member in side.members for key in member.rest)
     suffixes_tell = len({member.path.suffix for member in side.members}) == len(side.members) and not by_file
-    return {
-        f"{path.suffix if suffixes_tell else path.name}: {key}" if by_file or keys[key] > 1 else key: value
-        for path, rest in ((member.path, member.rest) for member in side.members)
-        for key, value in rest.items()
-    }
+    found: dict[str, dict[str, Any]] = {key: {} for key in keys}
+    for member in side.members:
+        file = member.path.suffix if suffixes_tell else member.path.name
+        for key, value in member.rest.items():
+            found[key][f"{file}: {key}" if by_file or keys[key] > 1 else key] = value
+    return found
+
+
+def _shared_key(tally: _Tally, key: str, ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    """Compare a key of checkpoints that consist of unlike files. Returns the labels that have no counterpart."""
+    if shared := [label for label in ours if label in theirs]:
+        for label in shared:
+            tally.value(label, ours[label], theirs[label])
+        return [label for label in ours | theirs if label not in shared]
+    if len(ours) > 1 and len(theirs) > 1:
+        tally.skipped.append(f"{key} is in several files on each side, whose names do not match")
+        return []
+    for one, other in itertools.product(ours, theirs):
+        tally.value(one if len(ours) > 1 else other, ours[one], theirs[other])
+    return []
 
 
 def _others(tally: _Tally, first: Saved, second: Saved) -> None:
@@ -278,12 +293,16 @@ def _others(tally: _Tally, first: Saved, second: Saved) -> None:
     by_file = len(names[0] & names[1]) > 1 and (names[0] <= names[1] or names[1] <= names[0])
     ours, theirs = (_rest(side, by_file=by_file) for side in (first, second))
     kinds = [{(member.document.framework, member.role) for member in side.members} for side in (first, second)]
-    if kinds[0] != kinds[1]:
-        alone = {key.partition(".")[0]: None for key in {**ours, **theirs} if key not in ours or key not in theirs}
-        tally.notes += [f"held by one side only, and not compared: {some(alone, 8)}"] if alone else []
-        shared = [key for key in ours if key in theirs]
-        ours, theirs = {key: ours[key] for key in shared}, {key: theirs[key] for key in shared}
-    tally.values(ours, theirs)
+    alone: list[str] = []
+    for key in ours | theirs:
+        if kinds[0] == kinds[1]:
+            tally.values(ours.get(key, {}), theirs.get(key, {}))
+        elif key in ours and key in theirs:
+            alone += _shared_key(tally, key, ours[key], theirs[key])
+        else:
+            alone.append(key.partition(".")[0])
+    if alone:
+        tally.notes.append(f"held by one side only, and not compared: {some(dict.fromkeys(alone), 8)}")
 
 
 def compare(first_path: Path, second_path: Path, tolerance: float = 0.0) -> Comparison:
