@@ -8,7 +8,9 @@ from recorded.record_seqeval import noisy_tags
 
 from samerun.data import conll, schemes
 from samerun.data.conll import Sentence
+from samerun.data.options import ReadOptions
 from samerun.data.schemes import Entity, Scheme
+from samerun.data.untagged import open_untagged
 from samerun.errors import DataError
 from samerun.tasks.tag import scores
 
@@ -138,3 +140,9 @@ def test_the_baseline_gives_each_token_its_commonest_tag(read):
     valid = read("May O\nOslo B-LOC\nLima B-LOC\nAda B-PER\n").sentences
     assert scores.baseline(train, valid, Scheme.BIO) == pytest.approx({"f1": 0.4, "precision": 0.5, "recall": 1 / 3})
     assert scores.scores(scores.count([()], [["O"]])) == {"f1": 0, "precision": 0, "recall": 0}
+
+
+def test_joined_files_are_split_for_prediction_as_for_training(tmp_path):
+    (path := tmp_path / "joined.conll").write_text("\ufeff-DOCSTART- O\n\nLi B-PER\nran O\n" * 2, "utf-8")
+    predicted = [entry.columns["text"] for entry in open_untagged(path, (), ReadOptions()).entries()]
+    assert predicted == [list(sentence.tokens) for sentence in conll.read(path).sentences] == [["Li", "ran"]] * 2

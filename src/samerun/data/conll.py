@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from samerun.data import schemes
 from samerun.data.schemes import Entity, Scheme
-from samerun.data.text import read_lines
+from samerun.data.token_lines import Line, split_lines
 from samerun.errors import DataError
+from samerun.wording import counted
 
-_DOCUMENT_START = "-DOCSTART-"
 _COMMENT = re.compile(r"#+$|#[^\t]* ")
 _LINES_SAMPLED = 2000
 _LONGEST_LIKELY = 2000
@@ -42,37 +42,10 @@ class Corpus:
     """What was read, skipped and corrected, for the user."""
 
 
-class _Line(NamedTuple):
-    number: int
-    text: str
-    cells: list[str]
-
-
 class _Token(NamedTuple):
     line: int
     text: str
     tag: str
-
-
-def _cells(text: str) -> list[str]:
-    """Only tabs and plain spaces separate: in Chinese text, other kinds of space are tokens."""
-    text = text.rstrip(" \t")
-    if "\t" in text:
-        return [cell.strip(" ") or cell for cell in text.split("\t")]
-    cells = [cell for cell in text.split(" ") if cell]
-    return [" ", *cells] if len(cells) == 1 and text.startswith(" ") else cells
-
-
-def _count(number: int, one: str, many: str | None = None) -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
-
-
-def _lines(path: Path, encoding: str | None) -> Iterator[_Line]:
-    """One without cells ends a sentence."""
-    for number, text in read_lines(path, encoding):
-        text = text.removeprefix("\ufeff")  # files that were joined keep each part's mark
-        cells = _cells(text) if text.strip() else []
-        yield _Line(number, text, [] if _DOCUMENT_START in cells[:2] else cells)
 
 
 def _holds_tags(rows: Sequence[list[str]], column: int) -> bool:
@@ -91,11 +64,11 @@ class _Columns:
     label: int
     label_chosen: bool
 
-    def fault(self, line: _Line) -> str | None:
+    def fault(self, line: Line) -> str | None:
         # Between tabs, the unused columns at the end may be empty. Between spaces, one more would shift the others.
         cells, may_vary = line.cells, self.label_chosen and "\t" in line.text
         if len(cells) <= max(self.text, self.label) or (len(cells) != self.width and not may_vary):
-            return f"it has {_count(len(cells), 'column')}, but most lines have {self.width}. {_LAYOUT}"
+            return f"it has {counted(len(cells), 'column')}, but most lines have {self.width}. {_LAYOUT}"
         if not cells[self.text]:
             return f"the token, in column {self.text}, is empty. Fill it in, or delete the line."
         if not schemes.is_tag(cells[self.label]):
@@ -135,7 +108,7 @@ def _number(path: Path, key: str, column: str | int, header: Sequence[str], widt
     return column
 
 
-def _choose(path: Path, sample: list[_Line], text: str | int | None, label: str | int | None) -> _Columns:
+def _choose(path: Path, sample: list[Line], text: str | int | None, label: str | int | None) -> _Columns:
     """If a column is named, the sample begins with the header."""
     header = sample[0].cells if sample and (isinstance(text, str) or isinstance(label, str)) else []
     if not (sample := sample[bool(header) :]):
@@ -157,10 +130,10 @@ def _choose(path: Path, sample: list[_Line], text: str | int | None, label: str 
     return columns
 
 
-def _sentences(lines: Iterable[_Line], columns: _Columns, comments: list[int]) -> Iterator[list[_Token]]:
+def _sentences(lines: Iterable[Line], columns: _Columns, comments: list[int]) -> Iterator[list[_Token]]:
     tokens: list[_Token] = []
     first = True
-    for line in itertools.chain(lines, [_Line(0, "", [])]):
+    for line in itertools.chain(lines, [Line(0, "", [])]):
         if not line.cells:
             yield from [tokens] if tokens else []
             tokens = []
@@ -199,15 +172,15 @@ def _corpus(path: Path, read: list[list[_Token]], comments: Sequence[int]) -> Co
                 slips.append(f"line {token.line}: {token.tag!r:.60} as {proper!r:.60}")
         sentences.append(Sentence(tuple(token.text for token in tokens), tuple(found)))
     sizes = [
-        _count(len(read), "sentence"),
-        _count(sum(map(len, read)), "token"),
-        _count(sum(len(sentence.entities) for sentence in sentences), "entity", "entities"),
+        counted(len(read), "sentence"),
+        counted(sum(map(len, read)), "token"),
+        counted(sum(len(sentence.entities) for sentence in sentences), "entity", "entities"),
     ]
     notes = [f"{path}: {', '.join(sizes)} ({scheme.name})"]
     if comments:
-        notes.append(f"skipped {_count(len(comments), 'comment')} (the first on line {comments[0]})")
+        notes.append(f"skipped {counted(len(comments), 'comment')} (the first on line {comments[0]})")
     if slips:
-        notes.append(f"corrected {_count(len(slips), 'tag')} that {scheme.name} does not allow there ({slips[0]})")
+        notes.append(f"corrected {counted(len(slips), 'tag')} that {scheme.name} does not allow there ({slips[0]})")
     if len(longest := max(read, key=len)) > _LONGEST_LIKELY:
         notes.append(f"warning: the sentence on line {longest[0].line} has {len(longest):,} tokens. {_LAYOUT}")
     return Corpus(tuple(sentences), scheme, "\n  ".join(notes))
@@ -217,13 +190,13 @@ def read(
     path: Path, text: str | int | None = None, label: str | int | None = None, encoding: str | None = None
 ) -> Corpus:
     """By default the tokens are in the first column and the tags in the last. A column's name implies a header."""
-    filled = (line for line in _lines(path, encoding) if line.cells)
+    filled = (line for line in split_lines(path, encoding) if line.cells)
     sample = list(itertools.islice(filled, _LINES_SAMPLED))
     sample = [line for line in sample if not _COMMENT.match(line.text)] or sample
     columns = _choose(path, sample, text, label)
     header = sample[0].number if isinstance(text, str) or isinstance(label, str) else None
     comments: list[int] = []
-    lines = (line for line in _lines(path, encoding) if line.number != header)
+    lines = (line for line in split_lines(path, encoding) if line.number != header)
     if not (sentences := list(_sentences(lines, columns, comments))):
         raise DataError(f"{path} holds nothing but comments. {_LAYOUT}")
     return _corpus(path, sentences, comments)

@@ -12,12 +12,12 @@ from samerun.data import schemes
 from samerun.data.files import first_bytes, suffix_of
 from samerun.data.inputs import Entry, Input, Words
 from samerun.data.options import ReadOptions
-from samerun.data.text import read_lines
+from samerun.data.token_lines import split_lines
 from samerun.errors import DataError
 
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes")
 _TABLE_SUFFIXES = (".csv", ".json", ".jsonl", ".ndjson")
-_COMMENT = re.compile(r"#[^\t]* \S+ |#\s*\w+\s*=|#{2,}$|# \S{2,}$|-DOCSTART-")
+_COMMENT = re.compile(r"#[^\t]* \S+ |#\s*\w+\s*=|#{2,}$|# \S{2,}$")
 _LINES_SAMPLED = 2000
 _LONGEST_HAN_WORD = 4
 
@@ -25,17 +25,12 @@ _Line = tuple[int, list[str]]
 
 
 def _lines(path: Path, encoding: str | None) -> Iterator[_Line]:
-    """Only tabs and plain spaces separate. A line without cells ends a sentence."""
+    """Without the comments before a sentence. With no tag to go by, only their wording tells them from tokens."""
     opening = True
-    for number, text in read_lines(path, encoding):
-        text = text.rstrip(" \t")
-        cells = text.split("\t") if "\t" in text else [cell for cell in text.split(" ") if cell]
-        if opening and _COMMENT.match(text) and not (schemes.is_tag(cells[-1]) and text.startswith("#")):
-            continue
-        opening = not text.strip()
-        if len(cells) == 1 and text.startswith(" ") and schemes.is_tag(cells[0]):
-            cells = [" ", *cells]
-        yield number, [] if opening else cells
+    for number, text, cells in split_lines(path, encoding):
+        if not (opening and _COMMENT.match(text.rstrip(" \t")) and not schemes.is_tag(cells[-1])):
+            opening = not cells
+            yield number, cells
 
 
 def _has_a_token_a_line(sample: Sequence[_Line], width: int) -> bool:
