@@ -125,6 +125,23 @@ def test_a_last_nan_is_seen_in_a_model_that_is_freed_before_the_end(project, com
     assert result["verdict"] == verdict, result["text"]
 
 
+def test_weights_that_cannot_be_screened_as_they_are_freed_are_screened_at_the_end(project):
+    project.script(
+        LAST_UPDATE_IN_MAIN.replace(
+            "    main()\n",
+            """        broken.start()
+    import gc
+    from unittest import mock
+    broken = mock.patch("samerun.frameworks.paddle.fingerprint.has_nan", side_effect=RuntimeError)
+    main()
+    gc.collect()
+    broken.stop()
+""",
+        )
+    )
+    assert_inconclusive(project.check(), "NaN")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["check", "watch"])
 @pytest.mark.parametrize(

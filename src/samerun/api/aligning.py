@@ -6,7 +6,7 @@ import dataclasses
 import os
 from pathlib import Path
 
-from samerun.api.diagnosing import _conclude
+from samerun.api.diagnosing import conclude
 from samerun.diagnose import folders
 from samerun.diagnose.commands import parse_command
 from samerun.errors import SamerunError
@@ -42,4 +42,4 @@ def align(
             diagnosis = aligning.align(*commands, folder, progress, steps=steps, mapping=given, timeout=timeout)
         return dataclasses.replace(diagnosis, folder=os.path.relpath(folder))
 
-    return _conclude(diagnose, json_file)
+    return conclude(diagnose, json_file)

@@ -32,7 +32,7 @@ def leave_page(diagnosis: Diagnosis) -> Diagnosis:
     return notebook.Diagnosis.of(diagnosis)
 
 
-def _conclude(diagnose: Callable[[], Diagnosis], json_file: Path | None) -> Diagnosis:
+def conclude(diagnose: Callable[[], Diagnosis], json_file: Path | None) -> Diagnosis:
     """Whatever goes wrong ends as `inconclusive`, on the terminal and in the JSON."""
     writable = json_file is None or (json_file.parent.is_dir() and not json_file.is_dir())
     try:
@@ -87,7 +87,7 @@ def check(
                 diagnosis = checking.check(command, folder, progress, steps=steps, runs=runs, timeout=timeout)
         return dataclasses.replace(diagnosis, folder=os.path.relpath(folder))
 
-    return _conclude(diagnose, json_file)
+    return conclude(diagnose, json_file)
 
 
 def watch(
@@ -110,12 +110,12 @@ def watch(
         diagnosis = watching.watch(command, folder, terminal.TerminalProgress, steps=steps, stop=stop)
         return dataclasses.replace(diagnosis, folder=os.path.relpath(folder))
 
-    return _conclude(diagnose, json_file)
+    return conclude(diagnose, json_file)
 
 
 def diff(first: Path, second: Path, *, json_file: Path | None = None) -> Diagnosis:
     """Compare the records in two folders."""
-    return _conclude(lambda: diffing.diff(Run.load(first), Run.load(second)), json_file)
+    return conclude(lambda: diffing.diff(Run.load(first), Run.load(second)), json_file)
 
 
 def run(

@@ -28,6 +28,7 @@ from samerun.tasks.config import Columns
 from samerun.tasks.predictor import Answer, Fields, FilePredictor, Predictor
 from samerun.tasks.saved import Card, Saved, reading
 from samerun.training.sections import Section, validated
+from samerun.wording import counted, plural
 
 _ROWS_AT_ONCE = 512
 _LINES_SHOWN = 3
@@ -104,10 +105,10 @@ def _answers(predictor: Predictor, source: Input) -> Iterator[tuple[Entry, Answe
 
 
 def _summary(out: Path, rows: int, counts: Mapping[str, int], lines: Mapping[str, list[int]]) -> str:
-    notes = [f"wrote {out}: {rows:,} row{'s' * (rows != 1)}"]
+    notes = [f"wrote {out}: {counted(rows, 'row')}"]
     for reason, count in counts.items():
         places = ", ".join(map(str, lines[reason])) + ", ..." * (count > _LINES_SHOWN)
-        notes.append(f"left {count:,} without a prediction: {reason} (line{'s' * (count > 1)} {places})")
+        notes.append(f"left {count:,} without a prediction: {reason} ({plural(count, 'line')} {places})")
     return "\n  ".join(notes)
 
 

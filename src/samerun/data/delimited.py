@@ -16,6 +16,7 @@ from samerun.data.headers import is_number
 from samerun.data.source import Records, excerpt
 from samerun.data.text import TextFile
 from samerun.errors import DataError
+from samerun.wording import counted
 
 _INSIDE_QUOTES = re.compile(r'[^"]*(?:""[^"]*)*')
 _MOST_LINES_IN_A_CELL = 100_000
@@ -73,7 +74,7 @@ def split_quoted(line: str, more: Iterator[tuple[int, str]], dialect: Dialect) -
         at = end + len(delimiter)
     if taken and not dialect.trusted and _are_rows([opening, *taken], cells, delimiter):
         raise QuoteError(
-            f"a quote opens here and takes in what looks like {len(taken)} more row{'s' * (len(taken) > 1)}. "
+            f"a quote opens here and takes in what looks like {counted(len(taken), 'more row')}. "
             f"{_MEND} If it is one cell, set data.quoting to true."
         )
     return cells, quoted

@@ -17,6 +17,7 @@ from samerun.data import images
 from samerun.data.regions import Entry, Fault, Region
 from samerun.data.source import excerpt
 from samerun.errors import DataError
+from samerun.wording import plural
 
 _FAULTS_SHOWN = 20
 _MOST_POINTS = 10_000
@@ -51,7 +52,7 @@ def _lines(faults: Iterable[Fault]) -> str:
     numbers = sorted({fault.place.line for fault in faults} - {0})
     runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     spans = ", ".join(str(run[0]) + f"-{run[-1]}" * (len(run) > 1) for run in runs)
-    return f", line{'s' * (len(numbers) > 1)} {spans}" * bool(numbers)
+    return f", {plural(len(numbers), 'line')} {spans}" * bool(numbers)
 
 
 def listed(faults: Sequence[Fault]) -> str:

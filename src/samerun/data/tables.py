@@ -15,6 +15,7 @@ from samerun.data.layout import TOTAL_WORDS, Layout, find_layout, is_total
 from samerun.data.options import ReadOptions
 from samerun.data.source import Records, Source, Unusable, excerpt, is_blank, sample_of
 from samerun.errors import DataError
+from samerun.wording import counted, plural
 
 __all__ = ["Dropped", "ReadOptions", "Row", "Table", "open_table"]
 
@@ -106,15 +107,15 @@ class Table:
             facts.append(f"header on {source.unit} {layout.header[0]}")
         elif source.names is None and source.may_have_header:
             facts.append("no header")
-        count = "" if self._kept is None else f" {_counted(self._kept, 'row')}"
+        count = "" if self._kept is None else f" {counted(self._kept, 'row')}"
         lines = [f"{self.path}:{count} ({', '.join(facts)})"]
         if layout.titles:
             above = excerpt(" ".join(layout.titles[0][1]).strip())
-            lines.append(f"skipped {_counted(len(layout.titles), source.unit)} above the table, from {above}")
+            lines.append(f"skipped {counted(len(layout.titles), source.unit)} above the table, from {above}")
         for reason, dropped in self.dropped.items():
             places = ", ".join(map(str, dropped.lines)) + (", ..." if dropped.count > len(dropped.lines) else "")
-            unit = source.unit + "s" * (dropped.count > 1)
-            lines.append(f"dropped {_counted(dropped.count, 'row')}: {reason} ({unit} {places})")
+            unit = plural(dropped.count, source.unit)
+            lines.append(f"dropped {counted(dropped.count, 'row')}: {reason} ({unit} {places})")
         return "\n  ".join([*lines, *source.notes])
 
     def _count_dropped(self, line: int, reason: str) -> None:
@@ -134,7 +135,7 @@ class Table:
         if advice is not None and (len(cells) < layout.width or not is_blank(cells[layout.written_width :])):
             norm = "the header has" if layout.header else "other rows have"
             raise DataError(
-                f"{self.path}, line {line}: this row has {_counted(len(cells), 'cell')}, but {norm} {layout.width}: "
+                f"{self.path}, line {line}: this row has {counted(len(cells), 'cell')}, but {norm} {layout.width}: "
                 f"{excerpt(' | '.join(cells))}. {advice}"
                 + (" To read whole lines, set data.format to text." if self.positions == (0,) else "")
             )
@@ -160,7 +161,3 @@ def _picker(positions: tuple[int, ...]) -> Callable[[list[str]], tuple[str, ...]
 
 def _resized(cells: list[str], width: int) -> list[str]:
     return cells[:width] + [""] * (width - len(cells))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

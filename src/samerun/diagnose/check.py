@@ -16,6 +16,7 @@ from samerun.record.events import Bystanders, GpuHazard
 from samerun.record.plan import Source, Suspect
 from samerun.record.run import Ending, Run
 from samerun.record.secrets import redact_command
+from samerun.wording import counted
 
 _USUAL_RUNS = 5
 # Leftovers on the heap are often equal by chance, so a rerun gets other contents in memory that the script allocates
@@ -107,9 +108,7 @@ class _Check:
         if self._search.searched_to is not None:
             self._notes.append("The unconfirmed finding hides any further cause. Check again once it is mended.")
         elif self._natural[0].ending is not Ending.FINISHED:
-            self._notes.append(
-                f"Causes were sought in the first {verdicts.count(self._natural[0].step_count, 'step')}."
-            )
+            self._notes.append(f"Causes were sought in the first {counted(self._natural[0].step_count, 'step')}.")
 
     def _advice(self) -> list[str]:
         notes: list[str] = []
@@ -135,7 +134,7 @@ def check(
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
         lab.limit = steps
-        reach = "to its end" if steps is None else f"for up to {verdicts.count(steps, 'step')}"
+        reach = "to its end" if steps is None else f"for up to {counted(steps, 'step')}"
         progress.say(f"samerun will run your command several times, each {reach}. {WHAT_IS_UNDONE}")
         diagnosis = _Check(lab, command, runs).diagnose()
     return dataclasses.replace(diagnosis, notes=(*diagnosis.notes, *dict.fromkeys(lab.workspace.notes)))

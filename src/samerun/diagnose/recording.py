@@ -16,6 +16,7 @@ from samerun.record.events import OpPinned, Sighting
 from samerun.record.overflows import GuardActed
 from samerun.record.plan import PLAN_VARIABLE, Plan, Source
 from samerun.record.run import Ending, Run
+from samerun.wording import counted
 
 _PINS = {source: words for source in Source if (words := causes.definition(source).in_training)}
 _LINES_SHOWN = 4
@@ -43,7 +44,7 @@ def record(command: Sequence[str], folder: Path, plan: Plan) -> Recording:
     pins["--guard"] = "on" if plan.guard else ""
     facts = host.facts() | {name: value for name, value in pins.items() if value}
     run = launch.Launch(command, folder, plan, facts).in_foreground()
-    lines = [f"recorded {verdicts.count(run.step_count, 'step')} in {os.path.relpath(folder)}"]
+    lines = [f"recorded {counted(run.step_count, 'step')} in {os.path.relpath(folder)}"]
     if run.ending is not Ending.FAILED and (flaw := verdicts.flaw(run, "the command")):
         lines.append(flaw)
     return Recording(run.manifest.exit_status or 0, (*lines, *_pin_report(run, plan), *_guard_report(run, plan)))
@@ -81,7 +82,7 @@ def _guard_report(run: Run, plan: Plan) -> list[str]:
     for event in events:
         steps.setdefault(event.action, set()).add(event.step)
     done = [
-        words.format(verdicts.count(len(steps[action]), noun)) + f" (first at step {min(steps[action])})"
+        words.format(counted(len(steps[action]), noun)) + f" (first at step {min(steps[action])})"
         for action, (words, noun) in _GUARD_ACTIONS.items()
         if action in steps
     ]

@@ -16,12 +16,13 @@ from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import EVENTS_FILE
 from samerun.record.run import MANIFEST_FILE, Run
 from samerun.record.steps import stream_paths
+from samerun.wording import counted
 
 
 def _against(stored: Run, run: Run) -> Diagnosis:
     diagnosis = diff(stored, run)
     if diagnosis.verdict is Verdict.IDENTICAL and stored.step_count != run.step_count:
-        steps = verdicts.count(stored.step_count, "step")
+        steps = counted(stored.step_count, "step")
         return verdicts.inconclusive(f"the record holds {steps}, and this run took {run.step_count}.", diagnosis.steps)
     return diagnosis
 

@@ -9,13 +9,10 @@ from samerun.diagnose.compare import Comparison
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import Entered, Landmark, Passed, Problem
 from samerun.record.run import Ending, Run
+from samerun.wording import counted
 
 _OUTPUT_LINES = 45
 """Enough to reach past the summary that torchrun prints after the real error."""
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def last_output(run: Run) -> str:
@@ -41,7 +38,7 @@ def _exit(status: int | None) -> str:
 def flaw(run: Run, name: str) -> str | None:
     """Why this run cannot support a verdict of identical."""
     problems = list(dict.fromkeys(problem.message for problem in run.events(Problem)))
-    steps = count(run.step_count, "step")
+    steps = counted(run.step_count, "step")
     if run.ending is Ending.BROKEN:
         cause = problems[0] if problems else "The disk may be full." + last_output(run)
         return f"{name} could not be recorded to its end. {cause}"
@@ -77,7 +74,7 @@ def without_difference(runs: Sequence[tuple[str, Run]], comparison: Comparison, 
     steps = comparison.steps
     for name, run in runs:
         if reason := flaw(run, name):
-            agreed = f"the runs agree for {count(steps, 'step')}, but " if steps else ""
+            agreed = f"the runs agree for {counted(steps, 'step')}, but " if steps else ""
             return inconclusive(agreed + reason, steps)
     if comparison.incomparable:
         return inconclusive(f"{comparison.incomparable} cannot be compared.")
@@ -91,12 +88,14 @@ def without_difference(runs: Sequence[tuple[str, Run]], comparison: Comparison, 
         return inconclusive(f"{reason}, and such values agree whatever made them. Mend the overflow first.", steps)
     if comparison.all_skipped:
         return inconclusive("the gradient scaler skipped every update, so no training was compared.", steps)
-    what = f"{count(len(runs), 'run')} agree bit for bit in batch, loss, gradients and weights"
+    what = f"{counted(len(runs), 'run')} agree bit for bit in batch, loss, gradients and weights"
     if all(run.ending is Ending.FINISHED for _, run in runs):
-        return Diagnosis(Verdict.IDENTICAL, f"identical: {what}, over all {count(steps, 'step')}", steps, complete=True)
+        return Diagnosis(
+            Verdict.IDENTICAL, f"identical: {what}, over all {counted(steps, 'step')}", steps, complete=True
+        )
     passed = {event.landmark for event in runs[0][1].events(Passed) if event.steps < steps}
     epoch = "crossed the end of an epoch" if Landmark.EPOCH in passed else "crossed no end of an epoch that was seen"
     evaluation = "an evaluation" if Landmark.EVALUATION in passed else "no evaluation"
     reach = f"The runs were stopped there. They {epoch}, and {evaluation}. {more}"
-    summary = f"identical so far: {what}, over the first {count(steps, 'step')}. {reach}"
+    summary = f"identical so far: {what}, over the first {counted(steps, 'step')}. {reach}"
     return Diagnosis(Verdict.IDENTICAL, summary.strip(), steps)

@@ -11,15 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from samerun.callsite import libraries_between, user_site
+from samerun.callsite import user_site
 from samerun.patching import announce
-from samerun.probe import imports
+from samerun.probe import imports, side_effects
 from samerun.probe.session import Session
 from samerun.probe.sources.listing import ListingEvidence
-from samerun.record.events import SideEffect, Sighting, Spawned
+from samerun.record.events import Sighting
 from samerun.record.journal import Journal, is_exempt, respelled
 from samerun.record.plan import Source
-from samerun.record.secrets import redact
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
@@ -86,13 +85,8 @@ class FileGuard:
             "sqlite3.connect": self._on_database,
         }
         if self._journal is not None:
-            self._handlers |= {
-                "os.listdir": listing.observe,
-                "os.scandir": listing.observe,
-                "socket.connect": self._on_connect,
-                "os.system": lambda command: self._on_spawn([command]),
-                "subprocess.Popen": lambda _program, words, *_: self._on_spawn(words),
-            }
+            self._handlers |= {"os.listdir": listing.observe, "os.scandir": listing.observe}
+            self._handlers |= side_effects.handlers(session)
 
     def audit_hook(self) -> Callable[[str, tuple[Any, ...]], None]:
         """Python calls it for every event, and a plain function faster than a method."""
@@ -185,15 +179,6 @@ class FileGuard:
             self._on_read(name)
             for suffix in ("", "-journal", "-wal", "-shm"):
                 self._save(os.path.realpath(name) + suffix)
-
-    def _on_connect(self, _socket: Any, address: Any) -> None:
-        if isinstance(address, tuple) and not {"torch", "paddle", "multiprocessing"}.intersection(libraries_between()):
-            self._session.report_once(SideEffect(f"connected to {address[0]} port {address[1]}", user_site()))
-
-    def _on_spawn(self, words: Any) -> None:
-        if set(libraries_between()) <= {"subprocess", "os"}:
-            words = [words] if isinstance(words, str | bytes | os.PathLike) else words
-            self._session.report_once(Spawned([redact(os.fsdecode(word)) for word in words]))
 
 
 def _wrap_native(module: str, attribute: str, position: int, keyword: str, notify: Callable[[Any], None]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import itertools
 import os
@@ -98,6 +97,7 @@ class Recorder:
         self._landmarks: set[Landmark] = set()
         self._last_weights: list[weakref.ref[Module]] = []
         self._parting: weakref.finalize[..., Any] | None = None
+        self._unscreened: list[Tensor] = []
 
     def attach(self) -> None:
         """Called once the framework's hooks are in place, for a subclass that adds its own."""
@@ -214,12 +214,15 @@ class Recorder:
     def _parted(self, pid: int, parameters: list[Tensor]) -> None:
         # The collector may call this anywhere, even in a fork or amid a compiler's fake tensors.
         if pid == os.getpid():
-            with contextlib.suppress(Exception), flagged("inside_probe"):
-                self._screen_last(parameters)
+            try:
+                self._screen(parameters)
+            except Exception:
+                self._unscreened += parameters
 
-    def _screen_last(self, parameters: list[Tensor]) -> None:
-        if self._fingerprint.has_nan(parameters):
-            self._pass(Landmark.NON_FINITE)
+    def _screen(self, weights: list[Tensor]) -> None:
+        with flagged("inside_probe"):
+            if self._fingerprint.has_nan(weights):
+                self._pass(Landmark.NON_FINITE)
 
     @shielded
     def derived(self, update: ByHand, gradients: dict[int, Tensor | None]) -> None:
@@ -324,8 +327,7 @@ class Recorder:
             self._parted(*waiting[2])
         roots = [root for reference in self._last_weights if (root := reference()) is not None]
         named, buffers = self.models.tensors(roots, [])
-        if self._fingerprint.has_nan([tensor for tensor in named.values() if id(tensor) not in buffers]):
-            self._pass(Landmark.NON_FINITE)
+        self._screen([*self._unscreened, *(tensor for tensor in named.values() if id(tensor) not in buffers)])
         plan = self.session.plan
         if plan.launcher and not plan.experiment and (others := self.models.others(self._compared.values())):
             self.session.report(Bystanders([type(model).__name__ for model in others]))

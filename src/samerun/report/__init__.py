@@ -1,1 +1,1 @@
-"""Diagnoses as terminal text and JSON."""
+"""Diagnoses as terminal text, JSON and HTML."""

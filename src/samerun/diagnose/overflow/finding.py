@@ -18,6 +18,7 @@ from samerun.diagnose.quoting import quote
 from samerun.findings import Finding, Kind, Stage
 from samerun.record.overflows import WEIGHTS_FILE, Blame, Fault, Symptom, batch_file
 from samerun.record.run import Ending, Run
+from samerun.wording import counted
 
 _HISTORY = 50
 
@@ -46,14 +47,14 @@ def _evidence(fault: Fault, rerun: Rerun | None) -> str:
     if rerun.run.ending not in (Ending.FINISHED, Ending.STOPPED):
         return f"Not confirmed: {verdicts.flaw(rerun.run, 'the rerun')}"
     return (
-        f"Not confirmed: a rerun with the same entropy stayed finite for {verdicts.count(rerun.run.step_count, 'step')}"
+        f"Not confirmed: a rerun with the same entropy stayed finite for {counted(rerun.run.step_count, 'step')}"
         f".{path} Something that samerun cannot replay takes part, such as a race or a failing device."
     )
 
 
 def _circumstances(fault: Fault) -> list[str]:
     if fault.skips:
-        return [f"The gradient scaler skipped {verdicts.count(fault.skips, 'update')} in a row, and it did not help."]
+        return [f"The gradient scaler skipped {counted(fault.skips, 'update')} in a row, and it did not help."]
     where = f" at {place(fault.site)}" if fault.site else ""
     if fault.symptom is Symptom.CRASH:
         return [f"The script failed on it{where}."]

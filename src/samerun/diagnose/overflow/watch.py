@@ -26,6 +26,7 @@ from samerun.record.overflows import Excuse, Excused, Fault, Symptom, Watching
 from samerun.record.plan import GLOBAL_GENERATORS, Plan, Source
 from samerun.record.run import Ending, Run
 from samerun.record.secrets import redact_command
+from samerun.wording import counted
 
 _ENTROPY = (*GLOBAL_GENERATORS, Source.ENTROPY, Source.HASH)
 """All drawn from one fresh seed. An unseeded script is as random as ever, and a rerun can have the same draws."""
@@ -60,9 +61,9 @@ def _without_fault(run: Run, death: deaths.Death | None) -> Diagnosis:
     if skipped == steps:
         return verdicts.inconclusive("the gradient scaler skipped every update, so no training was watched.", steps)
     complete = run.ending is Ending.FINISHED
-    reach = f"all {verdicts.count(steps, 'step')}" if complete else f"the first {verdicts.count(steps, 'step')}"
+    reach = f"all {counted(steps, 'step')}" if complete else f"the first {counted(steps, 'step')}"
     summary = f"finite{'' if complete else ' so far'}: the loss, gradients, weights and buffers of {reach}"
-    notes = [f"The gradient scaler skipped {verdicts.count(skipped, 'update')}, as it is meant to."] * bool(skipped)
+    notes = [f"The gradient scaler skipped {counted(skipped, 'update')}, as it is meant to."] * bool(skipped)
     return Diagnosis(Verdict.FINITE, summary, steps, complete, notes=tuple(notes))
 
 

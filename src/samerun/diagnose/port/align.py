@@ -12,7 +12,6 @@ from samerun.diagnose.port import backward, blame, data, forks, forward, notes, 
 from samerun.diagnose.port.blame import Cause, Scene
 from samerun.diagnose.port.runs import Attempt, Bench
 from samerun.diagnose.port.split import first_layer, split
-from samerun.diagnose.verdicts import count
 from samerun.errors import SamerunError
 from samerun.findings import Diagnosis, Stage, Verdict
 from samerun.record import alignment
@@ -22,6 +21,7 @@ from samerun.record.porting import mapping as mappings
 from samerun.record.porting.outcome import Outcome
 from samerun.record.porting.plan import Aligning
 from samerun.record.porting.tape import Arrays
+from samerun.wording import counted
 
 _UNREPEATABLE = 1e-2
 _MOST_ATTEMPTS = 16
@@ -130,19 +130,19 @@ class _Alignment:
         if steps == self._plan.steps or outcome.went_on:
             bench.finish()
         if failure := bench.ref_failure():
-            return verdicts.inconclusive(f"the two agree for {count(steps, 'step')}, but {failure}", steps)
+            return verdicts.inconclusive(f"the two agree for {counted(steps, 'step')}, but {failure}", steps)
         if not any(each.what == "gradient" and each.scale for each in outcome.measures.values()):
             return verdicts.inconclusive("the reference's gradients are all zero, so no training was compared.", steps)
         ref_steps = bench.tape.steps()
         if outcome.went_on or ref_steps > steps:
             shorter, longer = ("reference", "port") if outcome.went_on else ("port", "reference")
-            self.notes.append(f"The {shorter} ends after {count(steps, 'step')}, and the {longer} goes on.")
+            self.notes.append(f"The {shorter} ends after {counted(steps, 'step')}, and the {longer} goes on.")
         nearest = max((each for each in outcome.measures.values() if each.what != "output"), key=lambda m: m.excess)
         complete = bench.both_finished()
-        reach = f"{'all' if complete else 'the first'} {count(steps, 'step')}"
+        reach = f"{'all' if complete else 'the first'} {counted(steps, 'step')}"
         summary = (
             f"aligned: the port follows the reference over {reach}, "
-            f"in loss, gradients, statistics and updates.\n{count(len(outcome.pairs), 'tensor')} paired. Nearest to "
+            f"in loss, gradients, statistics and updates.\n{counted(len(outcome.pairs), 'tensor')} paired. Nearest to "
             f"its tolerance came {blame.subject(nearest)}, at {nearest.excess:.0%} of it."
         )
         return Diagnosis(Verdict.ALIGNED, summary, steps, complete)
@@ -157,7 +157,7 @@ class _Alignment:
         outcome = best.outcome
         self._check_mapping(outcome)
         if best.failure or outcome.step is None:
-            agreed = f"the two agree for {count(outcome.steps, 'step')}, but " if outcome.steps else ""
+            agreed = f"the two agree for {counted(outcome.steps, 'step')}, but " if outcome.steps else ""
             reason = best.failure or bench.ref_failure() or "the port took no step."
             return verdicts.inconclusive(agreed + reason, outcome.steps)
         self._save(outcome)
@@ -196,7 +196,7 @@ def align(
     plan = Aligning("ref", str(folder.absolute() / "tape"), steps, mapping=mapping)
     with open_lab(ref, folder, progress, timeout) as lab:
         lab.workspace.saw_command(port)
-        progress.say(f"samerun will run both commands, each for up to {count(steps, 'step')}. {WHAT_IS_UNDONE}")
+        progress.say(f"samerun will run both commands, each for up to {counted(steps, 'step')}. {WHAT_IS_UNDONE}")
         bench = Bench(lab, ref, port, folder, plan, timeout)
         work = _Alignment(bench, folder, plan)
         try:

@@ -6,10 +6,10 @@ import math
 
 from samerun.diagnose.port import backward, known
 from samerun.diagnose.port.blame import Cause, Scene, listed
-from samerun.diagnose.verdicts import count
 from samerun.findings import Stage
 from samerun.record.porting.outcome import Miss
 from samerun.record.porting.steps import Treatment, Weight
+from samerun.wording import counted
 
 _FAMILIES = {"adamw": "adam", "momentum": "sgd", "sparseadam": "adam"}
 
@@ -29,7 +29,7 @@ def accumulation(scene: Scene) -> Cause | None:
         return None
     return Cause(
         Stage.UPDATE,
-        f"The port updates after {count(own.passes, 'backward call')}, and the reference after {ref.passes}.",
+        f"The port updates after {counted(own.passes, 'backward call')}, and the reference after {ref.passes}.",
         "accumulate gradients over as many batches as the reference does",
         own.calls.get("step"),
         ref.calls.get("step"),
@@ -78,7 +78,9 @@ def _rate(scene: Scene, weight: Weight, ours: Treatment, theirs: Treatment) -> C
     elif own is not None:
         site, op, fix = own.built, own.name, "give the schedule the reference's rate, shape, warm-up and length"
         if ref is not None and own.count != ref.count:
-            message += f" The port's schedule has been stepped {count(own.count, 'time')}, the reference's {ref.count}."
+            message += (
+                f" The port's schedule has been stepped {counted(own.count, 'time')}, the reference's {ref.count}."
+            )
             site, ref_site = own.stepped or own.built, ref.stepped or ref.built
             fix = "call the scheduler's `step()` as often as the reference does, and on the same side of the update"
     elif "rate" in step.calls:

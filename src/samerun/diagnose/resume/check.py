@@ -17,12 +17,12 @@ from samerun.diagnose.restore import Changes
 from samerun.diagnose.resume import alignment, checkpoints, explain, losses
 from samerun.diagnose.resume.checkpoints import Checkpoint
 from samerun.diagnose.resume.search import Evidence, Search
-from samerun.diagnose.verdicts import count
 from samerun.errors import SamerunError
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.resuming import STATE_FOLDER, Resuming
 from samerun.record.run import Ending, Run
 from samerun.record.secrets import redact_command
+from samerun.wording import counted
 
 _USUAL_RUNS = 5
 
@@ -120,7 +120,7 @@ class _ResumeCheck:
             raise _NoConclusionError(headline + hint * (unbroken.ending is Ending.FINISHED) + line_break + rest)
         self._notes += verdicts.unwatched(unbroken)
         if not (cuts := checkpoints.cuts(unbroken)):
-            steps = count(unbroken.step_count, "step")
+            steps = counted(unbroken.step_count, "step")
             what = f"saves only after the last of its {steps}" if checkpoints.saves(unbroken) else None
             raise _NoConclusionError(
                 f"the command {what or f'never saves a checkpoint in its {steps}'}, so there is nothing to resume "
@@ -150,7 +150,7 @@ class _ResumeCheck:
 
     def _stop_and_resume(self, cut: int) -> _Attempt:
         lab = self._lab
-        after = f"the checkpoint after {count(cut, 'step')}"
+        after = f"the checkpoint after {counted(cut, 'step')}"
         stopped = self._repeat(f"stop at {after}", Resuming(stop_at=cut, describe_at=cut))
         files = _oldest_first(lab.changes[stopped.folder])
         resumed = lab.trial("resume", self._resume, files, resuming=Resuming(describe_at=0), limit=self._limit(cut))
@@ -194,18 +194,20 @@ class _ResumeCheck:
         starts = sorted({attempt.checkpoint.steps for attempt, _ in agreed})
         steps = max(comparison.steps for _, comparison in agreed)
         complete = all(run.ending is Ending.FINISHED for run in (self._unbroken, *(each.resumed for each, _ in agreed)))
-        after = " and after ".join(count(start, "step") for start in starts)
+        after = " and after ".join(counted(start, "step") for start in starts)
         what = f"resumed after {after}, the run agrees bit for bit with the unbroken one in gradients and weights"
         summary = f"identical: {what}, to the end of its {self._unbroken.step_count} steps"
         if not complete:
-            summary = f"identical so far: {what}, over {count(steps, 'step')}. To compare to the end, use --steps all."
+            summary = (
+                f"identical so far: {what}, over {counted(steps, 'step')}. To compare to the end, use --steps all."
+            )
         return Diagnosis(Verdict.IDENTICAL, summary, steps, complete)
 
     def _investigate(self, attempt: _Attempt, comparison: Comparison, difference: Difference) -> None:
         lab, unbroken, checkpoint = self._lab, self._unbroken, attempt.checkpoint
         start, finished = checkpoint.steps, unbroken.ending is Ending.FINISHED
         seen = dataclasses.replace(difference, step=start + difference.step)
-        summary = f"{seen.describe()}\nThe run was resumed from its checkpoint after {count(start, 'step')}."
+        summary = f"{seen.describe()}\nThe run was resumed from its checkpoint after {counted(start, 'step')}."
         complete = finished and attempt.resumed.ending is Ending.FINISHED
         result = Diagnosis(Verdict.DIVERGED, summary, comparison.steps, complete, seen.step, seen.tensors)
         if attempt.from_scratch:
@@ -241,7 +243,7 @@ def check(
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
         lab.workspace.saw_command(resume)
-        reach = "to its end" if steps is None else f"until {count(steps, 'step')} after its first checkpoint"
+        reach = "to its end" if steps is None else f"until {counted(steps, 'step')} after its first checkpoint"
         progress.say(f"samerun will run your command {reach}, then stop and resume it several times. {WHAT_IS_UNDONE}")
         try:
             diagnosis = _ResumeCheck(lab, command, resume, steps).diagnose()

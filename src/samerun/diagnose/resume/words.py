@@ -11,9 +11,9 @@ from samerun.diagnose.resume import losses
 from samerun.diagnose.resume.alignment import Position
 from samerun.diagnose.resume.checkpoints import Checkpoint
 from samerun.diagnose.resume.losses import Loss, Lost
-from samerun.diagnose.verdicts import count
 from samerun.findings import Kind
 from samerun.record.resuming import BINDING, FITS_HALF, Role
+from samerun.wording import counted
 
 _SHOWN = 4
 _STAND_INS = {Role.WEIGHTS: "model", Role.BUFFERS: "model", Role.SETTINGS: "optimizer"}
@@ -232,7 +232,7 @@ def _data_position(_loss: Loss, scene: Scene) -> Words:
         '`batches = itertools.islice(batches, checkpoint["batches_done"], None)`'
     )
     if position.surplus:
-        steps, more = count(abs(position.surplus), "step"), position.surplus > 0
+        steps, more = counted(abs(position.surplus), "step"), position.surplus > 0
         message += f" It repeats {steps}." if more else f" It skips {steps}."
         first = 'go on with the first step or epoch that is not done, as in `start = checkpoint["last_done"] + 1`'
         fix = f"{first}. For a save within an epoch, {fix}"

@@ -18,7 +18,7 @@ from samerun.frameworks import nesting
 from samerun.frameworks.protocols import Framework, Tensor
 from samerun.probe import lineage
 from samerun.probe.values import names_by_line
-from samerun.record import FORMAT
+from samerun.record import FORMAT, drafts
 from samerun.record.overflows import STACK_FILES
 
 
@@ -84,10 +84,5 @@ def write(copies: dict[str, Any], path: Path) -> None:
 
     if not copies or path.exists():
         return
-    draft = path.with_suffix(f".{os.getpid()}")
-    try:
-        with contextlib.suppress(Exception):
-            save_file(copies, draft, {"samerun_format": str(FORMAT)})
-            draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with contextlib.suppress(Exception), drafts.replacing(path) as draft:
+        save_file(copies, draft, {"samerun_format": str(FORMAT)})

@@ -16,6 +16,7 @@ from samerun.callsite import is_users, user_file, user_frames
 
 _MOST_VISITED = 20_000
 _MOST_ITEMS = 16
+# Where both frameworks keep what a module holds. The walk reads `__dict__`, since a getter may run user code.
 _TENSOR_TABLES = ("_parameters", "_buffers")
 _CHILD_TABLES = ("_modules", "_sub_layers")
 _LEAVES = (str, bytes, int, float, type(None))

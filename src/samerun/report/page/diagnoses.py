@@ -27,6 +27,7 @@ from samerun.report.kept import Kept
 from samerun.report.page import ports, series, settings, spread
 from samerun.report.page.content import Chart, Curve, Figure, Mark, Section, Tone
 from samerun.report.page.runs import norms, of_which_process, stream_of_difference
+from samerun.wording import counted
 
 _NOT_KEPT = "This folder keeps no result: its diagnosis was killed, is still running, or is from an earlier release."
 
@@ -117,7 +118,7 @@ def _of_resume(plans: Mapping[Path, Plan], kept: Diagnosis | None) -> _Drawn:
     stream = difference.stream if difference else series.main_stream(unbroken)
     runs, marks, read = {"unbroken": unbroken}, [], [series.read(unbroken, stream, "unbroken")]
     for start, run in resumes:
-        runs[label := f"resumed after {verdicts.count(start, 'step')}" if len(resumes) > 1 else "resumed"] = run
+        runs[label := f"resumed after {counted(start, 'step')}" if len(resumes) > 1 else "resumed"] = run
         read.append(series.read(run, stream, label, len(read), start))
         marks.append(Mark(start, f"resumed at step {start:,}", Tone.PLAIN))
     seen = _diverged(difference, resumes[-1][0]) if difference else None

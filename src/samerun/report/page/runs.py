@@ -17,6 +17,7 @@ from samerun.record.run import MANIFEST_FILE, Ending, Run
 from samerun.report.page import series, settings, spread
 from samerun.report.page.content import Cell, Chart, Figure, Section, Table, Tone, tone_of
 from samerun.report.page.series import Series
+from samerun.wording import counted
 
 if TYPE_CHECKING:
     from samerun.report.page.trained import Trained
@@ -55,7 +56,7 @@ def norms(read: Sequence[Series]) -> list[Chart]:
 
 
 def _alone(label: str, run: Run, numbers: Series, trained: Trained | None) -> Section:
-    steps, loss = verdicts.count(run.step_count, "step"), numbers.loss
+    steps, loss = counted(run.step_count, "step"), numbers.loss
     skipped = {step for events in numbers.events if events.name != "clip" for step in events.steps}
     pairs = zip(loss.steps, loss.values, strict=True)
     harm = next((step for step, value in pairs if not math.isfinite(value) and step not in skipped), None)

@@ -20,6 +20,7 @@ from samerun.tasks.detect import baseline, samples, scores
 from samerun.tasks.detect.config import Config, ImageData
 from samerun.tasks.detect.detector import Detector
 from samerun.training.job import Coupled, Job, Metrics
+from samerun.wording import counted
 
 Say = Callable[[str], None]
 Files = list[list[LabelledImage]]
@@ -43,9 +44,9 @@ def _read(data: ImageData, say: Say) -> tuple[Files, Files]:
     }
     files = list(itertools.chain(*checked.values()))
     if remarks := [remark for file in files for remark in file.remarks]:
-        say(f"warning: {len(remarks):,} polygon{'s' * (len(remarks) > 1)} cannot be used as given:{listed(remarks)}")
+        say(f"warning: {counted(len(remarks), 'polygon')} cannot be used as given:{listed(remarks)}")
     if faults := [fault for file in files for fault in file.faults]:
-        lines = f"{len(faults):,} line{'s' * (len(faults) > 1)} of the labels"
+        lines = f"{counted(len(faults), 'line')} of the labels"
         lost = [name for name, each in checked.items() if each and not any(file.images for file in each)]
         if lost and any(" image " in fault.cause for fault in faults):
             key = "data.images" if lost[0] == "training" else "data.valid_images"
