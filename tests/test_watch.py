@@ -9,9 +9,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from samerun.diagnose.overflow import words
 from samerun.diagnose.overflow.rewind import rewind
 from samerun.diagnose.restore import restore_all
+from samerun.findings import Stage
 from samerun.record.journal import Journal
+from samerun.record.overflows import Blame, Census
+from samerun.record.steps import Layout, Step
 
 SCRIPTS = Path(__file__).parent / "overflows"
 PYTHON = ("python", "train.py")
@@ -238,3 +242,22 @@ def test_watch_keeps_no_graph_alive(project):
         print("freed" if outputs() is None else "kept")
     """)
     assert "freed" in watch(project)["text"]
+
+
+@pytest.mark.parametrize(
+    ("history", "diverges"),
+    [
+        ([], False),
+        ([(13, 1.7, 13), (12, 1.1, None), (13, 1.6, 15)], False),
+        ([(13, 1.7, 13)], True),
+        ([(13, 1.7, 13), (12, 40, 13), (13, 2e5, 15)], True),
+        ([(13, 1.7, 13), (12, 1.1, 13), (13, 1.6, 1e9)], True),
+        ([(1e20, 1, 13)] * 3, True),
+    ],
+)
+def test_the_rate_is_not_blamed_for_a_sudden_overflow_in_a_steady_training(history, diverges):
+    steps = [Step(at, {}, Layout((), ()), {}, loss, norms=tuple(norms)) for at, (loss, *norms) in enumerate(history)]
+    operand, result = Census("float32", (8, 5), 1e37, 2e38), Census("float32", (8,), None, None, plus_inf=8)
+    blame = Blame("main", len(steps), Stage.FORWARD, "aten.sum", None, None, [operand], result, [], [], made=True)
+    fix = words.explain(blame, steps).fix
+    assert ("lower the learning rate" in fix, "logsumexp" in fix) == (diverges, not diverges)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from samerun.record.steps import Step
 _ROWS_SHOWN, _STEPS_SHOWN = 12, 6
 _RUNAWAY = 100
 """A gradient norm that has grown so many times shows a training that diverges."""
+_STEADY, _FEWEST_STEADY = 10, 3
+"""A training is steady while its loss and norms stay below so many times their median, over at least so many steps."""
 _HUGE = 1e15
 _HALF = "float16"
 _DIVERGES = "lower the learning rate or warm up for longer, clip the gradient norm, and bound the activations"
@@ -68,6 +71,11 @@ _BACKWARD = {
 _DISCARDED = Words(
     "The forward pass discards the result, but the backward pass multiplies it by 0, and 0 times inf or NaN is NaN.",
     "make the op's input safe before it runs, as in where(ok, x, 1), instead of only selecting from its result",
+)
+_SUDDEN = Words(
+    "The values have outgrown their type within this step, and no earlier step shows a training that diverges.",
+    "look at what sets this step apart: a long input, the scale of a feature, a jump in the rate; keep long products "
+    "and sums of exponentials in log space, with logsumexp; otherwise scale or clamp the values",
 )
 
 
@@ -145,7 +153,25 @@ def _in_update(blame: Blame) -> Words:
     )
 
 
-def _cause(blame: Blame, runaway: bool) -> Words:
+def _columns(history: Sequence[Step]) -> list[tuple[float | None, ...]]:
+    """The losses, the gradient norms and the weight norms."""
+    return list(zip(*((step.loss, *(step.norms or (None, None))) for step in history), strict=True))
+
+
+def _runs_away(history: Sequence[Step]) -> bool:
+    norms = [step.norms[0] for step in history if step.norms and step.norms[0]]
+    return bool(norms) and norms[-1] > _RUNAWAY * min(norms)
+
+
+def _is_steady(history: Sequence[Step]) -> bool:
+    """Whether the updates so far are beyond suspicion, as they are before the first."""
+    if len(history) < _FEWEST_STEADY:
+        return not history
+    columns = ([abs(number) for number in column if number is not None] for column in _columns(history))
+    return all(sizes[-1] <= min(_STEADY * statistics.median(sizes), _HUGE) for sizes in columns if sizes)
+
+
+def _cause(blame: Blame, history: Sequence[Step]) -> Words:
     if blame.masked:
         return _masked(blame)
     if blame.stage is Stage.UPDATE:
@@ -160,7 +186,9 @@ def _cause(blame: Blame, runaway: bool) -> Words:
     if blame.stage is Stage.BACKWARD:
         root = None if blame.discarded else _by_op(_BACKWARD, blame.op)
         known = root or (_DISCARDED if blame.discarded or known else None)
-    if _largest(blame) > _HUGE or (runaway and known is None):
+    if _largest(blame) > _HUGE and _is_steady(history):
+        return _SUDDEN
+    if _largest(blame) > _HUGE or (known is None and _runs_away(history)):
         return Words("The values have outgrown their type: the training diverges.", _DIVERGES)
     if known is None and blame.result.dtype == _HALF:
         return Words("float16 ends at 65504.", "run this part in float32 or bfloat16, or scale its inputs down")
@@ -170,8 +198,7 @@ def _cause(blame: Blame, runaway: bool) -> Words:
 def explain(blame: Blame, history: Sequence[Step]) -> Words:
     if not blame.made:
         return _unmade(blame)
-    norms = [step.norms[0] for step in history if step.norms and step.norms[0]]
-    cause = _cause(blame, runaway=bool(norms) and norms[-1] > _RUNAWAY * min(norms))
+    cause = _cause(blame, history)
     backward = blame.stage is Stage.BACKWARD and not blame.discarded
     return Words(f"{'The gradient of ' * backward}{blame.op} gave {values(blame.result)}. {cause.message}", cause.fix)
 
@@ -197,8 +224,7 @@ def growth(history: Sequence[Step]) -> list[str]:
         return []
     shown = [*history[:-_STEPS_SHOWN][:1], *history[-_STEPS_SHOWN:]]
     table = [["step", *(str(step.index) for step in shown)]]
-    columns = zip(*((step.loss, *(step.norms or (None, None))) for step in shown), strict=True)
-    for name, numbers in zip(("loss", "gradient norm", "weight norm"), columns, strict=True):
+    for name, numbers in zip(("loss", "gradient norm", "weight norm"), _columns(shown), strict=True):
         if any(number is not None for number in numbers):
             table.append([name, *("" if number is None else f"{number:.3g}" for number in numbers)])
     return [f"{name:<13}" + "".join(f"{cell:>10}" for cell in cells) for name, *cells in table]
