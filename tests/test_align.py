@@ -188,7 +188,9 @@ def test_names_in_a_mapping_file_stay_text(tmp_path):
     ("text", "problem"),
     [
         ("", "holds no pairs"),
-        ("a：b\n", "holds no pairs"),
+        ("a：b\n", "holds no pairs. Line 1 has a full-width"),
+        ("a:\u00a0b\nc: d\n", "Line 1 has a full-width or non-breaking"),
+        ("a: b\n\tc: d\n", "not tabs"),
         ("a: b\na: c\n", "line 2: a is given twice"),
         ("a:\n  b: c\n", "line 2: this is not a name"),
         ("a: b\nc:\n", "line 2: a name is missing"),

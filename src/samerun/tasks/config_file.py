@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from samerun.data.text import read_lines
+from samerun.data.yaml_hints import hints
 from samerun.errors import ConfigError
 
 _MOST_CHARACTERS = 1_000_000
@@ -80,11 +81,7 @@ def _parse(text: str, source: str) -> Any:
         return _unshared(yaml.load(text, _Loader), [_MOST_VALUES])
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-        hint = " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
-        if stray := re.search(r"：|:[\u00a0\u3000]|^ *[\u00a0\u3000]", text, re.MULTILINE):
-            where = text.count("\n", 0, stray.start()) + 1
-            hint += f" Line {where} has a full-width or non-breaking colon or space, which YAML takes for text."
-        raise ConfigError(f"{source}{line}: {error.problem}.{hint}") from None
+        raise ConfigError(f"{source}{line}: {error.problem}.{hints(text, error.problem)}") from None
     except (LookupError, TypeError, AttributeError):  # from PyYAML's constructors
         raise ConfigError(f"{source} has a value that does not fit its tag, such as !!int. Remove the tag.") from None
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:

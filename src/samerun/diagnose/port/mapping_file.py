@@ -7,6 +7,7 @@ from pathlib import Path
 import yaml
 
 from samerun.data.text import read_lines
+from samerun.data.yaml_hints import hints
 from samerun.record.porting.mapping import MappingError
 
 _LARGEST = 4 << 20
@@ -28,15 +29,16 @@ def read(path: Path) -> dict[str, list[str]]:
     """It is composed and not loaded, since a name such as `0.1` or `on` must stay text."""
     if path.is_file() and path.stat().st_size > _LARGEST:
         raise MappingError(f"{path} is too large for a mapping file. {_FORM}")
+    text = "".join(f"{line}\n" for _, line in read_lines(path))
     try:
-        root = yaml.compose("".join(f"{line}\n" for _, line in read_lines(path)), yaml.BaseLoader)
+        root = yaml.compose(text, yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise MappingError(f"{path}{line}: {error.problem}. {_FORM}") from None
+        raise MappingError(f"{path}{line}: {error.problem}.{hints(text, error.problem)} {_FORM}") from None
     except (yaml.YAMLError, RecursionError):
         raise MappingError(f"{path} cannot be read as YAML. {_FORM}") from None
     if not isinstance(root, yaml.MappingNode):
-        raise MappingError(f"{path} holds no pairs. {_FORM}")
+        raise MappingError(f"{path} holds no pairs.{hints(text)} {_FORM}")
     pairs: dict[str, list[str]] = {}
     for key, value in root.value:
         if len(names := _names(path, key)) != 1 or names[0] in pairs:
