@@ -14,11 +14,11 @@ from samerun.checkpoints import compare, summary, writing
 from samerun.checkpoints.convert import Hints
 from samerun.checkpoints.formats import paddle_pickle, pickles, torch_zip
 from samerun.checkpoints.stored import Damage, Stored, Unreadable
-from samerun.data import inputs, jsonrows, labelled_images, regions, text
+from samerun.data import inputs, jsonrows, labelled_images, outputs, regions, text
 from samerun.data.options import ReadOptions
 from samerun.data.tables import open_table
 from samerun.errors import ConfigError, DataError
-from samerun.tasks import config_file
+from samerun.tasks import config_file, labels
 
 
 def lines_run(work):
@@ -129,3 +129,13 @@ def test_a_pickle_past_the_limit_is_not_called_corrupt(tmp_path, monkeypatch):
     with pytest.raises(Unreadable, match="is over a limit") as caught:
         summary.summarise(tmp_path / "a.pkl")
     assert caught.value.damage is Damage.UNSUPPORTED
+
+
+def test_a_million_repeats_of_one_character_are_scanned_once(tmp_path):
+    """A pattern that scans them anew from each would take hours."""
+    digits = "1" * 1_000_000
+    assert labels.number_of(f"{digits}x") is None
+    assert outputs.inert(f"-{digits}x") == f"'-{digits}x"
+    (tmp_path / "labels.csv").write_text(f"a.jpg{',' * 1_000_000}x")
+    (fault,) = labelled_images.check(regions.Reader(None).read(tmp_path / "labels.csv")).faults
+    assert "is not followed by a tab" in str(fault)

@@ -142,7 +142,8 @@ def test_the_baseline_gives_each_token_its_commonest_tag(read):
     assert scores.scores(scores.count([()], [["O"]])) == {"f1": 0, "precision": 0, "recall": 0}
 
 
-def test_joined_files_are_split_for_prediction_as_for_training(tmp_path):
-    (path := tmp_path / "joined.conll").write_text("\ufeff-DOCSTART- O\n\nLi B-PER\nran O\n" * 2, "utf-8")
+@pytest.mark.parametrize("start", ["-DOCSTART- O", "# -DOCSTART- of part one"])
+def test_joined_files_are_split_for_prediction_as_for_training(tmp_path, start):
+    (path := tmp_path / "joined.conll").write_text(f"\ufeff{start}\n\nLi B-PER\nran O\n" * 2, "utf-8")
     predicted = [entry.columns["text"] for entry in open_untagged(path, (), ReadOptions()).entries()]
     assert predicted == [list(sentence.tokens) for sentence in conll.read(path).sentences] == [["Li", "ran"]] * 2

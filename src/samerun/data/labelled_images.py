@@ -88,9 +88,7 @@ def _mended(region: Region, probe: images.Probe) -> tuple[Region | None, str | N
     return dataclasses.replace(region, points=points), remark
 
 
-def _probed(entry: Entry | Fault, exif: bool) -> images.Probe | Fault:
-    if isinstance(entry, Fault):
-        return entry
+def _probed(entry: Entry, exif: bool) -> images.Probe | Fault:
     if entry.regions is None:
         return Fault(entry.place, f"{excerpt(entry.name)} is not followed by a tab and a JSON list of polygons")
     try:
@@ -102,13 +100,16 @@ def _probed(entry: Entry | Fault, exif: bool) -> images.Probe | Fault:
 def check(entries: Sequence[Entry | Fault], *, exif: bool = True) -> Checked:
     checked, pool = Checked(), concurrent.futures.ThreadPoolExecutor()
     try:
-        probes = list(pool.map(functools.partial(_probed, exif=exif), entries))
+        readable = (entry for entry in entries if isinstance(entry, Entry))
+        probes = iter(list(pool.map(functools.partial(_probed, exif=exif), readable)))
     finally:
         pool.shutdown(cancel_futures=True)
-    for entry, probe in zip(entries, probes, strict=True):
-        if isinstance(probe, Fault):
+    for entry in entries:
+        if isinstance(entry, Fault):
+            checked.faults.append(entry)
+        elif isinstance(probe := next(probes), Fault):
             checked.faults.append(probe)
-        elif isinstance(entry, Entry):
+        else:
             usable = []
             for given in entry.regions or ():
                 region, remark = _mended(given, probe)

@@ -17,7 +17,7 @@ from samerun.record import drafts
 Write = Callable[[Mapping[str, Any]], object]
 
 _JSON_LINES, _CSV = (".jsonl", ".ndjson"), ".csv"
-_NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+(?:[eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]*[.,])?[0-9]+(?:[eE][-+]?[0-9]+)?")
 _UNSEEN = re.compile(r"[\s\x00-\x1f\u200b-\u200f\ufeff]*")
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 """JSON allows these in a string, but many readers of lines would break the row there."""

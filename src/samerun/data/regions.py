@@ -29,7 +29,7 @@ _FIELDS = [re.compile(rf'\s*"?({_NUMBER})"?(?:{gap}|\s*$)') for gap in (r"\s*[,ï
 """A line has one kind of separator, so that a text such as 0800 123 456 789 is not taken for coordinates."""
 _FROM_A_SPREADSHEET = re.compile(r'.*?([\t,;]) *" *\[\s*(?:\{\s*""|\]")')
 _BOX_AND_TEXT = re.compile(rf'\s*(?:{_NUMBER}[\s,]+){{4}}".*"\s*')
-_UNTABBED = re.compile(r"(.*?)[\s,;|]+(\[\s*(?:\{.*|\]\s*))")
+_UNTABBED = re.compile(r"(.*?)(?<![\s,;|])[\s,;|]+(\[\s*(?:\{.*|\]\s*))")
 _NAMES_TRIED = 20
 
 

@@ -28,7 +28,7 @@ def _lines(path: Path, encoding: str | None) -> Iterator[_Line]:
     """Without the comments before a sentence. With no tag to go by, only their wording tells them from tokens."""
     opening = True
     for number, text, cells in split_lines(path, encoding):
-        if not (opening and _COMMENT.match(text.rstrip(" \t")) and not schemes.is_tag(cells[-1])):
+        if not (opening and cells and _COMMENT.match(text.rstrip(" \t")) and not schemes.is_tag(cells[-1])):
             opening = not cells
             yield number, cells
 

@@ -16,7 +16,7 @@ from samerun.errors import DataError
 from samerun.tasks.tokens import Source
 
 _WHOLE = re.compile(r"(-?[0-9]+)(?:\.0+|,00?)")
-_NUMBER = re.compile(r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
 _TRUTHS = {"true": 1.0, "false": 0.0}
 _NOT_AVAILABLE = frozenset(("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"))
 _LABELS_SHOWN = 15
