@@ -10,12 +10,11 @@ from typing import Any
 import yaml
 
 from samerun.data.text import read_lines
-from samerun.data.yaml_hints import hints
+from samerun.data.yaml_text import ShallowScanner, hints
 from samerun.errors import ConfigError
 
 _MOST_CHARACTERS = 1_000_000
 _MOST_VALUES = 100_000
-_DEEPEST = 64
 _HALF_A_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
 """The other surrogates stand for the bytes of a file name that is not UTF-8."""
 _SCALARS = {
@@ -28,7 +27,7 @@ _SCALARS = {
 """Close to YAML 1.2. In PyYAML's 1.1, `5e-5` is text, `no` is false, `010` is 8, and `2024-01-01` is a date."""
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader, ShallowScanner):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
     _nodes = 0
 
@@ -37,11 +36,6 @@ class _Loader(yaml.SafeLoader):
         if self._nodes > _MOST_VALUES:
             raise ValueError(f"it has over {_MOST_VALUES:,} values")
         return super().compose_node(parent, index)
-
-    def fetch_flow_collection_start(self, kind: Any) -> None:
-        if self.flow_level >= _DEEPEST:  # PyYAML takes quadratic time over open brackets
-            raise ValueError(f"it is nested over {_DEEPEST} deep")
-        super().fetch_flow_collection_start(kind)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         super().flatten_mapping(node)

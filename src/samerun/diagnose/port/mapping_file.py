@@ -7,11 +7,15 @@ from pathlib import Path
 import yaml
 
 from samerun.data.text import read_lines
-from samerun.data.yaml_hints import hints
+from samerun.data.yaml_text import ShallowScanner, hints
 from samerun.record.porting.mapping import MappingError
 
 _LARGEST = 4 << 20
 _FORM = "Each line gives a parameter of the port, then the reference's, as in: head.weight: classifier.weight"
+
+
+class _Loader(yaml.BaseLoader, ShallowScanner):
+    deepest = 2
 
 
 def _names(path: Path, node: yaml.Node) -> list[str]:
@@ -31,7 +35,7 @@ def read(path: Path) -> dict[str, list[str]]:
         raise MappingError(f"{path} is too large for a mapping file. {_FORM}")
     text = "".join(f"{line}\n" for _, line in read_lines(path))
     try:
-        root = yaml.compose(text, yaml.BaseLoader)
+        root = yaml.compose(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise MappingError(f"{path}{line}: {error.problem}.{hints(text, error.problem)} {_FORM}") from None
