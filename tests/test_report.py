@@ -97,7 +97,7 @@ def checked(folder, text="words", **fields):
 
 def test_a_check_opens_with_its_verdict_and_can_be_redrawn(tmp_path, capsys):
     diagnosis = checked(tmp_path / "check")
-    diagnosing._conclude(lambda: diagnosis, None)
+    diagnosing.conclude(lambda: diagnosis, None)
     assert f"page: {tmp_path}/check/report.html" in capsys.readouterr().out
     assert kept.load(tmp_path / "check").diagnosis == diagnosis
     page = draw(tmp_path / "check")
@@ -111,7 +111,7 @@ def test_a_check_opens_with_its_verdict_and_can_be_redrawn(tmp_path, capsys):
 def test_users_text_stays_text(tmp_path):
     text = f"{MARKUP}\x1b[2J\u202e\udcff"
     folder = tmp_path / "<b>&"
-    result = diagnosing._conclude(lambda: checked(folder, text), None)
+    result = diagnosing.conclude(lambda: checked(folder, text), None)
     others = [record(tmp_path / f"<i onclick=c>{n}", [1.0, n], environment={"a": MARKUP * n}) for n in (1, 2, 3)]
     for page in (draw(folder, *others), Page(result._repr_html_())):
         assert page.text.count(MARKUP + r"\x1b[2J\u202e\udcff") >= 13
@@ -129,7 +129,7 @@ def test_neither_secrets_nor_output_are_kept(tmp_path, monkeypatch, capsys):
     }))  # fmt: skip
     output = verdicts.last_output(Run(run.folder, run.manifest, "patient 17\nValueError"))
     fields = {"notes": ("it read hf_<very>secret",), "folder": str(tmp_path / "c")}
-    diagnosing._conclude(lambda: Diagnosis(Verdict.INCONCLUSIVE, f"inconclusive: it failed.{output}", **fields), None)
+    diagnosing.conclude(lambda: Diagnosis(Verdict.INCONCLUSIVE, f"inconclusive: it failed.{output}", **fields), None)
     assert "patient 17" in capsys.readouterr().out
     for name in ("report.html", "diagnosis.json"):
         text = (tmp_path / "c" / name).read_text("utf-8")
@@ -143,7 +143,7 @@ def test_a_page_that_fails_changes_no_verdict(tmp_path, monkeypatch, capsys, err
         raise error
 
     monkeypatch.setattr(rendering, "render", fail)
-    result = diagnosing._conclude(lambda: checked(tmp_path / "check"), tmp_path / "result.json")
+    result = diagnosing.conclude(lambda: checked(tmp_path / "check"), tmp_path / "result.json")
     assert (result.verdict, result.exit_status) == (Verdict.DIVERGED, 1)
     assert json.loads((tmp_path / "result.json").read_text())["verdict"] == "diverged"
     said = capsys.readouterr()
@@ -279,7 +279,7 @@ def test_an_align_stresses_no_loss_or_rate_that_is_within_tolerance(tmp_path, er
 
 
 def test_a_result_shows_itself_in_a_notebook(tmp_path):
-    result = diagnosing._conclude(lambda: checked(tmp_path / "check"), None)
+    result = diagnosing.conclude(lambda: checked(tmp_path / "check"), None)
     assert isinstance(result, Diagnosis)
     html = result._repr_html_()
     assert "words:12" in html and "first difference" in html and "<html" not in html
