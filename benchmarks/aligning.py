@@ -27,7 +27,6 @@ class Cost(NamedTuple):
     memory: int
     """The peak of the resident memory of all its processes together."""
     disk: int
-    output: str
 
     def __str__(self) -> str:
         times = f"{self.seconds:.0f} s ({self.cpu_seconds:.0f} s of CPU)"
@@ -43,16 +42,15 @@ def measure(command: list[str]) -> Cost:
                 memory = max(memory, sum(each.memory_info().rss for each in [process, *process.children(True)]))
                 disk = max(disk, sum(path.stat().st_size for path in Path(folder).rglob("*")))
             time.sleep(0.1)
-        output.seek(0)
-        cost = Cost(time.monotonic() - began, sum(os.times()[2:4]) - cpu, memory, disk, output.read())
-    if process.returncode:
-        sys.exit(cost.output)
-    return cost
+        if process.returncode:
+            output.seek(0)
+            sys.exit(output.read())
+        return Cost(time.monotonic() - began, sum(os.times()[2:4]) - cpu, memory, disk)
 
 
 samerun = str(Path(sys.executable).with_name("samerun"))
 aligned = measure([samerun, "align", "--ref", shlex.join(REF), "--port", shlex.join(PORT)])
-print(aligned.output, f"align: {aligned}", sep="\n", flush=True)
+print(f"align: {aligned}", flush=True)
 ref, port = measure(REF), measure(PORT)
 print(f"the reference alone: {ref}\nthe port alone: {port}")
 print(f"CPU time: {aligned.cpu_seconds / (ref.cpu_seconds + port.cpu_seconds):.1f}x that of the two plain runs")
