@@ -146,3 +146,45 @@ def test_hash_order_is_not_blamed_where_the_user_has_fixed_it(project):
     """)
     (finding,) = project.check(command=("env", "PYTHONHASHSEED=0", "python", "train.py"))["findings"]
     assert (finding["kind"], finding["line"], finding["workaround"]) == ("unseeded-rng", 3, None)
+
+
+IN_STEP = """
+    import multiprocessing, queue, threading, time
+    from concurrent.futures import ThreadPoolExecutor
+    import tiny
+    def work(index, results):
+        time.sleep(0.001)
+        results.put(index)
+"""
+# Each worker starts a little after the one before, and so nearly always finishes after it.
+WORKERS = {
+    "threads": "threading.Thread(target=work, args=(index, results)).start()",
+    "pool": "pool.submit(work, index, results)",
+}
+
+
+@pytest.mark.parametrize("start", WORKERS.values(), ids=WORKERS)
+def test_workers_that_mostly_finish_in_order_are_found(project, start):
+    project.script(f"""{IN_STEP}
+    results, pool = queue.Queue(), ThreadPoolExecutor(16)
+    for index in range(16):
+        {start}
+        time.sleep(0.0005)
+    tiny.train([results.get() for _ in range(16)])
+    """)
+    result = project.check()
+    assert [(each["kind"], each["confirmed"]) for each in result["findings"]] == [("data-order", True)], result["text"]
+
+
+def test_workers_whose_results_are_taken_in_order_are_no_fault(project):
+    project.script(f"""{IN_STEP}
+    def square(index):
+        return abs(index) ** 2
+    with multiprocessing.get_context("fork").Pool(3) as processes, ThreadPoolExecutor(6) as threads:
+        values = list(threads.map(square, processes.map(square, range(12))))
+    results = queue.Queue(maxsize=2)
+    threading.Thread(target=lambda: [work(value, results) for value in values]).start()
+    tiny.train([results.get() for _ in values])
+    """)
+    result = project.check("--runs", "3")
+    assert (result["verdict"], result["steps"]) == ("identical", 12), result["text"]

@@ -20,8 +20,9 @@ from samerun.wording import counted
 
 _USUAL_RUNS = 5
 # Leftovers on the heap are often equal by chance, so a rerun gets other contents in memory that the script allocates
-# without initialising. A script that never reads them computes the same bits.
-_OTHER_MEMORY = {"pins": (Source.MEMORY,), "released": (Suspect(Source.MEMORY),)}
+# without initialising. So is the order in which workers finish, so they are held up. A script that depends on neither
+# computes the same bits.
+_OTHER_LUCK = {"pins": (Source.MEMORY,), "released": (Suspect(Source.MEMORY),), "pauses": True}
 
 
 class _Check:
@@ -84,7 +85,7 @@ class _Check:
         if self._trips_on_leftovers:
             lab.workspace.restore(f"run-{lab.runs}")
         written = tuple(lab.workspace.written())
-        rerun = lab.observe("rerun and compare", against=str(first.folder), leftovers=written, **_OTHER_MEMORY)
+        rerun = lab.observe("rerun and compare", against=str(first.folder), leftovers=written, **_OTHER_LUCK)
         if rerun.ending is not Ending.FAILED or not written or compare(first, rerun).difference is not None:
             return rerun
         self._trips_on_leftovers = True

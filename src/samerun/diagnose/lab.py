@@ -120,6 +120,7 @@ class Lab:
             "against": against and str(against.folder),
             "leftovers": tuple(files or ()),
             "files_unread": True,
+            "pauses": True,
             "pins": STANDARD_PINS + self.race_pins,
             "pinned_ops": self.pinned_ops,
         }

@@ -76,6 +76,8 @@ class Plan:
     """The run's results are thrown away, so a pin may change what the script means."""
     files_unread: bool = False
     """Nothing will read the files that it leaves."""
+    pauses: bool = False
+    """Hold up threads and worker processes for moments, so that a race between them shows."""
     pins: tuple[Source, ...] = ()
     pinned_ops: tuple[str, ...] = ()
     seed: int = 0

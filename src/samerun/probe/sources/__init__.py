@@ -14,7 +14,7 @@ from samerun.probe import imports
 from samerun.probe.lineage import Lineage
 from samerun.probe.lines import Entering, Leaving, LineWatcher
 from samerun.probe.session import Session
-from samerun.probe.sources import readings
+from samerun.probe.sources import pauses, readings
 from samerun.probe.sources.seeds import Seeds
 from samerun.record.plan import Source
 
@@ -53,6 +53,8 @@ class _Context:
 def install(session: Session, lines: LineWatcher) -> Callable[[Framework], None]:
     """Apply the plan to Python itself. The result applies it to a framework, once that is imported."""
     plan = session.plan
+    if plan.pauses:
+        pauses.install(imports.after_import)
     if not plan.pins:
         return lambda _: None
     lineage = Lineage(session.folder)
