@@ -188,3 +188,24 @@ def test_workers_whose_results_are_taken_in_order_are_no_fault(project):
     """)
     result = project.check("--runs", "3")
     assert (result["verdict"], result["steps"]) == ("identical", 12), result["text"]
+
+
+@pytest.mark.slow
+def test_processes_that_mostly_finish_in_order_are_found(project):
+    project.script("""
+        import multiprocessing, time
+        context = multiprocessing.get_context("fork")
+        def work(index, begin, results):
+            time.sleep(max(0, begin + index / 250 - time.perf_counter()))
+            for _ in range(4):
+                abs(index)
+            results.put(index)
+        results, begin = context.Queue(), time.perf_counter() + 0.5
+        for index in range(16):
+            context.Process(target=work, args=(index, begin, results)).start()
+        values = [results.get() for _ in range(16)]
+        import tiny
+        tiny.train(values)
+    """)
+    result = project.check()
+    assert [(each["kind"], each["confirmed"]) for each in result["findings"]] == [("data-order", True)], result["text"]
