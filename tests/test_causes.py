@@ -73,6 +73,7 @@ def test_a_source_that_no_pin_reaches_is_located_and_not_confirmed(project):
     assert "not confirmed" in result["text"]
 
 
+@pytest.mark.slow
 def test_a_second_run_that_resumes_at_the_end_is_a_leftover(project):
     project.script("""
         import pathlib, tiny
@@ -86,6 +87,7 @@ def test_a_second_run_that_resumes_at_the_end_is_a_leftover(project):
     assert result["runs"] == 5  # the only file is read at one line, so no run has to look for that
 
 
+@pytest.mark.slow
 def test_imports_are_spared_collections_and_the_script_is_not(project):
     """The first stage never closes its file, which only the collection at exit flushes."""
     project.write("prepare.py", "file = open('values.txt', 'w')\ndef write(): file.write('1234')\nwrite()")
@@ -116,6 +118,7 @@ def test_what_pin_holds_is_not_blamed_when_another_cause_remains(project):
     assert [(each["kind"], each["line"]) for each in result["findings"]] == [("clock", 4)], result["text"]
 
 
+@pytest.mark.slow
 def test_a_cause_takes_one_module_and_one_line(project, tmp_path):
     """Follows CONTRIBUTING.md to the letter, in a copy of the package."""
     recipe = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text("utf-8").partition("## Add a cause")[2]
@@ -157,13 +160,13 @@ IN_STEP = """
         results.put(index)
 """
 # Each worker starts a little after the one before, and so nearly always finishes after it.
-WORKERS = {
-    "threads": "threading.Thread(target=work, args=(index, results)).start()",
-    "pool": "pool.submit(work, index, results)",
-}
+WORKERS = [
+    pytest.param("threading.Thread(target=work, args=(index, results)).start()", id="threads"),
+    pytest.param("pool.submit(work, index, results)", id="pool", marks=pytest.mark.slow),
+]
 
 
-@pytest.mark.parametrize("start", WORKERS.values(), ids=WORKERS)
+@pytest.mark.parametrize("start", WORKERS)
 def test_workers_that_mostly_finish_in_order_are_found(project, start):
     project.script(f"""{IN_STEP}
     results, pool = queue.Queue(), ThreadPoolExecutor(16)

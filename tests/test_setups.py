@@ -10,7 +10,7 @@ from samerun.record.run import Run
 SETUPS = Path(__file__).parent / "setups"
 STEPS = {"two_optimizers_and_scaler": 6}
 TORCHRUN = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py")
-SLOW = {"accumulation", "compiled", "with_accelerate", "with_lightning"}
+SLOW = {"accumulation", "compiled", "two_optimizers_and_scaler", "with_accelerate", "with_lightning"}
 each_setup = pytest.mark.parametrize(
     "name",
     [pytest.param(path.stem, marks=[pytest.mark.slow] * (path.stem in SLOW)) for path in sorted(SETUPS.glob("*.py"))],
