@@ -23,10 +23,12 @@ from samerun.api import ckpt, reporting
 from samerun.checkpoints import own
 from samerun.checkpoints.convert import Hints
 from samerun.data import outputs
-from samerun.diagnose import folders, workspace
+from samerun.diagnose import folders
+from samerun.diagnose.files import workspace
 from samerun.diagnose.launch import Launch
 from samerun.errors import RecordError
 from samerun.record import drafts
+from samerun.record.file_changes import Effect
 from samerun.record.plan import Plan
 from samerun.record.run import Ending, Run
 from samerun.tasks import cache
@@ -123,17 +125,20 @@ def test_a_struck_record_never_passes_for_a_finished_one(project, kind):
 
 
 def diagnosis():
-    """As a check does: a run that changes files under the probe and from a shell, and an experiment after it."""
-    with workspace.protecting(folders.new_folder("check", None), ["sh", "-c", "rm by-shell"]) as space:
-        for name in ("模型.pt", "old/1.pt", "old", "link", "new", "new/2.pt"):
-            space.journal.save(os.path.abspath(name), unlinking=name.startswith("old"))
-        Path("模型.pt").write_text("overwritten by an experiment")
-        shutil.rmtree("old")
-        for name in ("link", "by-shell"):
-            os.unlink(name)
-        os.mkdir("new")
-        Path("new/2.pt").write_text("made by an experiment")
-        space.lay(space.restore("run-1"))
+    """As a check does: a run that changes files, and an experiment that starts from what it left."""
+    changes = [
+        ("模型.pt", Effect.EMPTIED, lambda path: path.write_text("overwritten by an experiment")),
+        ("old/1.pt", Effect.REMOVED, Path.unlink),
+        ("old", Effect.REMOVED, Path.rmdir),
+        ("link", Effect.REMOVED, Path.unlink),
+        ("new", Effect.CREATED, Path.mkdir),
+        ("new/2.pt", Effect.OPENED, lambda path: path.write_text("made by an experiment")),
+    ]
+    with workspace.protecting(folders.new_folder("check", None)) as space:
+        for name, effect, change in changes:
+            with space.changing(os.path.abspath(name), effect):
+                change(Path(name))
+        space.lay(space.restore(keep=True))
 
 
 @pytest.fixture
@@ -143,7 +148,7 @@ def users_files(project):
     def lay():
         empty(project.folder)
         os.chdir(project.folder)
-        for name in ("模型.pt", "old/1.pt", "by-shell"):
+        for name in ("模型.pt", "old/1.pt"):
             os.utime(project.write(name, f"{name} is precious. " * 5), (1, 1))
         os.symlink("模型.pt", "link")
 
@@ -165,10 +170,10 @@ def test_the_users_files_come_back_after_a_struck_check(project, users_files, ki
 def test_they_come_back_after_a_struck_recovery_too(project, users_files, kind, every):
     def killed_check():
         users_files()
-        apart(lambda: setattr(workspace.Workspace, "restore", lambda *_: os._exit(1)) or diagnosis())
+        apart(lambda: setattr(workspace.Workspace, "restore", lambda *_, **__: os._exit(1)) or diagnosis())
 
     before = project.files()
-    for _ in struck(workspace.recover, kind, before=killed_check, every=every):
+    for _ in struck(lambda: print(*workspace.recover()), kind, before=killed_check, every=every):
         workspace.recover()
         assert project.files() == before
 

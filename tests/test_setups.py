@@ -31,7 +31,7 @@ def final(done):
 def test_checking_sees_every_step_and_changes_no_bit(project, name):
     project.adopt(SETUPS / f"{name}.py")
     # Each run of the check appends its last line to a file that the journal does not cover.
-    outputs = project.folder.parent / "outputs"
+    outputs = project.write("../__pycache__/outputs", "")
     wrapper = ("sh", "-c", '"$@" >> "$0"', str(outputs), *command_of(name))
     before = project.files()
     result = project.check(command=wrapper)

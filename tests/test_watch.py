@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from samerun.diagnose.overflow import words
-from samerun.diagnose.overflow.rewind import rewind
-from samerun.diagnose.restore import restore_all
 from samerun.findings import Stage
-from samerun.record.journal import Journal
 from samerun.record.overflows import Blame, Census
 from samerun.record.steps import Layout, Step
 
@@ -149,30 +145,6 @@ def test_watching_changes_no_bits(project, script):
     result = watch(project)
     assert result["verdict"] == "finite", result["text"]
     assert finals(result["text"]) == finals(project.call(*PYTHON).stdout) != []
-
-
-def test_rewinding_shows_the_old_files_and_is_undone(tmp_path):
-    before, undo, work = Journal(tmp_path / "before"), Journal(tmp_path / "undo"), tmp_path / "work"
-    for folder in (before.folder, undo.folder, work, work / "old"):
-        folder.mkdir()
-    (work / "old/best").write_text("old")
-    (work / "last").write_text("old")
-    for name in ("old", "old/best", "last", "new", "new/best", "shared", "shared/ours"):
-        before.save(str(work / name))
-    shutil.rmtree(work / "old")
-    for name in ("last", "new/best", "shared/ours", "shared/theirs"):
-        (work / name).parent.mkdir(exist_ok=True)
-        (work / name).write_text("new")
-
-    def contents():
-        return {str(path.relative_to(work)): path.is_file() and path.read_text() for path in work.rglob("*")}
-
-    after = contents()
-    rewind(before, undo)
-    assert contents() == {"old": False, "old/best": "old", "last": "old", "shared": False, "shared/theirs": "new"}
-    (work / "last").write_text("rerun")
-    assert restore_all(undo, tmp_path / "kept", tmp_path / "rescued")[1] == []
-    assert contents() == after
 
 
 def actions(project):

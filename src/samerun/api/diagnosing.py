@@ -9,8 +9,9 @@ from pathlib import Path
 
 from samerun.diagnose import check as checking
 from samerun.diagnose import diff as diffing
-from samerun.diagnose import folders, recording, verdicts, workspace
+from samerun.diagnose import folders, recording, verdicts
 from samerun.diagnose.commands import parse_command
+from samerun.diagnose.files import workspace
 from samerun.diagnose.resume import check as resuming
 from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis

@@ -83,7 +83,7 @@ class _Check:
     def _rerun(self, first: Run) -> Run:
         lab = self._lab
         if self._trips_on_leftovers:
-            lab.workspace.restore(f"run-{lab.runs}")
+            lab.restore()
         written = tuple(lab.workspace.written())
         rerun = lab.observe("rerun and compare", against=str(first.folder), leftovers=written, **_OTHER_LUCK)
         if rerun.ending is not Ending.FAILED or not written or compare(first, rerun).difference is not None:
@@ -103,8 +103,8 @@ class _Check:
             Verdict.DIVERGED, difference.describe(), comparison.steps, complete, difference.step, difference.tensors
         )
         self._lab.progress.say(f"The runs {difference.describe()}. Looking for the causes.")
-        left = self._lab.workspace.restore("natural")
-        self._search = Search(self._lab, self._natural, difference, {} if self._trips_on_leftovers else left)
+        left = self._lab.restore(keep=not self._trips_on_leftovers)
+        self._search = Search(self._lab, self._natural, difference, left)
         self._search.run()
         if self._search.searched_to is not None:
             self._notes.append("The unconfirmed finding hides any further cause. Check again once it is mended.")

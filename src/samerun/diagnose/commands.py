@@ -31,12 +31,16 @@ def start(command: Sequence[str], environment: dict[str, str], **options: Any) -
     try:
         return subprocess.Popen(command, env=environment, **options)
     except OSError as error:
-        program = command[0]
-        if program.endswith(".py") and os.path.isfile(program):
-            advice = f"Put the interpreter in front: python {program}"
-        elif error.errno == errno.ENOENT and (" " in program or "=" in program):
-            advice = "Give the command as separate words, and set variables before `samerun`, or use: sh -c '...'"
-        else:
-            advice = "Check its spelling, and that its environment is active."
-        cause = "command not found" if error.errno == errno.ENOENT else error.strerror
-        raise SamerunError(f"Cannot start {redact(program)}: {cause}. {advice}") from error
+        raise cannot_start(command, error) from error
+
+
+def cannot_start(command: Sequence[str], error: OSError) -> SamerunError:
+    program = command[0]
+    if program.endswith(".py") and os.path.isfile(program):
+        advice = f"Put the interpreter in front: python {program}"
+    elif error.errno == errno.ENOENT and (" " in program or "=" in program):
+        advice = "Give the command as separate words, and set variables before `samerun`, or use: sh -c '...'"
+    else:
+        advice = "Check its spelling, and that its environment is active."
+    cause = "command not found" if error.errno == errno.ENOENT else error.strerror
+    return SamerunError(f"Cannot start {redact(program)}: {cause}. {advice}")

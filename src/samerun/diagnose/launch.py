@@ -17,6 +17,7 @@ import samerun
 from samerun import causes, signals
 from samerun.diagnose import processes
 from samerun.diagnose.commands import start
+from samerun.diagnose.files.supervised import Request, Supervisor
 from samerun.diagnose.monitors import Halts, Output
 from samerun.record.events import INTACT_FILE, Exited, Training, read_events
 from samerun.record.plan import PLAN_FILE, PLAN_VARIABLE, Plan
@@ -96,35 +97,39 @@ class Launch:
                 time.sleep(0.1)
                 if halts.all_halted():
                     ending = self._stopping(halts)
-                    processes.end_all(process, str(self._folder))
+                    processes.end_all(str(self._folder), below=process.pid)
+                    process.kill()
+                    process.wait()
                     return self._seal(ending, None)
         return self._seal(None, process.returncode)
 
     def supervised(
-        self, timeout: float | None, on_progress: Callable[[int], None], untimed: Callable[[], bool] = bool
+        self,
+        supervisor: Supervisor,
+        timeout: float | None,
+        on_progress: Callable[[int], None],
+        untimed: Callable[[], bool] = bool,
     ) -> Run:
         """A run of a diagnosis: silent, and ended as soon as it has shown what the plan asked for.
 
         `untimed` tells that it waits for another run, whose timeout then stands for its own.
         """
-        options = {"stdin": _input(), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        process = start(self._command, self._environment, start_new_session=True, **options)
-        printed, halts = Output(self._folder, process), Halts(self._folder)
+        request, ending = Request(self._command, self._environment, self._folder), None
+        printed, halts = Output(self._folder), Halts(self._folder)
         try:
-            ending = None
-            while ending is None and process.poll() is None:
-                printed.wait()
-                on_progress(printed.steps)
-                if halts.all_halted():
-                    ending = self._stopping(halts)
-                elif timeout is not None and time.monotonic() - self._began > timeout and not untimed():
-                    ending = Ending.TIMED_OUT
-            status = process.returncode
+            with _input() as stdin, supervisor.running(request, stdin, printed.writing_end) as process:
+                self._began = time.monotonic()
+                printed.leave_writing_to_command()
+                while ending is None and process.poll() is None:
+                    printed.wait()
+                    on_progress(printed.steps)
+                    if halts.all_halted():
+                        ending = self._stopping(halts)
+                    elif timeout is not None and time.monotonic() - self._began > timeout and not untimed():
+                        ending = Ending.TIMED_OUT
         finally:
-            with signals.uninterrupted():
-                processes.end_all(process, str(self._folder))
-                output = printed.close()
-        return self._seal(ending, status, output)
+            output = printed.close()
+        return self._seal(ending, process.status, output)
 
 
 @contextlib.contextmanager
@@ -151,12 +156,15 @@ def _owns_terminal() -> bool:
     return False
 
 
-def _input() -> int:
+@contextlib.contextmanager
+def _input() -> Iterator[int]:
     """Every run reads a redirected file from where the first did. A pipe or terminal cannot be read twice."""
+    is_file = False
     with contextlib.suppress(OSError):
         if stat.S_ISREG((status := os.fstat(0)).st_mode):
             # The offset is shared with the calling shell, which may be reading the same file in a loop.
             offset = _input_starts.setdefault((status.st_dev, status.st_ino), os.lseek(0, 0, os.SEEK_CUR))
             os.lseek(0, offset, os.SEEK_SET)
-            return 0
-    return subprocess.DEVNULL
+            is_file = True
+    with open(os.devnull, "rb") as nothing:
+        yield 0 if is_file else nothing.fileno()

@@ -11,9 +11,9 @@ from samerun import causes
 from samerun.callsite import Site
 from samerun.causes.base import Lines, sites
 from samerun.diagnose.compare import Difference
+from samerun.diagnose.files.workspace import Changes
 from samerun.diagnose.lab import Lab
 from samerun.diagnose.narrowing import shortest_prefix
-from samerun.diagnose.restore import Changes
 from samerun.diagnose.suspects import sightings
 from samerun.record.events import ValueTraced
 from samerun.record.plan import GLOBAL_GENERATORS, Source, Suspect

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import selectors
-import subprocess
 import time
 from pathlib import Path
 
@@ -39,14 +39,18 @@ class _Tail:
 class Output:
     """Follows a running command's output and steps."""
 
-    def __init__(self, folder: Path, process: subprocess.Popen[bytes]) -> None:
-        assert process.stdout is not None
+    def __init__(self, folder: Path) -> None:
         self.steps = 0
-        self._pipe, self._output = process.stdout, b""
+        reading_end, self.writing_end = os.pipe()
+        self._pipe, self._writer, self._output = io.FileIO(reading_end), io.FileIO(self.writing_end, "w"), b""
         self._stream = _Tail(stream_path(folder, "main"))
         os.set_blocking(self._pipe.fileno(), False)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._pipe, selectors.EVENT_READ)
+
+    def leave_writing_to_command(self) -> None:
+        """The pipe then closes as the command ends, which cuts `wait` short."""
+        self._writer.close()
 
     def _read_output(self) -> bool:
         data = self._pipe.read(1 << 20) or b""
@@ -62,6 +66,7 @@ class Output:
         self._read_output()
         self._selector.close()
         self._pipe.close()
+        self._writer.close()
         return self._output.decode(errors="replace")
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import subprocess
 import time
 
 import psutil
@@ -15,17 +14,22 @@ from samerun.record.plan import PLAN_VARIABLE
 
 def is_running(pid: int) -> bool:
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
+        os.kill(pid, 0)
+    except ProcessLookupError:
         return False
+    except PermissionError:
+        pass
+    with contextlib.suppress(psutil.Error, OSError):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return True
 
 
-def _members(leader: subprocess.Popen[bytes], plan_folder: str) -> list[psutil.Process]:
+def _members(plan_folder: str, below: int | None) -> list[psutil.Process]:
     """torchrun's workers start sessions of their own and orphans lose their parent, but all inherit the plan."""
     members = {}
-    if leader.returncode is None:  # afterwards its id may be somebody else's
-        with contextlib.suppress(psutil.Error):
-            members = {child.pid: child for child in psutil.Process(leader.pid).children(recursive=True)}
+    if below is not None:
+        with contextlib.suppress(psutil.Error, OSError):
+            members = {child.pid: child for child in psutil.Process(below).children(recursive=True)}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
             if os.path.dirname(process.environ().get(PLAN_VARIABLE, "")) == plan_folder:
@@ -39,16 +43,19 @@ def _signal(processes: list[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def end_all(leader: subprocess.Popen[bytes], plan_folder: str) -> None:
-    """Freeze them all before the first dies, or a launcher would notice and make the others save and exit."""
+def end_all(plan_folder: str, *, group: int | None = None, below: int | None = None) -> None:
+    """End the processes that have a plan in this folder, those of a process group, and the descendants of `below`.
+
+    All are frozen before the first dies, or a launcher would notice and make the others save and exit.
+    """
     deadline = time.monotonic() + 10
     while True:
-        members = _members(leader, plan_folder)
+        members = _members(plan_folder, below)
         for number in (signal.SIGSTOP, signal.SIGKILL):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(leader.pid, number)
+            if group is not None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(group, number)
             _signal(members, number)
-        leader.wait()
         if not members or time.monotonic() > deadline:
             return
         time.sleep(0.01)

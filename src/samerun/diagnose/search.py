@@ -15,10 +15,10 @@ from samerun.callsite import place
 from samerun.diagnose import locate, suspects
 from samerun.diagnose.compare import Difference
 from samerun.diagnose.explain import Cause
+from samerun.diagnose.files.workspace import Changes
 from samerun.diagnose.lab import ExperimentError, Lab
 from samerun.diagnose.narrowing import shortest_prefix
 from samerun.diagnose.races import Races
-from samerun.diagnose.restore import Changes
 from samerun.findings import Stage
 from samerun.record.plan import NOWHERE, Source, Suspect
 from samerun.record.run import Run

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from samerun.callsite import Site
 from samerun.errors import SamerunError
+from samerun.record import supervision
 from samerun.record.events import INTACT_FILE, Event, Halted, Problem, Sighting, write_event
 from samerun.record.plan import Plan, Source
 
@@ -45,6 +46,11 @@ class Session:
         self.created: dict[str, int] = {}
         """The paths that the main thread has written, in order."""
         self._reported: set[str] = set()
+        self._running_file = str(folder / supervision.RUNNING_FILE)
+        self._shares_machine_with_launcher = False
+        if plan.launcher is not None:
+            with contextlib.suppress(OSError):
+                self._shares_machine_with_launcher = Path(self._running_file).read_text() == supervision.machine()
 
     def report(self, event: Event) -> None:
         if not self.broken:
@@ -109,8 +115,12 @@ class Session:
             _exit(_BROKEN_STATUS)
 
     def exit_if_orphaned(self) -> None:
-        """With its launcher dead, nobody would stop this run or undo its writes."""
-        if self.plan.launcher is not None:
+        """Once its run is over or its supervisor is dead, nobody would stop this process or undo its writes."""
+        if self.plan.launcher is None:
+            return
+        if not os.path.exists(self._running_file):
+            _exit(_BROKEN_STATUS)
+        if self._shares_machine_with_launcher:
             _exit_without(self.plan.launcher)
 
     def wait(self) -> None:
@@ -129,6 +139,6 @@ class Session:
         while True:
             with contextlib.suppress(BaseException):
                 self.exit_if_orphaned()
-                if watching is not None:
+                if watching is not None and self.plan.launcher is None:
                     _exit_without(watching.watcher)
                 _sleep(0.1)

@@ -124,7 +124,7 @@ class SideEffect:
 
 @dataclass(frozen=True)
 class Spawned:
-    """The script started another program, whose writes the probe cannot see."""
+    """The script started another program. Stored records may hold this event, and nothing reads it."""
 
     words: list[str]
 

@@ -1,67 +1,39 @@
-"""The file journal: each path's state before a diagnosis first changed it.
+"""The file journal: each path's state before the command first changed it, and the state in which it left it.
 
-Any process may add to it, and only an entry that is whole has its final name.
+Several processes, on several hosts, may add to one journal. Its folder holds:
+
+    HASH.json     an entry: the original state of one path, and then one line for each mark
+    HASH.data     the content of a file that could not be linked
+    HASH.N.aside  an entry that is not to be restored, because somebody else has changed its path too
+    INODE.link    a hard link to an original file, which saves it from being deleted or replaced
+    INODE.state   that file's attributes, once the command is about to change the file itself, under any name
+    INODE.copy    that file's content, once the command is about to write to it
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
+import itertools
 import json
 import os
-import shutil
 import stat
-import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from samerun.errors import RecordError
-from samerun.record import FORMAT, typed
+from samerun.errors import RecordError, SamerunError, is_disk_full
+from samerun.record import file_store, typed
+from samerun.record.file_changes import Change, Effect
+from samerun.record.file_store import FileStore
 
-_CACHES = ("huggingface", "torch", "paddle", "pip", "matplotlib", "fontconfig", "clip", "whisper", "modelscope")
-_HOME_CACHES = (".triton", ".nv", ".keras", ".paddlenlp", ".paddleocr", ".paddlex", "nltk_data", "scikit_learn_data")
-_CACHE_VARIABLES = (
-    "HF_HUB_CACHE",
-    "HF_DATASETS_CACHE",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TRITON_CACHE_DIR",
-    "PYTHONPYCACHEPREFIX",
-)
-_CACHE_HOMES = {"HF_HOME": ("hub", "datasets", "xet", "modules"), "TORCH_HOME": ("hub",)}
-"""People point these at a scratch disk that also holds their runs, so only the caches within count."""
-
-
-@functools.cache
-def _exempt_folders() -> tuple[str, ...]:
-    home = os.path.expanduser("~")
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
-    folders = [
-        *(os.path.join(cache, name) for name in (*_CACHES, "torch_extensions")),
-        *(os.path.join(home, name) for name in _HOME_CACHES),
-        *filter(None, map(os.environ.get, _CACHE_VARIABLES)),
-        *(os.path.join(top, name) for key, names in _CACHE_HOMES.items() if (top := os.getenv(key)) for name in names),
-    ]
-    prefixes = [os.path.join(os.path.realpath(folder), "") for folder in folders]
-    temporary = {"/tmp", "/var/tmp", *filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP")))}
-    prefixes += [os.path.join(os.path.realpath(folder), "torchinductor_") for folder in temporary]
-    # A cache variable that points at the project itself must not switch the journal off.
-    here = os.path.join(os.path.realpath("."), "")
-    return ("/proc/", "/sys/", *(prefix for prefix in prefixes if not here.startswith(prefix)))
-
-
-def is_exempt(path: str) -> bool:
-    """Download, compiler and bytecode caches are left alone: filling them again for every run would be slow."""
-    if f"{path}/".startswith(_exempt_folders()):
-        return True
-    # The folders above a cache too, or undoing their creation would take the cache with them.
-    if not os.path.exists(path) and any(folder.startswith(f"{path}/") for folder in _exempt_folders()):
-        return True
-    return "/__pycache__" in path or path.startswith(("/dev/shm/sem.", "/dev/shm/psm_"))
+FORMAT = 2
+IN_PLACE = (Effect.OPENED, Effect.EMPTIED, Effect.TRUNCATED)
+_SYNCED_BYTES = 1 << 16
+"""The entry of a deleted file goes to the disk at once from this size on. For each of many tiny files that is slow."""
 
 
 def respelled(path: str) -> str:
@@ -77,10 +49,17 @@ class Was(str, Enum):
     FILE = "file"
     FOLDER = "folder"
     LINK = "link"
+    SPECIAL = "special"
+    """A pipe, a socket or a device."""
+
+
+_KINDS = {stat.S_IFREG: Was.FILE, stat.S_IFDIR: Was.FOLDER, stat.S_IFLNK: Was.LINK}
 
 
 @dataclass(frozen=True)
-class Original:
+class State:
+    """What is at a path."""
+
     path: str
     was: Was
     mode: int = 0
@@ -91,103 +70,268 @@ class Original:
     group: int = -1
     target: str = ""
     """Of a symbolic link."""
+    atime_ns: int = 0
+    extended: dict[str, str] = field(default_factory=dict)
+    """The extended attributes, such as access lists, in hexadecimal."""
+    link: str = ""
+    """The journal's hard link to the file, from the journal's folder."""
 
-    @classmethod
-    def read(cls, fields: dict[str, Any]) -> Original:
-        original = typed.built(cls, fields, checked=False)
-        return dataclasses.replace(original, path=respelled(original.path), target=respelled(original.target))
 
-
-def describe(path: str) -> Original | None:
-    """What is at `path` now. None for a device, pipe or socket, which hold nothing to restore."""
+def status_of(path: str) -> os.stat_result | None:
+    """None also where a folder on the way has become a symbolic link: what lies behind that has another path."""
     try:
         status = os.lstat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return Original(path, Was.ABSENT)
-    was = {stat.S_IFREG: Was.FILE, stat.S_IFDIR: Was.FOLDER, stat.S_IFLNK: Was.LINK}.get(stat.S_IFMT(status.st_mode))
-    if was is None:
+    except OSError as error:
+        if isinstance(error, PermissionError):
+            raise
         return None
-    target = os.readlink(path) if was is Was.LINK else ""
-    mode, owners = stat.S_IMODE(status.st_mode), (status.st_uid, status.st_gid)
-    return Original(path, was, mode, status.st_mtime_ns, status.st_ino, status.st_size, *owners, target)
+    return status if os.path.realpath(folder := os.path.dirname(path)) == folder else None
 
 
-def link_or_copy(source: str | Path, target: str | Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
+def extended_attributes(path: str) -> dict[str, str]:
+    with contextlib.suppress(OSError, AttributeError):  # only Linux has these calls
+        names = os.listxattr(path, follow_symlinks=False)
+        return {name: os.getxattr(path, name, follow_symlinks=False).hex() for name in names}
+    return {}
+
+
+def describe(path: str) -> State:
+    if (status := status_of(path)) is None:
+        return State(path, Was.ABSENT)
+    was = _KINDS.get(stat.S_IFMT(status.st_mode), Was.SPECIAL)
+    return State(
+        path,
+        was,
+        mode=stat.S_IMODE(status.st_mode),
+        mtime_ns=status.st_mtime_ns,
+        inode=status.st_ino,
+        size=status.st_size,
+        owner=status.st_uid,
+        group=status.st_gid,
+        target=os.readlink(path) if was is Was.LINK else "",
+        atime_ns=status.st_atime_ns,
+        extended=extended_attributes(path),
+    )
+
+
+class Mark(str, Enum):
+    """A line that is added to an entry."""
+
+    BEGUN = "begun"
+    """One of the command's writers is about to change the path."""
+    ENDED = "ended"
+    """That writer is done, and the line holds the version that it has left. With no writer named, all are done."""
+    OTHERS = "others"
+    """Somebody else was seen to change the path too."""
+    NEIGHBOURS = "neighbours"
+    """Somebody else was seen to add a name to this folder, or to remove one."""
+
+
+@dataclass
+class Entry:
+    file: Path
+    original: State
+    marks: set[Mark] = field(default_factory=set)
+    writers: set[str] = field(default_factory=set)
+    """Those that have begun and not ended."""
+    left: list[Any] | None = None
+    """The version that the last of them left."""
+
+    @property
+    def path(self) -> str:
+        return self.original.path
+
+    @property
+    def is_touched(self) -> bool:
+        """False for a folder that is journalled only for its times, since a name in it has changed."""
+        return Mark.BEGUN in self.marks or self.original.was is not Was.FOLDER
+
+    @property
+    def data(self) -> Path:
+        return self.file.with_suffix(".data")
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, outposts: bool = True) -> None:
         self.folder = folder
+        self.store = FileStore(folder, outposts=outposts)
 
-    def _entry(self, path: str) -> Path:
+    def _file(self, path: str) -> Path:
         return self.folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(path))}.json"
 
-    def content(self, original: Original) -> Path:
-        return self._entry(original.path).with_suffix(".data")
+    def entry(self, path: str) -> Entry | None:
+        file = self._file(path)
+        return _read_entry(file) if file.exists() else None
 
-    def holds(self, path: str) -> bool:
-        return self._entry(path).exists()
+    def entries(self, pattern: str = "*.json") -> list[Entry]:
+        """Each folder comes before what it holds."""
+        return sorted(map(_read_entry, self.folder.glob(pattern)), key=lambda entry: entry.path.split(os.sep))
 
-    def save(self, path: str, *, unlinking: bool = False) -> None:
-        """Keep the state of `path`, unless an earlier one is kept. A file about to be unlinked needs no copy."""
-        if (original := describe(path)) is None:
+    def link(self, entry: Entry) -> Path | None:
+        return self.folder / entry.original.link if entry.original.link else None
+
+    def content(self, entry: Entry) -> Path | None:
+        """A file that holds the original content."""
+        link = self.link(entry)
+        candidates = [entry.data] if link is None else [entry.data, link.with_suffix(".copy"), link]
+        return next(filter(os.path.lexists, candidates), None)
+
+    def save(self, change: Change) -> None:
+        """Keep all that is needed to undo this change, unless an earlier state is kept."""
+        path = change.path
+        entry = self.entry(path)
+        if entry is not None and self.is_changed_by_others(entry):
+            self.set_aside(entry)  # their version is what must come back
+            entry = None
+        entry = entry or self._add(path)
+        status = status_of(path)
+        if change.effect not in (*IN_PLACE, Effect.ATTRIBUTES, Effect.LINKED) or status is None:
+            self._add_parent(path)
+        if status is None:
             return
-        if not self.holds(path):
-            self.add(original, path, link=unlinking and original.was is Was.FILE and os.lstat(path).st_nlink == 1)
-        elif not unlinking and original.was is Was.FILE:
-            # The unlinking failed, as a rename across file systems does, and now the file is written in place.
-            content = self.content(original)
-            if content.exists() and content.samefile(path):
-                draft = self._draft(path)
-                shutil.copyfile(path, draft)
-                draft.replace(content)
+        if (link := self.store.find(status)) is not None:
+            if change.effect in (*IN_PLACE, Effect.ATTRIBUTES):
+                self.save_linked_file(link, with_content=change.effect in IN_PLACE)
+        elif entry.original.was is Was.FILE and not entry.original.link and change.effect is not Effect.ATTRIBUTES:
+            _copy_once(path, entry.data)
+            _sync(entry.file)
 
-    def _draft(self, path: str) -> Path:
-        return self._entry(path).with_suffix(f".{os.getpid()}-{threading.get_ident()}")
+    def _add(self, path: str) -> Entry:
+        original = describe(path)
+        if original.was not in (Was.ABSENT, Was.FOLDER) and (link := self.store.link(path)) is not None:
+            name = link.name if link.parent == self.folder else str(link)
+            original = dataclasses.replace(original, link=name)
+        file = self._file(path)
+        _write_state(file, original)
+        if original.was is Was.FILE and original.size >= _SYNCED_BYTES:
+            _sync(file)
+        return _read_entry(file)
 
-    def add(self, original: Original, content: str | Path | None, *, link: bool) -> None:
-        entry, draft = self._entry(original.path), self._draft(original.path)
+    def _add_parent(self, path: str) -> None:
+        """Scripts find their newest checkpoint by the time of its folder."""
+        folder = os.path.dirname(path)
+        if not self._file(folder).exists():
+            self._add(folder)
+
+    def save_linked_file(self, link: Path, *, with_content: bool) -> None:
+        """Before a change to the file itself, against which a link is no help."""
+        if not (state := link.with_suffix(".state")).exists():
+            _write_state(state, describe(str(link)))
+            _sync(state)
+        if with_content:
+            _copy_once(link, link.with_suffix(".copy"))
+
+    def changed_files(self) -> list[tuple[Path, State]]:
+        """The links to the files that were themselves changed, each with its earlier state."""
+        states = (state for folder in self.store.folders() for state in folder.glob("*.state"))
+        return [(state.with_suffix(".link"), _read_entry(state).original) for state in states]
+
+    def mark(self, path: str, mark: Mark, writer: str = "") -> None:
+        """Nothing happens to a path that has no entry."""
+        line = json.dumps([mark, writer, self.version(path) if mark is Mark.ENDED else None])
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(self._file(path), os.O_WRONLY | os.O_APPEND)
+            try:
+                os.write(descriptor, f"\n{line}".encode())
+            finally:
+                os.close(descriptor)
+
+    def version(self, path: str) -> list[Any]:
+        """Enough about what is at a path to tell later whether it has changed."""
         try:
-            if original.was is Was.FILE and content is not None:
-                (link_or_copy if link else shutil.copyfile)(content, draft)
-                _publish(draft, self.content(original))
-            draft.write_text(json.dumps({"format": FORMAT, **dataclasses.asdict(original)}))
-            _publish(draft, entry)
-        finally:
-            draft.unlink(missing_ok=True)
+            status = status_of(path)
+        except PermissionError:
+            return []
+        if status is None:
+            return [0]
+        kind = stat.S_IFMT(status.st_mode)
+        if kind == stat.S_IFLNK:
+            return [kind, os.fsencode(os.readlink(path)).hex()]
+        # The command may go on to change a file under another of its names.
+        names = status.st_nlink - (self.store.find(status) is not None)
+        return [kind, status.st_size, status.st_mtime_ns] if kind == stat.S_IFREG and names == 1 else [kind]
 
-    def forget(self, original: Original) -> None:
-        self._entry(original.path).unlink()
-        self.content(original).unlink(missing_ok=True)
+    def is_changed_by_others(self, entry: Entry) -> bool:
+        if Mark.OTHERS in entry.marks:
+            return True
+        if entry.writers or entry.left is None:
+            return False
+        # Of the two versions, one may say less than the other.
+        return any(then != now for then, now in zip(entry.left, self.version(entry.path), strict=False))
 
-    def originals(self) -> list[Original]:
-        """All entries, each folder before what it holds."""
-        return sorted(map(_read_entry, self.folder.glob("*.json")), key=lambda original: Path(original.path).parts)
+    def set_aside(self, entry: Entry) -> None:
+        """Leave the path as it is now, and keep the original for the user."""
+        names = (entry.file.with_suffix(f".{number}.aside") for number in itertools.count())
+        aside = next(name for name in names if not name.exists())
+        content, link, status = entry.data, self.link(entry), status_of(entry.path)
+        if link is not None and status is not None and self.store.find(status) == link:
+            link.with_suffix(".state").unlink(missing_ok=True)  # their change is in this very file
+            content = link.with_suffix(".copy")
+        with contextlib.suppress(FileNotFoundError):
+            content.rename(aside.with_suffix(".data"))
+        entry.file.rename(aside)
+
+    def move(self, entry: Entry, path: str) -> None:
+        """Make it the entry of another path."""
+        file, marks = self._file(path), entry.file.read_bytes().split(b"\n")[1:]
+        with contextlib.suppress(FileNotFoundError):
+            entry.data.rename(file.with_suffix(".data"))
+        with file_store.drafting(file) as draft:
+            draft.write_bytes(b"\n".join([_encode(dataclasses.replace(entry.original, path=path)), *marks]))
+        entry.file.unlink()
 
 
-def _publish(draft: Path, final: Path) -> None:
-    """Of two processes that save the same path, the first must win: the second may already see it changed."""
+def cannot_save(path: str, error: OSError) -> SamerunError:
+    cause = f"the disk is full or over its limit ({error.strerror})" if is_disk_full(error) else error.strerror
+    advice = "Free some space, or move that file away" if is_disk_full(error) else "Check its permissions"
+    return SamerunError(
+        f"the run was stopped before it changed {os.path.relpath(path)}, because the original could not be saved: "
+        f"{cause}. {advice}, and try again."
+    )
+
+
+def _sync(path: Path) -> None:
+    """After a power cut, the user's file must not be gone while its copy has not reached the disk."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _copy_once(source: str | Path, target: Path) -> None:
+    if not target.exists():
+        with file_store.drafting(target) as draft:
+            file_store.copy(source, draft)
+            _sync(draft)
+
+
+def _encode(state: State) -> bytes:
+    return json.dumps({"format": FORMAT, **vars(state)}).encode()
+
+
+def _write_state(file: Path, state: State) -> None:
+    with file_store.drafting(file) as draft:
+        draft.write_bytes(_encode(state))
+
+
+def _read_entry(file: Path) -> Entry:
+    first, *lines = file.read_bytes().split(b"\n")
     try:
-        with contextlib.suppress(FileExistsError):
-            os.link(draft, final)
-    except OSError:  # a file system without hard links
-        if not final.exists():
-            draft.replace(final)
-    draft.unlink(missing_ok=True)
-
-
-def _read_entry(path: Path) -> Original:
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields.pop("format") != FORMAT:
+        fields = json.loads(first)
+        if fields.pop("format") > FORMAT:
             raise ValueError("it is from a newer release")
-        return Original.read(fields)
+        state = typed.built(State, fields, checked=False)
     except typed.MALFORMED as error:
         raise RecordError(
-            f"The journal entry {path} cannot be read: {error}. The .data file beside it holds your original. "
-            "Put that back by hand, and delete the entry."
+            f"The journal entry {file} cannot be read: {error}. The .link, .copy and .data files beside it hold your "
+            "originals. Put back by hand any that you miss, and delete the entry."
         ) from error
+    paths = {name: respelled(getattr(state, name)) for name in ("path", "target", "link")}
+    entry = Entry(file, dataclasses.replace(state, **paths))  # type: ignore[arg-type]
+    for line in lines:
+        with contextlib.suppress(ValueError):  # a kill has cut the line short
+            name, writer, version = json.loads(line)
+            entry.marks.add(mark := Mark(name))
+            if mark is Mark.BEGUN:
+                entry.writers.add(writer)
+            elif mark is Mark.ENDED:
+                entry.writers, entry.left = entry.writers - {writer} if writer else set(), version
+    return entry

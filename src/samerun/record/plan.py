@@ -60,7 +60,7 @@ class Suspect(NamedTuple):
 class Plan:
     version: str = __version__
     launcher: int | None = None
-    """In a diagnosis, the process whose death ends this run. None for the user's real training."""
+    """In a diagnosis, the supervisor, whose death ends this run. None for the user's real training."""
     limit: int | None = None
     """Stop after this many steps."""
     against: str | None = None

@@ -89,7 +89,7 @@ class Reruns:
         """The one that has shown most."""
 
     def _once(self, purpose: str, fault: Fault, watching: Watching) -> Rerun:
-        rewind(self._before, self._lab.workspace.journal)
+        rewind(self._before, self._lab.workspace)
         plan = self._plan
         run = self._lab.trial(purpose, pins=plan.pins, seed=plan.seed, limit=fault.seen + _SLACK, watching=watching)
         own = first_fault(run)

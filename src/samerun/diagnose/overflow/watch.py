@@ -108,7 +108,7 @@ class _Inquiry:
         rerun = None
         if first.manifest.exit_status in (-signal.SIGTERM, -signal.SIGHUP):
             self._notes.append("The command was told to end, so no rerun was started.")
-        elif first.ending is Ending.BROKEN:  # its journal may lack a file
+        elif first.ending is Ending.BROKEN:
             self._notes.append(f"No rerun was started: {verdicts.flaw(first, 'the command')}")
         else:
             with open_progress() as progress:
@@ -130,7 +130,7 @@ def watch(
 ) -> Diagnosis:
     # No recovery ever plays this journal back: it only shows a rerun what the first run found.
     before = Journal(folder / "before")
-    before.folder.mkdir()
+    before.folder.mkdir(0o700)
     plan = Plan(
         limit=steps,
         journal=str(before.folder),

@@ -195,7 +195,6 @@ def align(
 ) -> Diagnosis:
     plan = Aligning("ref", str(folder.absolute() / "tape"), steps, mapping=mapping)
     with open_lab(ref, folder, progress, timeout) as lab:
-        lab.workspace.saw_command(port)
         progress.say(f"samerun will run both commands, each for up to {counted(steps, 'step')}. {WHAT_IS_UNDONE}")
         bench = Bench(lab, ref, port, folder, plan, timeout)
         work = _Alignment(bench, folder, plan)

@@ -69,7 +69,7 @@ class Bench:
     def _ended(self, run: Run) -> Run:
         self._lab.observed(run)
         if self._leader is None or self._leader.done():  # the files of a reference that still runs must stay
-            self._lab.workspace.restore(run.folder.name)
+            self._lab.restore()
         return run
 
     def _lead(self, launch: Launch) -> Run:
@@ -77,10 +77,10 @@ class Bench:
             if self._dismissed.is_set():
                 raise _Dismissed
             if not self.tape.paused.exists():
-                self._lab.advance(steps)
+                self._lab.progress.advance(steps)
 
         try:
-            return launch.supervised(self._timeout, on_progress, self.tape.paused.exists)
+            return launch.supervised(self._lab.supervisor, self._timeout, on_progress, self.tape.paused.exists)
         finally:
             self.tape.ended.touch()
 
@@ -120,7 +120,8 @@ class Bench:
 
     def _follow(self, purpose: str, command: Sequence[str], plan: Aligning) -> tuple[Run, Outcome]:
         self.tape.forget(plan.side)
-        run = self._ended(self._prepare(purpose, command, plan).supervised(self._timeout, self._lab.advance))
+        launch, lab = self._prepare(purpose, command, plan), self._lab
+        run = self._ended(launch.supervised(lab.supervisor, self._timeout, lab.progress.advance))
         return run, self.tape.read_outcome(plan.side)
 
     def measure_rounding(self) -> None:
@@ -147,7 +148,7 @@ class Bench:
             self._dismissed.set()
             futures.wait([self._leader])
             self._dismissed.clear()
-            self._lab.workspace.restore("reference")
+            self._lab.restore()
 
     def close(self) -> None:
         try:

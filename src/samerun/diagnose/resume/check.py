@@ -12,8 +12,8 @@ from pathlib import Path
 from samerun.callsite import short_path
 from samerun.diagnose import verdicts
 from samerun.diagnose.compare import Comparison, Difference, compare
+from samerun.diagnose.files.workspace import Changes
 from samerun.diagnose.lab import WHAT_IS_UNDONE, ExperimentError, Lab, Progress, duration, open_lab, remarks
-from samerun.diagnose.restore import Changes
 from samerun.diagnose.resume import alignment, checkpoints, explain, losses
 from samerun.diagnose.resume.checkpoints import Checkpoint
 from samerun.diagnose.resume.search import Evidence, Search
@@ -133,7 +133,8 @@ class _ResumeCheck:
         return cuts
 
     def _repeat(self, purpose: str, plan: Resuming, limit: int | None = None) -> Run:
-        run = self._lab.trial(purpose, resuming=plan, limit=limit, against=str(self._unbroken.folder))
+        keep = plan.stop_at is not None  # the resume starts from these files
+        run = self._lab.trial(purpose, keep=keep, resuming=plan, limit=limit, against=str(self._unbroken.folder))
         if difference := compare(self._unbroken, run).difference:
             raise _NoConclusionError(
                 f"the command does not repeat, so its resume cannot be judged. Two unbroken runs "
@@ -224,7 +225,7 @@ class _ResumeCheck:
 
         def resume(purpose: str, plan: Resuming, against: Run | None) -> Run:
             reach = {"limit": self._limit(start), "against": against and str(against.folder)}
-            return lab.trial(purpose, self._resume, attempt.files, resuming=plan, **reach)
+            return lab.trial(purpose, self._resume, attempt.files, keep=False, resuming=plan, **reach)
 
         lost = losses.between(donor, start, attempt.resumed)
         search = Search(resume, Evidence(donor, start, attempt.resumed, difference, position, lost))
@@ -242,7 +243,6 @@ def check(
     timeout: float | None,
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
-        lab.workspace.saw_command(resume)
         reach = "to its end" if steps is None else f"until {counted(steps, 'step')} after its first checkpoint"
         progress.say(f"samerun will run your command {reach}, then stop and resume it several times. {WHAT_IS_UNDONE}")
         try:

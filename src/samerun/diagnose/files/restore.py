@@ -1,0 +1,218 @@
+"""Undo what a journal holds. After a kill at any point, doing it again finishes the work."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import filecmp
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from samerun.errors import is_disk_full
+from samerun.record import file_store
+from samerun.record.journal import Entry, Journal, Mark, State, Was, describe, extended_attributes, status_of
+
+_WRITER = "restore"
+
+
+def mirrored(folder: Path, path: str) -> Path:
+    """The place below `folder` for a version of `path`."""
+    here = Path.cwd()
+    if Path(path).is_relative_to(here):
+        return folder / "here" / Path(path).relative_to(here)
+    return folder / "elsewhere" / path.lstrip(os.sep)
+
+
+def rescue_place(rescue: Path, path: str) -> Path:
+    """A free name in the folder for versions that cannot stay at their own path. Only the user may look into it."""
+    rescue.mkdir(0o700, exist_ok=True)
+    target = mirrored(rescue, path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    while os.path.lexists(target):
+        target = target.with_name(f"{target.name}~")
+    return target
+
+
+def apply_attributes(state: State, path: str | Path) -> None:
+    """As far as the user may, and the file system has them."""
+    with contextlib.suppress(OSError):
+        if (status := os.lstat(path)).st_uid != state.owner or status.st_gid != state.group:
+            os.chown(path, state.owner, state.group, follow_symlinks=False)
+    now = extended_attributes(str(path))
+    for name in now.keys() | state.extended.keys():
+        with contextlib.suppress(OSError):
+            if name not in state.extended:
+                os.removexattr(path, name, follow_symlinks=False)
+            elif now.get(name) != state.extended[name]:
+                os.setxattr(path, name, bytes.fromhex(state.extended[name]), follow_symlinks=False)
+    if state.was is not Was.LINK:
+        with contextlib.suppress(OSError):
+            os.chmod(path, state.mode)
+    _apply_times(state, path)
+
+
+def _apply_times(state: State, path: str | Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(state.atime_ns or state.mtime_ns, state.mtime_ns), follow_symlinks=False)
+
+
+def _write_back(content: Path, path: str | Path) -> None:
+    """Into the same inode, so that the file's other names, and programs that hold it open, get it too."""
+    with contextlib.suppress(OSError):
+        os.chmod(path, os.stat(path).st_mode | stat.S_IRUSR | stat.S_IWUSR)
+    filecmp.clear_cache()
+    if not filecmp.cmp(content, path, shallow=False):
+        file_store.copy(content, path)
+
+
+class Restore:
+    def __init__(self, journal: Journal, rescue: Path) -> None:
+        """Originals that cannot go back to their paths go to `rescue`."""
+        self.notes: list[str] = []
+        self._journal, self._rescue = journal, rescue
+        self._failures: dict[str, str] = {}
+        self.entries: list[Entry] = []
+        """Those whose paths nobody else has changed."""
+        for entry in journal.entries():
+            self._open_folder(entry)
+            if journal.is_changed_by_others(entry):
+                journal.set_aside(entry)
+            else:
+                self.entries.append(entry)
+
+    @staticmethod
+    def _open_folder(entry: Entry) -> None:
+        """The command may have made a folder read-only."""
+        with contextlib.suppress(OSError):
+            now = describe(entry.path)
+            if entry.is_touched and now.was is Was.FOLDER and ~now.mode & stat.S_IRWXU:
+                os.chmod(entry.path, now.mode | stat.S_IRWXU)
+
+    def run(self) -> None:
+        touched = [entry for entry in self.entries if entry.is_touched]
+        for entry in touched:
+            if not entry.writers:  # so that no later restore takes this one's work for somebody else's
+                self._journal.mark(entry.path, Mark.BEGUN, _WRITER)
+        for entry in reversed(touched):
+            with self._noting_failure(entry):
+                self._clear(entry)
+        for link, state in self._journal.changed_files():
+            if (copy := link.with_suffix(".copy")).exists():
+                _write_back(copy, link)
+            apply_attributes(state, link)
+            link.with_suffix(".state").unlink()
+            copy.unlink(missing_ok=True)
+        for entry in touched:
+            with self._noting_failure(entry):
+                self._put_back(entry)
+        for entry in reversed(self.entries):
+            with self._noting_failure(entry):
+                self._finish_folder(entry)
+        for entry in self.entries:
+            if entry.path in self._failures:
+                self._give_to_user(entry, f"could not be put back ({self._failures[entry.path]})")
+            entry.file.unlink()
+        for entry in self._journal.entries("*.aside"):
+            self._give_to_user(entry, "was changed both by the command and by something else, and was left so")
+            entry.file.unlink()
+        self._journal.store.empty()
+
+    @contextlib.contextmanager
+    def _noting_failure(self, entry: Entry) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if is_disk_full(error):
+                raise  # the journal stays whole, for when there is room again
+            self._failures.setdefault(entry.path, error.strerror or str(error))
+
+    def _is_in_place(self, entry: Entry, status: os.stat_result) -> bool:
+        """Whether the path still leads to the original, whose content may have changed."""
+        original = entry.original
+        if (link := self._journal.link(entry)) is not None:
+            return os.path.samestat(link.lstat(), status)
+        now = describe(entry.path)
+        return (now.was, now.target) == (original.was, original.target) and (
+            # Without a link, the journal cannot tell which inode is the original, and a file with one name will do.
+            original.was is not Was.FILE or status.st_nlink == 1 or status.st_ino == original.inode
+        )
+
+    def _clear(self, entry: Entry) -> None:
+        """Remove what the command has put at the path."""
+        path = entry.path
+        if (status := status_of(path)) is None or self._is_in_place(entry, status):
+            return
+        if not stat.S_ISDIR(status.st_mode):
+            os.unlink(path)
+            return
+        if os.listdir(path) == ["__pycache__"]:
+            shutil.rmtree(os.path.join(path, "__pycache__"))
+        try:
+            os.rmdir(path)
+        except OSError as error:
+            # What it still holds is somebody else's. That matters only if the original needs the name.
+            if error.errno != errno.ENOTEMPTY or entry.original.was is not Was.ABSENT:
+                raise
+
+    def _put_back(self, entry: Entry) -> None:
+        path, original = entry.path, entry.original
+        if original.was is Was.ABSENT or path in self._failures:
+            return
+        folder = os.path.dirname(path)
+        if os.path.realpath(folder) != folder:
+            raise OSError(errno.ENOTDIR, "its folder has become a link")
+        is_there = os.path.lexists(path)
+        os.makedirs(folder, exist_ok=True)
+        if (link := self._journal.link(entry)) is not None:
+            if not is_there:
+                _link_back(link, original)
+        elif original.was is Was.FOLDER:
+            os.makedirs(path, 0o700, exist_ok=True)
+        else:
+            self._put_back_without_link(entry, is_there=is_there)
+            apply_attributes(original, path)
+
+    @staticmethod
+    def _put_back_without_link(entry: Entry, *, is_there: bool) -> None:
+        if entry.data.exists():
+            if not is_there:
+                Path(entry.path).touch(0o600)
+            _write_back(entry.data, entry.path)
+        elif entry.original.was is Was.LINK and not is_there:
+            os.symlink(entry.original.target, entry.path)
+        elif not is_there:
+            raise OSError(errno.ENOENT, "it could not be saved")
+
+    @staticmethod
+    def _finish_folder(entry: Entry) -> None:
+        if entry.original.was is not Was.FOLDER or (now := describe(entry.path)).was is not Was.FOLDER:
+            return
+        if entry.is_touched:
+            apply_attributes(entry.original, entry.path)
+        _apply_times(now if Mark.NEIGHBOURS in entry.marks else entry.original, entry.path)
+
+    def _give_to_user(self, entry: Entry, what_happened: str) -> None:
+        note = f"{os.path.relpath(entry.path)} {what_happened}."
+        content, status = self._journal.content(entry), status_of(entry.path)
+        if content is not None and not (status is not None and os.path.samestat(content.lstat(), status)):
+            target = rescue_place(self._rescue, entry.path)
+            _link_back(content, entry.original, target)
+            if content == entry.data:
+                apply_attributes(entry.original, target)
+            note += f" Its earlier version is {os.path.relpath(target)}."
+        elif entry.original.was is Was.FOLDER and entry.path not in self._failures:
+            return
+        self.notes.append(note)
+
+
+def _link_back(link: Path, original: State, target: Path | None = None) -> None:
+    path = target or Path(original.path)
+    try:
+        os.link(link, path, follow_symlinks=False)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP):
+            raise
+        shutil.copy2(link, path, follow_symlinks=False)
