@@ -30,7 +30,10 @@ def _members(plan_folder: str, below: int | None) -> list[psutil.Process]:
     if below is not None:
         with contextlib.suppress(psutil.Error, OSError):
             members = {child.pid: child for child in psutil.Process(below).children(recursive=True)}
-    for process in psutil.process_iter():
+    everyone = []
+    with contextlib.suppress(OSError, IndexError):  # as psutil fails in a sandbox without /proc
+        everyone = list(psutil.process_iter())
+    for process in everyone:
         with contextlib.suppress(psutil.Error, OSError):
             if os.path.dirname(process.environ().get(PLAN_VARIABLE, "")) == plan_folder:
                 members[process.pid] = process

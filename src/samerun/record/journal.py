@@ -34,6 +34,8 @@ FORMAT = 2
 IN_PLACE = (Effect.OPENED, Effect.EMPTIED, Effect.TRUNCATED)
 _SYNCED_BYTES = 1 << 16
 """The entry of a deleted file goes to the disk at once from this size on. For each of many tiny files that is slow."""
+_random_bytes = os.urandom
+"""Taken before the probe pins it."""
 
 
 def respelled(path: str) -> str:
@@ -123,6 +125,8 @@ class Mark(str, Enum):
     """That writer is done, and the line holds the version that it has left. With no writer named, all are done."""
     OTHERS = "others"
     """Somebody else was seen to change the path too."""
+    SHARED = "shared"
+    """Somebody else had the file open for writing too, and may or may not have written."""
     NEIGHBOURS = "neighbours"
     """Somebody else was seen to add a name to this folder, or to remove one."""
 
@@ -136,6 +140,9 @@ class Entry:
     """Those that have begun and not ended."""
     left: list[Any] | None = None
     """The version that the last of them left."""
+    first_line: bytes = b""
+    """It holds a random number, and so tells this entry from a later one for the same path."""
+    bytes_read: int = 0
 
     @property
     def path(self) -> str:
@@ -155,13 +162,18 @@ class Journal:
     def __init__(self, folder: Path, *, outposts: bool = True) -> None:
         self.folder = folder
         self.store = FileStore(folder, outposts=outposts)
+        self._read: dict[str, Entry] = {}
+        """A log that is opened at each step gets marks without end, and each is to be read only once."""
 
     def _file(self, path: str) -> Path:
         return self.folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(path))}.json"
 
     def entry(self, path: str) -> Entry | None:
-        file = self._file(path)
-        return _read_entry(file) if file.exists() else None
+        try:
+            entry = self._read[path] = _read_entry(self._file(path), self._read.get(path))
+        except FileNotFoundError:
+            return None
+        return entry
 
     def entries(self, pattern: str = "*.json") -> list[Entry]:
         """Each folder comes before what it holds."""
@@ -304,7 +316,7 @@ def _copy_once(source: str | Path, target: Path) -> None:
 
 
 def _encode(state: State) -> bytes:
-    return json.dumps({"format": FORMAT, **vars(state)}).encode()
+    return json.dumps({"format": FORMAT, "id": _random_bytes(8).hex(), **vars(state)}).encode()
 
 
 def _write_state(file: Path, state: State) -> None:
@@ -312,10 +324,10 @@ def _write_state(file: Path, state: State) -> None:
         draft.write_bytes(_encode(state))
 
 
-def _read_entry(file: Path) -> Entry:
-    first, *lines = file.read_bytes().split(b"\n")
+def _read_original(file: Path, line: bytes) -> State:
     try:
-        fields = json.loads(first)
+        fields = json.loads(line)
+        fields.pop("id", None)
         if fields.pop("format") > FORMAT:
             raise ValueError("it is from a newer release")
         state = typed.built(State, fields, checked=False)
@@ -324,9 +336,20 @@ def _read_entry(file: Path) -> Entry:
             f"The journal entry {file} cannot be read: {error}. The .link, .copy and .data files beside it hold your "
             "originals. Put back by hand any that you miss, and delete the entry."
         ) from error
-    paths = {name: respelled(getattr(state, name)) for name in ("path", "target", "link")}
-    entry = Entry(file, dataclasses.replace(state, **paths))  # type: ignore[arg-type]
-    for line in lines:
+    path, target, link = map(respelled, (state.path, state.target, state.link))
+    return dataclasses.replace(state, path=path, target=target, link=link)
+
+
+def _read_entry(file: Path, entry: Entry | None = None) -> Entry:
+    """`entry` is what an earlier reading gave. It is brought up to date, unless the file is a new one."""
+    with file.open("rb") as opened:
+        first = opened.readline().rstrip(b"\n")
+        if entry is None or entry.first_line != first:
+            entry = Entry(file, _read_original(file, first), first_line=first, bytes_read=len(first))
+        opened.seek(entry.bytes_read)
+        marks = opened.read()
+    entry.bytes_read += len(marks)
+    for line in marks.split(b"\n")[1:]:
         with contextlib.suppress(ValueError):  # a kill has cut the line short
             name, writer, version = json.loads(line)
             entry.marks.add(mark := Mark(name))

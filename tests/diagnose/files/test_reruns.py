@@ -62,6 +62,14 @@ def test_a_log_that_both_hold_open_loses_no_line(project, reruns, kernel, stays_
     assert (Path("log").read_text(), reruns.rescued()) == ("old theirs\nours", {"log": "old "})
 
 
+def test_a_database_that_another_program_keeps_open_comes_back(project, reruns, kernel):
+    with open(project.write("runs.db", "original"), "r+"):
+        reruns.python("open('runs.db', 'r+').write('ours')")
+    (replaced,) = Path(".samerun").glob("recovered-*/replaced/here/runs.db")
+    assert (Path("runs.db").read_text(), replaced.read_text()) == ("original", "oursinal")
+    assert "another program had it open" in reruns.notes[0]
+
+
 def test_a_name_that_the_command_failed_to_make_is_not_its_own(project, reruns, kernel):
     def make():
         for name in ("missing/file", "removed"):

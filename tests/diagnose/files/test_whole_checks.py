@@ -81,6 +81,7 @@ def test_every_kind_of_write_is_undone(project, has_kernel):
     (project / "best.pt").chmod(0o600)
     with sqlite3.connect(project / "runs.db") as database:
         database.execute("create table runs (loss)")
+    database.close()
     project.script("""
         import ctypes, os, shutil, sqlite3
         import numpy as np, torch

@@ -15,6 +15,7 @@ import stat
 import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from samerun.record.file_changes import Change, Effect
@@ -131,9 +132,15 @@ class Authorship:
         for descriptor in glob.glob("/proc/[0-9]*/fd/*") if self._written else ():
             with contextlib.suppress(OSError):
                 if (path := os.readlink(descriptor)) in self._written and os.lstat(descriptor).st_mode & stat.S_IWUSR:
-                    self._journal.mark(path, Mark.OTHERS)
+                    self._journal.mark(path, Mark.OTHERS if self._has_appended(descriptor, path) else Mark.SHARED)
         for pending in (self._open, self._awaited, self._last_call, self._written):
             pending.clear()
+
+    def _has_appended(self, descriptor: str, path: str) -> bool:
+        """Its position lies past the original's end. A database that is only kept open does not move it."""
+        position = int(Path(descriptor.replace("/fd/", "/fdinfo/")).read_text().split()[1])
+        entry = self._journal.entry(path)
+        return entry is not None and position > entry.original.size
 
     def forget(self) -> None:
         """Before samerun itself changes the files."""

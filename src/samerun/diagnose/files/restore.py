@@ -36,6 +36,12 @@ def rescue_place(rescue: Path, path: str) -> Path:
     return target
 
 
+def keep_replaced_version(rescue: Path, path: str) -> Path:
+    """Before the original takes the place of a version that may not be the command's alone."""
+    rescue.mkdir(0o700, exist_ok=True)
+    return Path(shutil.copy2(path, rescue_place(rescue / "replaced", path)))
+
+
 def apply_attributes(state: State, path: str | Path) -> None:
     """As far as the user may, and the file system has them."""
     with contextlib.suppress(OSError):
@@ -94,6 +100,8 @@ class Restore:
     def run(self) -> None:
         touched = [entry for entry in self.entries if entry.is_touched]
         for entry in touched:
+            if Mark.SHARED in entry.marks and not entry.writers:
+                self._keep_shared_version(entry)
             if not entry.writers:  # so that no later restore takes this one's work for somebody else's
                 self._journal.mark(entry.path, Mark.BEGUN, _WRITER)
         for entry in reversed(touched):
@@ -119,6 +127,14 @@ class Restore:
             self._give_to_user(entry, "was changed both by the command and by something else, and was left so")
             entry.file.unlink()
         self._journal.store.empty()
+
+    def _keep_shared_version(self, entry: Entry) -> None:
+        if (now := describe(entry.path)).was is Was.FILE and now.mtime_ns != entry.original.mtime_ns:
+            target = keep_replaced_version(self._rescue, entry.path)
+            self.notes.append(
+                f"{os.path.relpath(entry.path)} was put back while another program had it open for writing. "
+                f"The versions that it replaced are in {os.path.relpath(target.parent)}."
+            )
 
     @contextlib.contextmanager
     def _noting_failure(self, entry: Entry) -> Iterator[None]:

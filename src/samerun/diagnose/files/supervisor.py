@@ -30,7 +30,7 @@ from samerun.record.file_changes import Change, Effect
 from samerun.record.journal import Mark
 
 _PR_SET_CHILD_SUBREAPER = 36
-_TICK_MILLISECONDS = 100
+_TICK_MILLISECONDS, _GATHERING_MILLISECONDS = 100, 2
 _PATIENCE_SECONDS = 10
 
 
@@ -140,10 +140,13 @@ class _Supervisor:
         sources: list[int | socket.socket | Connection | None] = [self._control, self._children_ended]
         for run in self._runs:
             sources += [run.connection, run.listener, run.starting]
-        if self._authorship is not None and self._authorship.descriptor >= 0:
-            sources.append(self._authorship.descriptor)
         for source in filter(None, sources):
             poll.register(source, select.POLLIN)
+        # Each write to a file makes an event. They are let gather for a moment, or reading them would take a core.
+        if ready := poll.poll(_GATHERING_MILLISECONDS):
+            return dict(ready)
+        if self._authorship is not None and self._authorship.descriptor >= 0:
+            poll.register(self._authorship.descriptor, select.POLLIN)
         return dict(poll.poll(_TICK_MILLISECONDS))
 
     def _obey(self, order: Order, descriptors: list[int]) -> None:

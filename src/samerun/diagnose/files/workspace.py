@@ -14,7 +14,7 @@ from samerun import signals
 from samerun.diagnose import folders
 from samerun.diagnose.files import backup
 from samerun.diagnose.files.claim import Claim, TakenError
-from samerun.diagnose.files.restore import Restore, rescue_place
+from samerun.diagnose.files.restore import Restore, keep_replaced_version
 from samerun.errors import SamerunError, explain
 from samerun.record import file_store, supervision
 from samerun.record.file_changes import Change, Effect
@@ -56,7 +56,9 @@ class Workspace:
     def restore(self, *, keep: bool = False) -> Changes:
         """Put everything back. With `keep`, the result holds the runs' own versions, for `lay`."""
         if not self.claim.is_held():
-            raise SamerunError("this diagnosis was suspended for so long that another one has put its files back.")
+            raise SamerunError(
+                f"{self.state} was moved or deleted, or this diagnosis was suspended until another took it over."
+            )
         with signals.uninterrupted():
             restore = Restore(self.journal, self._rescue)
             try:
@@ -164,8 +166,7 @@ class Workspace:
             self.journal.mark(entry.path, Mark.OTHERS)
         else:
             with contextlib.suppress(OSError):  # if there is room for only one, the original matters more
-                self._rescue.mkdir(0o700, exist_ok=True)
-                shutil.copy2(entry.path, rescue_place(self._rescue / "replaced", entry.path))
+                keep_replaced_version(self._rescue, entry.path)
 
     def _follow_move(self) -> None:
         """The project may have been moved or copied since the kill. Its old place is then not ours to write to."""
