@@ -1,0 +1,228 @@
+"""A lab that starts no process. A script is a list of lines, and each run's record is worked out from its plan.
+
+This is the only module of the search tests that knows the arguments of `Lab` and the fields of `Plan`.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from samerun.callsite import Site
+from samerun.diagnose.compare import compare
+from samerun.diagnose.lab import STANDARD_PINS, ExperimentError
+from samerun.diagnose.resume import alignment
+from samerun.diagnose.resume import search as resume_search
+from samerun.diagnose.resume.losses import Lost
+from samerun.diagnose.search import Search
+from samerun.findings import Stage
+from samerun.record.events import Held, OpTraced, Sighting, ValueTraced
+from samerun.record.plan import Plan, Source, Suspect
+from samerun.record.resuming import Resuming
+from samerun.record.run import Ending, Manifest, Run
+from samerun.record.steps import Layout, Part, Step, StreamWriter, stream_path
+
+STEPS = 10
+_PARTS = [Part.BATCH, Part.LOSS, Part.GRADIENTS, Part.WEIGHTS]
+_MOST_RUNS = 100
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of the script that touches a source of variation."""
+
+    number: int
+    source: Source | None
+    """None for a source that samerun does not know, and so cannot pin."""
+    step: int | None = None
+    """The first step that its value reaches. None if it reaches no step."""
+    part: Part = Part.BATCH
+    sighted: bool = True
+    """The probe sees the line touch its source."""
+    variants: tuple[int, ...] | None = None
+    """For a coin, the variants under which it falls otherwise than when pinned."""
+    needs: "Line | None" = None
+    """Its value has an effect only in a run in which that line's value is not the pinned one."""
+    strikes: Callable[[set[Source]], bool] = lambda released: True
+    """For a race, whether it strikes in an experiment, given the sources that the experiment releases."""
+    op: str | None = None
+    """For a kernel, its name."""
+    varies_in_replays: bool = True
+    pinned_by_name: bool = True
+    """False for a kernel that only the pin of all kernels makes repeat."""
+
+    @property
+    def site(self):
+        return Site("train.py", self.number)
+
+    @property
+    def file(self):
+        """The one that a line of `Source.LEFTOVER` reads."""
+        return f"/project/file-{self.number}.bin"
+
+
+@dataclass(frozen=True)
+class MemoryRun(Run):
+    """A record of one process, without files."""
+
+    taken: tuple[Step, ...] = ()
+    reported: tuple[object, ...] = ()
+
+    @classmethod
+    def of(cls, name, steps, events=(), ending=Ending.FINISHED):
+        manifest = Manifest(["python", "train.py"], "", {}, ending, steps={"main": len(steps)})
+        return cls(Path(name), manifest, taken=tuple(steps), reported=tuple(events))
+
+    def steps(self, stream):
+        return iter(self.taken)
+
+    def events(self, cls):
+        return [event for event in self.reported if isinstance(event, cls)]
+
+
+def steps_under(influences, count=STEPS):
+    """Each influence is (step, part, value). It changes that part of that step, and all that is computed later."""
+
+    def digest(index, part):
+        now = index, _PARTS.index(part)
+        return repr([each for each in influences if (each[0], _PARTS.index(each[1])) <= now])
+
+    layout = Layout(("weight",), ("xxh3",))
+    return [Step(index, {part: digest(index, part) for part in _PARTS}, layout, {}) for index in range(count)]
+
+
+class FakeLab:
+    def __init__(self, *lines, fails_under=None, interrupted_at=None):
+        """The script crashes under the pin `fails_under`. Ctrl-C comes in the experiment `interrupted_at`."""
+        self.runs, self.limit, self.race_pins, self.pinned_ops, self.changes = 0, None, (), (), {}
+        self.purposes, self.steps_taken = [], []
+        self._lines, self._fails_under, self._interrupted_at = lines, fails_under, interrupted_at
+
+    def new_search(self):
+        """As `check` starts it, after two natural runs that have differed."""
+        natural = [self._record(f"natural-{run}", Plan(), lambda line, run=run: run) for run in (1, 2)]
+        left = {line.file: Path("kept", str(line.number)) for line in self._lines if line.source is Source.LEFTOVER}
+        return Search(self, natural, compare(*natural).difference, left)
+
+    def search(self):
+        search = self.new_search()
+        search.run()
+        return search
+
+    def experiment(self, purpose, *, files=None, against=None, **settings):
+        self.runs += 1
+        self.purposes.append(purpose)
+        assert self.runs <= _MOST_RUNS, f"the search does not end: {self.purposes[-10:]}"
+        usual = {"limit": self.limit, "pins": STANDARD_PINS + self.race_pins, "pinned_ops": self.pinned_ops}
+        plan = Plan(**usual | settings, leftovers=tuple(files or ()))
+        if self.runs == self._interrupted_at:
+            raise KeyboardInterrupt
+        if self._fails_under in plan.pins:
+            raise ExperimentError(f"run {self.runs} exited with status 1")
+        run = self._record(f"run-{self.runs}", plan, lambda line: self._value(line, plan), against)
+        self.changes[run.folder] = {}
+        self.steps_taken.append(run.step_count)
+        return run
+
+    def differs(self, purpose, baseline, **settings):
+        run = self.experiment(purpose, against=baseline, **settings)
+        return run, compare(baseline, run).difference
+
+    def _value(self, line, plan):
+        """What the line computes in this experiment. None is its pinned value."""
+        if line.needs is not None and self._value(line.needs, plan) is None:
+            return None
+        if line.source is Source.LEFTOVER:
+            return "read" if line.file in plan.leftovers else None
+        if line.source in plan.pins and not plan.releases(line.source, line.site):
+            return None
+        if line.op in plan.pinned_ops and line.pinned_by_name:
+            return None
+        if line.source is Source.HEAP and line.source in plan.pins:
+            return "another fill"
+        if line.source is Source.CLOCK or line.source not in STANDARD_PINS:  # these get no made-up values
+            released = {suspect.source for suspect in plan.released}
+            return f"as in run {self.runs}" if line.strikes(released) else None
+        if line.variants is not None:
+            return "tails" if plan.variant in line.variants else None
+        alone = Suspect(line.source, line.site)
+        return plan.variant, alone in plan.draws and alone in plan.released
+
+    def _record(self, name, plan, value_of, against=None):
+        values = {line: value_of(line) for line in self._lines}
+        influences = [(line.step, line.part, value) for line, value in values.items() if line.step is not None]
+        steps = steps_under(influences, min(STEPS, plan.limit or STEPS))
+        if against is not None and (difference := compare(against, MemoryRun.of(name, steps)).difference):
+            steps = steps[: difference.step + 1]
+        events = [event for line, value in values.items() for event in self._events(line, value, plan)]
+        return MemoryRun.of(name, steps, events, Ending.FINISHED if len(steps) == STEPS else Ending.STOPPED)
+
+    def _events(self, line, value, plan):
+        if line.source is Source.LISTING:
+            yield Sighting(line.source, line.site, "os.listdir", value=f"folder order-{hash(value)}")
+        elif line.source is not None and line.op is None and line.sighted:
+            yield Sighting(line.source, line.site, "a call", value=line.file if line.source is Source.LEFTOVER else "")
+        if plan.trace_values:
+            yield ValueTraced("main", line.site, repr(value))
+        if plan.trace_ops and line.op is not None and (line.step or 0) <= plan.trace_step:
+            traced = OpTraced("main", line.op, Stage.BACKWARD, line.site, None, "equal inputs", [repr(value)])
+            if plan.replay_ops and line.varies_in_replays and value is not None:
+                traced = dataclasses.replace(traced, replays=8, distinct=3)
+            yield traced
+
+
+class FakeResume:
+    """The resume command of a script that loses one piece of state for each role in `lost`.
+
+    `effects` gives the (step, part) that goes wrong for lack of a role, of "batches", of "rates" or of "unknown".
+    Steps count from the resume.
+    """
+
+    def __init__(self, folder, lost, effects, *, crashes=False):
+        self.runs = 0
+        self._lost, self._effects, self._crashes, self._folder = lost, effects, crashes, folder
+
+    def _record(self, name, plan, ending=Ending.FINISHED):
+        restored = {*plan.put_back, "batches" if plan.follow_batches else None, "rates" if plan.follow_rates else None}
+        return self._stored(name, [(*at, what) for what, at in self._effects.items() if what not in restored], ending)
+
+    def _stored(self, name, influences, ending=Ending.FINISHED):
+        """With its steps on disk, where the comparison from a later step reads them."""
+        (folder := self._folder / name).mkdir(exist_ok=True)
+        stream_path(folder, "main").unlink(missing_ok=True)
+        with contextlib.closing(StreamWriter(folder, "main")) as writer:
+            for step in (steps := steps_under(influences)):
+                writer.write(step)
+        return MemoryRun.of(folder, steps, ending=ending)
+
+    def __call__(self, purpose, plan, against):
+        self.runs += 1
+        assert self.runs <= _MOST_RUNS, f"the search does not end: {purpose}"
+        return self._record(f"run-{self.runs}", plan, Ending.FAILED if self._crashes else Ending.FINISHED)
+
+    def new_search(self):
+        def held(role, value):
+            return Held(role.value, role, role.value, "Type", {"": value}, save="", load="")
+
+        lost = [Lost(held(role, "0"), held(role, "5"), held(role, "0")) for role in self._lost]
+        donor, resumed = self._stored("unbroken", []), self._record("resumed", Resuming())
+        difference = alignment.compare_from(donor, 0, resumed).difference
+        position = alignment.Position(batches_differ="batches" in self._effects, first_batch_of=None, surplus=0)
+        return resume_search.Search(self, resume_search.Evidence(donor, 0, resumed, difference, position, lost))
+
+    def search(self):
+        search = self.new_search()
+        search.run()
+        return search
+
+
+def blamed(search):
+    """Each cause as (source, line, confirmed), by line."""
+    found = [(cause.source, cause.site and cause.site.line, cause.confirmed) for cause in search.causes]
+    return sorted(found, key=lambda each: each[1] or 0)
+
+
+def confirmed(*lines):
+    """What `blamed` gives if exactly these lines were found."""
+    return [(line.source, line.number, True) for line in sorted(lines, key=lambda line: line.number)]
