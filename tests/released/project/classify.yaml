@@ -1,0 +1,6 @@
+task: classify
+model: bert
+pretrained: false
+data: {train: reviews.csv, valid: reviews.csv, text: review, label: label, max_length: 16}
+train: {steps: 30, batch_size: 4, save_every: 28, device: cpu}
+optimizer: {lr: 0.01}
