@@ -187,14 +187,13 @@ def test_a_resume_with_a_change_is_refused(fields, words, project):
     assert project.files() == before
 
 
-def test_a_run_that_another_release_cut_otherwise_goes_on_with_a_warning(tmp_path, monkeypatch, capsys):
+def test_a_run_of_another_release_goes_on_with_a_warning_if_its_settings_are_the_same(tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as earlier:
         earlier.setattr(identity, "__version__", "0.0.1")
         stop_early(tmp_path)
-    with pytest.raises(CheckpointError, match=r"optimizer\.lr"):
-        toys.trainer(optimizer={"lr": 0.5}).fit(tmp_path, procs=1, resume=True)
-    cut = {"train": {"micro_batch": 5}, "length": lambda data, index: index, "packed": True}
-    assert toys.trainer(**cut).fit(tmp_path, procs=1, resume=True).steps == 9
+    with pytest.raises(CheckpointError, match=r"train\.micro_batch"):
+        toys.trainer(train={"micro_batch": 5}).fit(tmp_path, procs=1, resume=True)
+    assert toys.trainer().fit(tmp_path, procs=1, resume=True).steps == 9
     assert "samerun: was 0.0.1" in capsys.readouterr().err
 
 

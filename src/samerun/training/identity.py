@@ -24,8 +24,6 @@ _PROBED_SAMPLES = 64
 _DEEPEST = 8
 _LIBRARIES = ("numpy", "transformers", "tokenizers")
 _HARMLESS = ("cores", "git commit", "uncommitted edits")
-_OF_A_RELEASE = ("train.micro_batch", "train.sorted by length", "train.packed", "sparse buffers")
-"""Settings whose defaults differ between releases, or that an earlier one lacks."""
 _CHANGES_SHOWN = 6
 
 
@@ -123,10 +121,6 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{name}"] = json.loads(json.dumps(value, default=str))
     return flat
-
-
-def as_in_this_release(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
-    return {**theirs, **{name: ours.get(name) for name in _OF_A_RELEASE}}
 
 
 def with_our_defaults(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:

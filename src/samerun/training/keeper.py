@@ -96,8 +96,6 @@ class Keeper:
         if path != self.folder.path:
             continuing.require_optimizer(manifest, path, self._setup.optimizer)
         settings, environment = manifest.settings, manifest.environment
-        if environment.get("samerun") != self._environment["samerun"]:  # no setting could bring its bits back
-            settings = identity.as_in_this_release(settings, self._settings)
         if environment.get("transformers") != self._environment.get("transformers"):
             settings = identity.with_our_defaults(settings, self._settings)
         if changes := identity.changes(settings, self._settings):

@@ -105,7 +105,7 @@ def _result(path: Path) -> dict[str, Any]:
             "best": scores(best.get("metrics", {})),
             "best_step": typed.whole(best["step"]) if best else None,
             "facts": [("samples a second", f"{speed:,.1f}"), ("fingerprint", str(fields["fingerprint"]))],
-            "warnings": list(map(str, fields.get("warnings", ()))),
+            "warnings": list(map(str, fields["warnings"])),
         }
     except typed.MALFORMED as error:
         raise RecordError(f"{path} is cut short or damaged ({error!r}). Copy the folder again.") from error
