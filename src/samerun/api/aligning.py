@@ -6,6 +6,7 @@ import dataclasses
 import os
 from pathlib import Path
 
+from samerun import system
 from samerun.api.diagnosing import conclude
 from samerun.diagnose import folders
 from samerun.diagnose.commands import parse_command
@@ -30,6 +31,7 @@ def align(
     """
 
     def diagnose() -> Diagnosis:
+        system.require_probe()
         from samerun.diagnose.port import align as aligning
         from samerun.diagnose.port import mapping_file
 

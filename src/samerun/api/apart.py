@@ -9,7 +9,6 @@ from __future__ import annotations
 import codecs
 import contextlib
 import dataclasses
-import fcntl
 import os
 import pickle
 import select
@@ -23,6 +22,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from samerun import system
 from samerun.errors import ConfigError, SamerunError
 from samerun.findings import Diagnosis
 
@@ -35,6 +35,8 @@ _POLL_SECONDS = 0.2
 @contextlib.contextmanager
 def turn(folder: Path) -> Iterator[None]:
     """Wait for other threads and test workers: a folder bears one diagnosis at a time."""
+    import fcntl  # Windows lacks it, and must get as far as the refusal in `Setting.of`
+
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # a network file system may have no lock for a folder
             descriptor = os.open(folder, os.O_RDONLY)
@@ -53,6 +55,7 @@ class Setting:
 
     @classmethod
     def of(cls, folder: Path | None, variables: Mapping[str, object] | None) -> Setting:
+        system.require_probe()
         if folder is not None and not folder.is_dir():
             raise ConfigError(f"cwd is {folder}, which is no folder.")
         # Kernels and test runners are often started without their environment being activated.

@@ -1,4 +1,7 @@
-"""The commands that work on an unchanged script: `check`, `watch`, `diff` and `run`."""
+"""The commands that work on an unchanged script: `check`, `watch`, `diff` and `run`.
+
+What launches a script is imported only after `system.require_probe`, so that `diff` works on Windows.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,10 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from samerun.diagnose import check as checking
+from samerun import system
 from samerun.diagnose import diff as diffing
-from samerun.diagnose import folders, recording, verdicts, workspace
+from samerun.diagnose import folders, verdicts
 from samerun.diagnose.commands import parse_command
-from samerun.diagnose.resume import check as resuming
 from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis
 from samerun.record.run import Run
@@ -75,6 +77,10 @@ def check(
     """
 
     def diagnose() -> Diagnosis:
+        system.require_probe()
+        from samerun.diagnose import check as checking
+        from samerun.diagnose.resume import check as resuming
+
         _require(command, "check")
         resume = None if resume_with is None else parse_command(resume_with)
         if resume and runs != 2:
@@ -101,6 +107,8 @@ def watch(
     """Run a command as real training, and if it overflows, find the op and line that made the harmful value."""
 
     def diagnose() -> Diagnosis:
+        system.require_probe()
+        from samerun.diagnose import workspace
         from samerun.diagnose.overflow import watch as watching
 
         _require(command, "watch")
@@ -129,6 +137,9 @@ def run(
 ) -> int:
     """Record a command at full length. Returns its exit status, negative for a signal, or 2 if it cannot start."""
     try:
+        system.require_probe()
+        from samerun.diagnose import recording, workspace
+
         _require(command, "run")
         plan = recording.plan_for(pin=pin, ops=pin_ops, seed=seed, guard=guard)
         if outer := recording.enclosing_diagnosis():

@@ -7,9 +7,10 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from samerun import system
 from samerun.api import diagnosing
 from samerun.api.apart import turn
-from samerun.diagnose import folders, stored, verdicts
+from samerun.diagnose import folders, verdicts
 from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.run import Run
@@ -17,6 +18,8 @@ from samerun.report import terminal
 
 
 def against_record(command: Sequence[str], record: Path, *, steps: int | None, timeout: float | None) -> Diagnosis:
+    from samerun.diagnose import stored
+
     try:
         expected = stored.load(record)
         folder = folders.new_folder("check", None)
@@ -31,6 +34,9 @@ def against_record(command: Sequence[str], record: Path, *, steps: int | None, t
 
 def renew(record: Path, check: Callable[[], Diagnosis]) -> Diagnosis:
     """Store the first run of a check, provided that the command repeats."""
+    system.require_probe()
+    from samerun.diagnose import stored
+
     stored.require_replaceable(record)
     diagnosis = check()
     if diagnosis.verdict is not Verdict.IDENTICAL or diagnosis.folder is None:

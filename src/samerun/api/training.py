@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from samerun import frameworks, tasks
+from samerun import frameworks, system, tasks
 from samerun.api import status
 from samerun.api.trainer import Trainer
 from samerun.errors import ConfigError, SamerunError
@@ -73,7 +73,7 @@ def read_config(path: Path, overrides: Sequence[str]) -> tuple[tasks.Task, TaskC
 
 def _keep_freed_memory() -> None:
     """glibc returns each large block to the system at once, and the next step pays a page fault for every 4 KB."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+    if not system.WINDOWS and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
 
@@ -97,7 +97,8 @@ def _train(
     if _leads():
         folder.check_free(out, resume=start.resumes_in(out))
     task, config = _checked(path, given)
-    _relaunch_on_gpus(config, procs)
+    if not system.WINDOWS:
+        _relaunch_on_gpus(config, procs)
     for note in given.notes:
         _say_once(note)
     if given.wants_gpu and not frameworks.backend("torch").runtime.gpus():

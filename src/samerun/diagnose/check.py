@@ -9,14 +9,14 @@ from pathlib import Path
 
 from samerun.diagnose import explain, verdicts
 from samerun.diagnose.compare import Comparison, Difference, compare
-from samerun.diagnose.lab import WHAT_IS_UNDONE, ExperimentError, Lab, Progress, duration, open_lab, remarks
+from samerun.diagnose.lab import WHAT_IS_UNDONE, ExperimentError, Lab, Progress, open_lab, remarks
 from samerun.diagnose.search import Search
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import Bystanders, GpuHazard
 from samerun.record.plan import Source, Suspect
 from samerun.record.run import Ending, Run
 from samerun.record.secrets import redact_command
-from samerun.wording import counted
+from samerun.wording import counted, duration
 
 _USUAL_RUNS = 5
 # Leftovers on the heap are often equal by chance, so a rerun gets other contents in memory that the script allocates

@@ -138,10 +138,6 @@ class Lab:
         return run, compare(baseline, run).difference
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-
-
 def remarks(lab: Lab) -> list[str]:
     """What the runs did that the user should know of, whatever the verdict."""
     notes = list(lab.wrong_loads)

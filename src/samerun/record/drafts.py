@@ -4,50 +4,84 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import itertools
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from samerun import system
+
 SUFFIX = ".samerun-draft"
+_LOCK_FILE = ".samerun-draft-lock"
 _NAME_LETTERS = 50
 """Of up to 4 bytes each, so that the draft's name fits into 255."""
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Put a file or a folder on the disk. Windows can do so only for a file, and only if it is open for writing."""
+    if system.WINDOWS and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if system.WINDOWS else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
 
+def _is_own_folder(path: Path) -> bool:
+    status = path.lstat()
+    return stat.S_ISDIR(status.st_mode) and (system.WINDOWS or status.st_uid == os.geteuid())
+
+
 def _claimed(folder: Path) -> int | None:
-    """A descriptor that holds the folder's lock. None if another writer is at work there."""
+    """A descriptor that holds the lock file in the folder. None if another writer is at work there."""
+    import filelock  # it is slow to import, and the probe loads this module into every Python that it watches
+
     try:
         folder.mkdir()
         is_new = True
     except FileExistsError:
         is_new = False
     try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        if not is_new and not _is_own_folder(folder):
+            return None
+        descriptor = os.open(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError:
-        if is_new:
-            raise
-        return None
+        if not is_new or not folder.exists():  # it is someone else's, or another writer has just removed it
+            return None
+        folder.rmdir()
+        raise
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        status = os.fstat(descriptor)
-        ours = os.path.samestat(status, folder.stat()) and (is_new or status.st_uid == os.geteuid())
-    except (BlockingIOError, FileNotFoundError):
+        locked = filelock.lock_descriptor(descriptor, blocking=False)
+        ours = locked and os.path.samestat(os.fstat(descriptor), (folder / _LOCK_FILE).stat())
+    except FileNotFoundError:
         ours = False
-    except OSError:  # a network file system, which locks no folders
+    except OSError:  # a file system without locks
         ours = is_new
     if not ours:
         os.close(descriptor)
     return descriptor if ours else None
+
+
+def _empty(folder: Path) -> None:
+    """Remove all but the lock file."""
+    for path in folder.iterdir():
+        if path.name != _LOCK_FILE:
+            path.unlink()
+
+
+def _give_up(folder: Path, lock: int) -> None:
+    """Once the lock is free, the next writer may be at work in the folder. So it goes only if it is empty."""
+    if system.WINDOWS:  # it deletes no open file, which also protects the lock of the next writer
+        os.close(lock)
+    with contextlib.suppress(OSError):
+        (folder / _LOCK_FILE).unlink()
+    if not system.WINDOWS:
+        os.close(lock)
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 @contextlib.contextmanager
@@ -58,13 +92,13 @@ def _workplace(target: Path) -> Iterator[Path]:
         if (lock := _claimed(folder)) is None:
             continue
         try:
-            for leftover in folder.iterdir():
-                leftover.unlink()
+            _empty(folder)
             yield folder
             return
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            os.close(lock)
+            with contextlib.suppress(OSError):
+                _empty(folder)
+            _give_up(folder, lock)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ def facts() -> dict[str, str]:
 
 
 def _processor() -> str:
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(errors="replace") as lines:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8", errors="replace") as lines:
         for line in lines:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()

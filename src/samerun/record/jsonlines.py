@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from samerun import system
 from samerun.errors import RecordError
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -25,7 +26,7 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 def append(path: str | Path, entry: dict[str, Any]) -> None:
     """Add one line. No descriptor stays open, since forked children and scripts close what they do not know."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | system.BINARY, 0o644)
     try:
         write_all(descriptor, encode(entry))
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -108,6 +109,16 @@ class Fault:
             Symptom.EVALUATION: f"the training is finite, but the evaluation after this step gives {value} values",
         }[self.symptom]
         return f"non-finite at step {self.step}{where}: {what}"
+
+
+def first_fault(faults: Iterable[Fault]) -> Fault | None:
+    """Ranks share their gradients, so the earliest part of the earliest step is where it began."""
+    order = list(Symptom)
+
+    def when(fault: Fault) -> tuple[bool, int, int, str]:
+        return fault.symptom is Symptom.EVALUATION, fault.step, order.index(fault.symptom), fault.stream
+
+    return min(faults, key=when, default=None)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from typing import Any
 
 import xxhash
 
+from samerun import system
 from samerun.errors import RecordError
 from samerun.record import FORMAT, jsonlines, typed
 
@@ -116,15 +117,15 @@ class StreamWriter:
         With `keep`, go on with the existing stream instead, after its first so many bytes.
         """
         self._layouts: dict[Layout, int] = {}
+        appending = os.O_WRONLY | os.O_APPEND | system.BINARY
         if keep is not None:
-            self.name, self._descriptor = role, os.open(stream_path(folder, role), os.O_WRONLY | os.O_APPEND)
+            self.name, self._descriptor = role, os.open(stream_path(folder, role), appending)
             os.ftruncate(self._descriptor, keep)
             return
         for turn in itertools.count(1):
             self.name = role if turn == 1 else f"{role}.{turn}"
             try:
-                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
-                self._descriptor = os.open(stream_path(folder, self.name), flags, 0o644)
+                self._descriptor = os.open(stream_path(folder, self.name), appending | os.O_CREAT | os.O_EXCL, 0o644)
                 break
             except FileExistsError:
                 continue

@@ -57,7 +57,7 @@ class Screen:
             print(captured.get(), end="", file=self._file, flush=True)
         except OSError as error:  # `| head`, or a log on a full disk: neither may end the work or change its status
             # Python would fail again on the unwritten rest when it exits.
-            with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+            with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._file.fileno())
             if self._file is not sys.stderr and not isinstance(error, BrokenPipeError):
                 say(f"the output is lost ({error.strerror}).")

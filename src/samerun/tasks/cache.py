@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import itertools
 import json
 import os
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy
 import xxhash
 from numpy.typing import NDArray
@@ -85,7 +85,7 @@ def _write(folder: Path, fields: Mapping[str, str], produce: Producer) -> None:
                 ends[name] += len(values)
     checksums = {name: checksum(folder / name) for name in names}
     manifest = {"format": FORMAT, "fields": dict(fields), "checksums": checksums, "notes": notes}
-    (folder / _MANIFEST_FILE).write_text(json.dumps(manifest))
+    (folder / _MANIFEST_FILE).write_text(json.dumps(manifest), "utf-8")
 
 
 def _root() -> Path:
@@ -96,8 +96,8 @@ def _root() -> Path:
 
 def _in(home: Path, fields: Mapping[str, str], produce: Producer) -> Rows:
     home.mkdir(parents=True, exist_ok=True)
-    with (home / "lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # of a host's processes, one prepares and the others wait
+    with (home / "lock").open("ab") as lock:
+        filelock.lock_descriptor(lock.fileno())  # of a host's processes, one prepares and the others wait
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             return Rows(home / "rows")
         durable.tidy(home)
@@ -113,5 +113,6 @@ def cached(sources: object, fields: Mapping[str, str], produce: Producer, say: C
         return _in(_root() / "tokens" / key, fields, produce)
     except OSError as error:
         say(f"the tokens cannot be cached in {_root()} ({error.strerror}). Set SAMERUN_CACHE to another folder.")
-    with tempfile.TemporaryDirectory(prefix="samerun-") as folder:  # a mapped file outlives its name
+    # A mapped file outlives its name. Windows refuses to delete it, and it then stays.
+    with tempfile.TemporaryDirectory(prefix="samerun-", ignore_cleanup_errors=True) as folder:
         return _in(Path(folder), fields, produce)

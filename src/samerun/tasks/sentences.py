@@ -67,7 +67,7 @@ def _describe_modules(folder: Path, card: Card, width: int) -> None:
     }
     (folder / _POOLING_FOLDER).mkdir()
     for name, content in files.items():
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n", "utf-8")
 
 
 @dataclass(frozen=True)

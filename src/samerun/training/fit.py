@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
+from samerun import system
 from samerun.errors import ConfigError
 from samerun.frameworks.backend import Channel
 from samerun.training import stopping, workers
@@ -22,6 +23,8 @@ from samerun.training.tree import Tree
 def _local_processes(setup: Setup, procs: int | None) -> int:
     if procs is not None and procs < 1:
         raise ConfigError(f"procs is {procs}, but must be at least 1.")
+    if system.WINDOWS:  # it cannot fork, and one process gives the same bits
+        return 1
     if setup.feed.device == "cpu":
         if not setup.backend.runtime.can_fork():  # one process gives the same bits
             return 1

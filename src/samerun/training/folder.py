@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from samerun.checkpoints import durable, own
 from samerun.errors import CheckpointError, SamerunError
@@ -50,11 +51,9 @@ def _refuse_unless_free(path: Path, *, resume: bool) -> None:
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
     """The system drops the lock with the process, so a kill leaves none behind."""
-    with (path / LOCK_FILE).open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SamerunError(f"Another run is using {path}. Wait for it to end, or choose another folder.") from None
+    with (path / LOCK_FILE).open("ab") as lock:
+        if not filelock.lock_descriptor(lock.fileno(), blocking=False):
+            raise SamerunError(f"Another run is using {path}. Wait for it to end, or choose another folder.")
         yield
 
 

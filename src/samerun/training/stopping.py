@@ -7,7 +7,7 @@ import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from samerun import signals
+from samerun import signals, system
 
 
 @dataclass
@@ -24,6 +24,8 @@ class Request:
 @contextlib.contextmanager
 def listening() -> Iterator[Request]:
     request = Request()
-    hangup = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)  # as under nohup
-    with signals.handling(request.hear, signal.SIGINT, signal.SIGTERM, *hangup):
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if not system.WINDOWS and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # nohup has it ignored
+        numbers.append(signal.SIGHUP)
+    with signals.handling(request.hear, *numbers):
         yield request

@@ -12,7 +12,7 @@ from samerun.diagnose.lab import Lab
 from samerun.diagnose.overflow.rewind import rewind
 from samerun.findings import Stage
 from samerun.record.journal import Journal
-from samerun.record.overflows import Blame, Fault, MadeInWorker, Symptom, Watching
+from samerun.record.overflows import Blame, Fault, MadeInWorker, Symptom, Watching, first_fault
 from samerun.record.plan import Plan
 from samerun.record.run import Run
 from samerun.record.steps import Step
@@ -36,16 +36,6 @@ class Rerun:
         own = self.fault
         same = own is not None and own.symptom is fault.symptom and own.stream == fault.stream
         return same and self.parted_at is None and own is not None and fault.since <= own.seen <= fault.seen
-
-
-def first_fault(run: Run) -> Fault | None:
-    """Ranks share their gradients, so the earliest part of the earliest step is where it began."""
-    order = list(Symptom)
-
-    def when(fault: Fault) -> tuple[bool, int, int, str]:
-        return fault.symptom is Symptom.EVALUATION, fault.step, order.index(fault.symptom), fault.stream
-
-    return min(run.events(Fault), key=when, default=None)
 
 
 def _agree(ours: Step, theirs: Step, *, traced: bool) -> bool:
@@ -92,7 +82,7 @@ class Reruns:
         rewind(self._before, self._lab.workspace.journal)
         plan = self._plan
         run = self._lab.trial(purpose, pins=plan.pins, seed=plan.seed, limit=fault.seen + _SLACK, watching=watching)
-        own = first_fault(run)
+        own = first_fault(run.events(Fault))
         if own is not None and own.symptom is Symptom.EVALUATION and not watching.in_evaluation:
             own = None
         parted_at = parting(self._first, run, fault.step, watching.trace_from)

@@ -13,20 +13,20 @@ from pathlib import Path
 
 from samerun.callsite import place
 from samerun.diagnose import folders, verdicts
-from samerun.diagnose.lab import WHAT_IS_UNDONE, Progress, duration, open_lab, remarks
+from samerun.diagnose.lab import WHAT_IS_UNDONE, Progress, open_lab, remarks
 from samerun.diagnose.launch import Launch
 from samerun.diagnose.overflow import deaths, finding
-from samerun.diagnose.overflow.reruns import Rerun, Reruns, first_fault
+from samerun.diagnose.overflow.reruns import Rerun, Reruns
 from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis, Verdict
 from samerun.record import host
 from samerun.record.events import WrongOptimizer
 from samerun.record.journal import Journal
-from samerun.record.overflows import Excuse, Excused, Fault, Symptom, Watching
+from samerun.record.overflows import Excuse, Excused, Fault, Symptom, Watching, first_fault
 from samerun.record.plan import GLOBAL_GENERATORS, Plan, Source
 from samerun.record.run import Ending, Run
 from samerun.record.secrets import redact_command
-from samerun.wording import counted
+from samerun.wording import counted, duration
 
 _ENTROPY = (*GLOBAL_GENERATORS, Source.ENTROPY, Source.HASH)
 """All drawn from one fresh seed. An unseeded script is as random as ever, and a rerun can have the same draws."""
@@ -141,7 +141,7 @@ def watch(
     )
     try:
         first = Launch(command, folder / "run-1", plan, host.facts()).in_foreground_until_halted()
-        death, fault = deaths.find(first), first_fault(first)
+        death, fault = deaths.find(first), first_fault(first.events(Fault))
         if fault is None:
             diagnosis = dataclasses.replace(_without_fault(first, death), runs=1)
         else:

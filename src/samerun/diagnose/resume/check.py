@@ -12,7 +12,7 @@ from pathlib import Path
 from samerun.callsite import short_path
 from samerun.diagnose import verdicts
 from samerun.diagnose.compare import Comparison, Difference, compare
-from samerun.diagnose.lab import WHAT_IS_UNDONE, ExperimentError, Lab, Progress, duration, open_lab, remarks
+from samerun.diagnose.lab import WHAT_IS_UNDONE, ExperimentError, Lab, Progress, open_lab, remarks
 from samerun.diagnose.restore import Changes
 from samerun.diagnose.resume import alignment, checkpoints, explain, losses
 from samerun.diagnose.resume.checkpoints import Checkpoint
@@ -22,7 +22,7 @@ from samerun.findings import Diagnosis, Verdict
 from samerun.record.resuming import STATE_FOLDER, Resuming
 from samerun.record.run import Ending, Run
 from samerun.record.secrets import redact_command
-from samerun.wording import counted
+from samerun.wording import counted, duration
 
 _USUAL_RUNS = 5
 

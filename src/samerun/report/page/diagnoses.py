@@ -12,13 +12,12 @@ from typing import NamedTuple
 
 from samerun.diagnose import folders, verdicts
 from samerun.diagnose.compare import Difference, compare
-from samerun.diagnose.overflow.reruns import first_fault
 from samerun.diagnose.resume import alignment, checkpoints
 from samerun.errors import RecordError, SamerunError, explain
 from samerun.findings import Diagnosis, Verdict
 from samerun.record import alignment as alignments
 from samerun.record import typed
-from samerun.record.overflows import Fault, Symptom
+from samerun.record.overflows import Fault, Symptom, first_fault
 from samerun.record.plan import PLAN_FILE, Plan
 from samerun.record.resuming import Resuming
 from samerun.record.run import MANIFEST_FILE, Run
@@ -29,7 +28,7 @@ from samerun.report.page.content import Chart, Curve, Figure, Mark, Section, Ton
 from samerun.report.page.runs import norms, of_which_process, stream_of_difference
 from samerun.wording import counted
 
-_NOT_KEPT = "This folder keeps no result: its diagnosis was killed, is still running, or is from an earlier release."
+_NOT_KEPT = "This folder keeps no result: its diagnosis was killed, or is still running."
 
 
 class _Drawn(NamedTuple):
@@ -141,7 +140,7 @@ def _with_fault(norms: Curve, fault: Fault | None, symptom: Symptom) -> Curve:
 
 def _of_watch(plans: Mapping[Path, Plan], kept: Diagnosis | None) -> _Drawn:
     run = Run.load(next(iter(plans)))
-    fault, seen = first_fault(run), None
+    fault, seen = first_fault(run.events(Fault)), None
     if fault is not None:
         seen = Diagnosis(Verdict.NON_FINITE, fault.describe(), run.step_count, False, fault.step, tuple(fault.names))
     result = kept or seen

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING
 
 from samerun.diagnose import diff, verdicts
 from samerun.diagnose.compare import compare
-from samerun.diagnose.lab import duration
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.plan import PLAN_FILE
 from samerun.record.run import MANIFEST_FILE, Ending, Run
 from samerun.report.page import series, settings, spread
 from samerun.report.page.content import Cell, Chart, Figure, Section, Table, Tone, tone_of
 from samerun.report.page.series import Series
-from samerun.wording import counted
+from samerun.wording import counted, duration
 
 if TYPE_CHECKING:
     from samerun.report.page.trained import Trained
