@@ -95,6 +95,12 @@ def test_a_race_that_strikes_in_every_other_experiment_is_found():
     assert blamed(FakeLab(*INNOCENT, race).search()) == confirmed(race)
 
 
+def test_a_race_that_stays_away_for_a_few_runs_is_not_credited_to_the_last_pin():
+    runs = itertools.count(1)
+    unknown = Line(5, None, step=2, part=Part.WEIGHTS, strikes=lambda released: next(runs) % 6 == 2)
+    assert [(cause.source, cause.confirmed) for cause in FakeLab(unknown).search().causes] == [(None, False)]
+
+
 def test_a_pin_under_which_the_script_fails_is_taken_back():
     race = Line(5, Source.LIBRARY_CLOCK, step=3)
     lab = FakeLab(Line(1, Source.PROCESS_ID), race, fails_under=Source.PROCESS_ID)

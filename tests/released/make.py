@@ -69,7 +69,8 @@ def main(out):
             call(command, status)
         for task, inputs in PREDICTION_INPUTS.items():
             train_and_predict(task, inputs)
-        shutil.copytree(PROJECT / "out", out)
+        # samerun reads no page back, so the pages are left out.
+        shutil.copytree(PROJECT / "out", out, ignore=shutil.ignore_patterns("report.html"))
     finally:
         shutil.rmtree(PROJECT)
 
