@@ -195,7 +195,7 @@ def test_names_in_a_mapping_file_stay_text(tmp_path):
         ("a:\n  b: c\n", "line 2: this is not a name"),
         ("a: b\nc:\n", "line 2: a name is missing"),
         ("a: [b\n", "line 2"),
-        ("a: b\nc: [[[d]]]\n", "line 2: it is nested over 2 deep"),
+        ("a: b\nc: " + "[" * 100, "line 2: it is nested over 64 deep"),
     ],
 )
 def test_a_bad_mapping_file_is_refused(tmp_path, text, problem):

@@ -21,6 +21,11 @@ def test_numbers_words_paths_and_defaults(project):
     assert config.data.valid == (project / "sub" / "a.csv", project / "sub" / "b.csv")
 
 
+@pytest.mark.parametrize("name", ["01", "2024-05-01", "0x10", "off", "=", "1_0.5"])
+def test_a_name_that_looks_like_another_type_stays_text(project, name):
+    assert read(project, CONFIG + f"  sheet: {name}").data.options.sheet == name
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gb18030"])
 def test_a_config_as_windows_saves_it(project, encoding):
     project.write("a.csv", "")

@@ -144,6 +144,15 @@ def test_tokens_are_cached_by_the_content_of_data_and_vocabulary(project, monkey
     assert tokenizes(*moved)
 
 
+def test_text_that_is_decoded_differently_is_tokenized_anew_and_stops_a_resume(project, monkeypatch):
+    (project / "train.csv").write_bytes((project / "train.csv").read_text("utf-8").encode("gbk"))
+    with monkeypatch.context() as other_detector:
+        other_detector.setattr("chardet.detect", lambda *_, **__: {"encoding": "latin-1", "confidence": 1})
+        texts.trainer(project).fit(project / "out", procs=1)
+    with pytest.raises(CheckpointError, match="training data"):
+        texts.trainer(project).fit(project / "out", procs=1, resume=True)
+
+
 def test_a_resume_notices_one_changed_character(project):
     texts.trainer(project).fit(project / "out", procs=1)
     project.write("train.csv", (project / "train.csv").read_text("utf-8").replace("好", "不", 1))

@@ -98,6 +98,7 @@ SAVED = {
     "lines.jsonl": "".join(json.dumps(row) + "\n" for row in OBJECTS),
     "lines.txt": "".join(json.dumps(row) + "\n" for row in OBJECTS),
     "array.json": json.dumps(OBJECTS),
+    "trailing-comma.json": json.dumps(OBJECTS, indent=2).replace("}\n]", "},\n]"),
     "indented.json": json.dumps(OBJECTS, indent=2),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
     "lists.jsonl": "\n".join(map(json.dumps, [NAMES, *ROWS])),
@@ -185,7 +186,7 @@ def test_doubtful_tsv_quotes_are_pointed_out_and_can_be_overruled(save):
 TRADITIONAL = "text,label\n這家飯店的房間很乾淨，服務態度也不錯,1\n價格太貴了,0\n"
 LATE = b"text,label\n" + b"x" * 600_000 + b",1\n"
 REFUSED = {
-    "unclosed.csv": ('text,label\nok,1\n"oops,0\nmore,1\n', "line 3: the quote before 'oops,0' is never closed"),
+    "unclosed.csv": ('text,label\nok,1\n"oops,0\nmore,1\n', "line 3: a quote in '\"oops,0' is never closed"),
     "reopened.csv": ('text,label\n"oops,0\nmore,1\n"a, b",1\n', "line 2: a quoted cell runs on for 3 lines"),
     "swallowed.csv": ('text,label\n"oops,0\nmore,1\n5 inch",1\n', "line 2: .* looks like 2 more rows"),
     "swallowed-last.csv": ('label,text\npos,"oops\nneg,more\npos,5"\n', "line 2: .* looks like 2 more rows"),
@@ -203,13 +204,15 @@ REFUSED = {
     "cut.parquet": (SAVED["table.parquet"][:-20], "cannot be read as Parquet"),
     "cut.xlsx": (SAVED["book.xlsx"][:-200], "cannot be read as an xlsx"),
     "late.csv": (PLAIN.encode() + LATE[11:] + "价格,0\n".encode("gbk"), "line 8: this is not valid UTF-8"),
-    "mixed.csv": (PLAIN.encode("gbk") + LATE[11:] + "价格太贵,0\n".encode(), "line 8: this line is UTF-8"),
-    "western.csv": ("text,label\nillégal,1\n".encode("cp1252"), r"(?s)line 2: .*data\.encoding.*cp1252: 'illégal,1'"),
-    "big5.csv": (TRADITIONAL.encode("big5"), "big5: '這家飯店"),
-    "korean.csv": ("text,label\n방이 깨끗하고 직원들이 친절합니다,1\n".encode("euc_kr"), "euc_kr: '방이"),
-    "japanese.csv": ("text,label\n部屋はとてもきれいでした,1\n".encode("shift_jis"), "shift_jis: '部屋"),
+    "mixed.csv": (PLAIN.encode("gbk") + LATE[11:] + "价格太贵了,0\n".encode(), "line 8: this is not valid GB18030"),
+    "damaged.csv": (PLAIN.encode().replace(b"NA", b"N\xe9"), "line 3: this is not valid UTF-8"),
+    "western.csv": ("text,label\nillégal,1\n".encode("cp1252"), r"line 2: .*data\.encoding.*cp1252"),
+    "spaced.csv": ('text,label\nok,1\n"a" ,1\n', "line 3: a quoted cell is followed by text or a space"),
+    "late.json": (b'[{"text": "a", "label": 1},\n' + b" " * 600_000 + b'\n"\xff"]', "line 3: this is not valid UTF-8"),
+    "key-twice.json": ('[\n{"text": "a", "text": "b", "label": 1}]', "line 2: .*'text' is repeated"),
+    "surrogate.json": ('[\n{"text": "a\\ud83d", "label": 1}]', "line 2: .*surrogate"),
     "broken.jsonl": ('{"text": "a", "label": 1}\n{"text": "b",\n', "line 2: this is not valid JSON"),
-    "cut.json": ('[\n{"text": "a", "label": 1},\n{"text": "b", "label": 1}', "line 3: .*closing bracket"),
+    "cut.json": ('[\n{"text": "a", "label": 1},\n{"text": "b", "label": 1}', "line 3: .*Unterminated list"),
     "deep.jsonl": ('{"text": ' + "[" * 100_000, "line 1: .*nested too deeply"),
     "key-twice.jsonl": ('{"text": "a", "text": "b", "label": 1}', "line 1: .*'text' is repeated"),
     "list.jsonl": ('{"text": ["a"], "label": 1}', "line 1: column 'text' holds .* a list"),
@@ -257,6 +260,31 @@ def test_settings_overrule_detection(save):
     assert read(book, sheet="Test") == read(book, sheet=1) == ROWS[:1]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text", "shown"),
+    [
+        ("gbk", "价格太贵了", "GB18030"),
+        ("big5", "這家飯店的房間很乾淨", "BIG5HKSCS"),
+        ("euc_kr", "방이 깨끗합니다", "CP949"),
+        ("shift_jis", "部屋はとてもきれいでした。朝食も美味しく、また利用したいと思います。", "CP932"),
+    ],
+)
+@pytest.mark.parametrize("english_rows", [0, 200])
+def test_an_east_asian_encoding_is_detected_and_named(save, encoding, text, shown, english_rows):
+    path = save(("text,label\n" + "The room was clean and quiet.,1\n" * english_rows + f"{text},0\n").encode(encoding))
+    assert read(path)[-1] == (text, "0")
+    assert shown in open_table(path, NAMES).describe()
+
+
+def test_the_encoding_setting_overrules_the_detected_one(save):
+    assert read(save("text,label\nillégal,1\n".encode("cp1252")), encoding="cp1252") == [("illégal", "1")]
+    also_valid_utf8 = save("text,label\n一直,1\n".encode("gbk"))
+    assert read(also_valid_utf8) != read(also_valid_utf8, encoding="gbk") == [("一直", "1")]
+    for unicode in ("utf-8-sig", "utf-16"):
+        assert read(save(PLAIN.encode(unicode)), encoding="gbk") == ROWS
+    assert read(save(PLAIN.encode("utf-16-be")), encoding="utf-16") == ROWS
+
+
 def test_gb18030_is_found_far_into_a_file_and_in_traditional_characters(save):
     assert read(save(LATE + "价格太贵了😀,0\n".encode("gb18030")))[1] == ("价格太贵了😀", "0")
     assert read(save(TRADITIONAL.encode("gb18030")))[1] == ("價格太貴了", "0")
@@ -267,6 +295,7 @@ def test_gb18030_is_found_far_into_a_file_and_in_traditional_characters(save):
 )
 def test_odd_text_in_an_unquoted_cell_is_kept(save, text):
     assert read(save(f"text,label\n{text},1\nnext,0\n")) == [(text, "1"), ("next", "0")]
+    assert read(save(f'text,label\n{text},"1"\nnext,0\n')) == [(text, "1"), ("next", "0")]
 
 
 def test_plain_text_has_a_row_per_line(save):
@@ -293,6 +322,13 @@ def test_json_values_become_text(save):
     rows = list(table.rows())
     assert [row.cells[0] for row in rows] == [*values.values(), "7", ""]
     assert (table.names, rows[0].everything) == (("label", "tags"), ["1", '["é", 1]'])
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_json_array_keeps_its_line_numbers_and_takes_what_python_writes(save, end):
+    rows = [{"text": "😀", "label": float("nan")}, {"text": "b", "label": 10**30}]
+    table = open_table(save(json.dumps(rows, indent=1).replace("\n", end), "a.json"), NAMES)
+    assert [(row.line, row.cells) for row in table.rows()] == [(2, ("😀", "")), (6, ("b", str(10**30)))]
 
 
 def test_a_key_may_first_appear_late(save):
@@ -366,7 +402,8 @@ CELLS = st.text(st.sampled_from('ab1 ""\',;|\t\n\r\\\u2028é房😀'), max_size=
 def test_what_the_csv_module_writes_reads_back(save, rows, delimiter, quoting, encoding):
     rows = [(f"id{number}", *row) for number, row in enumerate(rows)]
     csv.writer(file := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows([["id", *NAMES], *rows])
-    assert read(save(file.getvalue().encode(encoding)), ["id", *NAMES]) == rows
+    named = encoding if encoding == "gb18030" else None  # a few random characters do not show their encoding
+    assert read(save(file.getvalue().encode(encoding)), ["id", *NAMES], encoding=named) == rows
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def read(tmp_path):
 def test_each_scheme_is_detected_reported_and_written_back(read, scheme):
     corpus = read("".join(f"字 {tag}\n" for tag in WRITTEN[scheme].split()))
     assert (corpus.scheme, corpus.sentences[0].entities) == (scheme, ENTITIES)
-    assert corpus.description.endswith(f"1 sentence, 7 tokens, 3 entities ({scheme.name})")
+    assert corpus.description.endswith(f"1 sentence, 7 tokens, 3 entities ({scheme.name}, UTF-8)")
     assert scheme.write(ENTITIES, 7) == WRITTEN[scheme].split()
 
 

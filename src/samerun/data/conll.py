@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from samerun.data import schemes
 from samerun.data.schemes import Entity, Scheme
+from samerun.data.text import TextFile, open_text
 from samerun.data.token_lines import Line, split_lines
 from samerun.errors import DataError
 from samerun.wording import counted
@@ -161,7 +162,8 @@ def _check_tags(path: Path, tokens: Iterable[_Token], scheme: Scheme) -> None:
             raise DataError(f"{path}, line {line}: {tag!r} has no type, unlike the other tags. {_TAGS}")
 
 
-def _corpus(path: Path, read: list[list[_Token]], comments: Sequence[int]) -> Corpus:
+def _corpus(file: TextFile, read: list[list[_Token]], comments: Sequence[int]) -> Corpus:
+    path = file.path
     scheme = schemes.detect([token.tag for token in tokens] for tokens in read)
     _check_tags(path, itertools.chain.from_iterable(read), scheme)
     sentences, slips = [], []
@@ -176,7 +178,7 @@ def _corpus(path: Path, read: list[list[_Token]], comments: Sequence[int]) -> Co
         counted(sum(map(len, read)), "token"),
         counted(sum(len(sentence.entities) for sentence in sentences), "entity", "entities"),
     ]
-    notes = [f"{path}: {', '.join(sizes)} ({scheme.name})"]
+    notes = [f"{path}: {', '.join(sizes)} ({scheme.name}, {file.encoding.upper()})"]
     if comments:
         notes.append(f"skipped {counted(len(comments), 'comment')} (the first on line {comments[0]})")
     if slips:
@@ -190,13 +192,14 @@ def read(
     path: Path, text: str | int | None = None, label: str | int | None = None, encoding: str | None = None
 ) -> Corpus:
     """By default the tokens are in the first column and the tags in the last. A column's name implies a header."""
-    filled = (line for line in split_lines(path, encoding) if line.cells)
+    file = open_text(path, encoding)
+    filled = (line for line in split_lines(file) if line.cells)
     sample = list(itertools.islice(filled, _LINES_SAMPLED))
     sample = [line for line in sample if not _COMMENT.match(line.text)] or sample
     columns = _choose(path, sample, text, label)
     header = sample[0].number if isinstance(text, str) or isinstance(label, str) else None
     comments: list[int] = []
-    lines = (line for line in split_lines(path, encoding) if line.number != header)
+    lines = (line for line in split_lines(file) if line.number != header)
     if not (sentences := list(_sentences(lines, columns, comments))):
         raise DataError(f"{path} holds nothing but comments. {_LAYOUT}")
-    return _corpus(path, sentences, comments)
+    return _corpus(file, sentences, comments)

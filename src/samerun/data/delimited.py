@@ -1,16 +1,12 @@
-"""Split CSV and TSV into cells.
-
-The csv module does not serve: it limits a cell's size for the whole process, refuses a lone CR (and NUL, before
-Python 3.11), and does not tell where an unclosed quote began.
-"""
+"""Split CSV and TSV into cells, and explain quote marks that break the rules of CSV."""
 
 from __future__ import annotations
 
-import re
+import csv
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from samerun.data.headers import is_number
 from samerun.data.source import Records, excerpt
@@ -18,9 +14,11 @@ from samerun.data.text import TextFile
 from samerun.errors import DataError
 from samerun.wording import counted
 
-_INSIDE_QUOTES = re.compile(r'[^"]*(?:""[^"]*)*')
 _MOST_LINES_IN_A_CELL = 100_000
 _MANY_ROWS = 8
+_DELIMITER, _CR, _NUL = "\ud800", "\ud801", "\ud802"
+"""The csv module refuses a delimiter of two characters, a lone CR and, in Python 3.10, NUL. It is given these
+surrogates in their place, which decoded text does not contain."""
 _MEND = 'Close the quote, and write "" for one inside it; or set data.quoting to false if quote marks are just text.'
 
 
@@ -50,51 +48,45 @@ def split_records(file: TextFile, dialect: Dialect) -> Records:
                 yield number, line.rstrip("\r\n").split(delimiter)
 
 
-def split_quoted(line: str, more: Iterator[tuple[int, str]], dialect: Dialect) -> tuple[list[str], list[int]]:
-    """The cells of the record that starts with `line`, and the positions of those that were in quotes."""
-    delimiter = dialect.delimiter
-    cells: list[str] = []
-    quoted: list[int] = []
-    taken: list[str] = []
-    opening, at = line, 0
-    while True:
-        if line.startswith('"', at):
-            cell, line, at = _quoted_cell(line, at + 1, more, taken)
-            quoted.append(len(cells))
-            cells.append(cell)
-            end = line.find(delimiter, at)
-            if end != at and (rest := line[at : None if end < 0 else end].strip()):
-                where = f"runs on for {len(taken) + 1} lines, and there " if taken else ""
-                raise QuoteError(f"a quoted cell {where}is followed by {excerpt(rest)}, not by a delimiter. {_MEND}")
-        else:
-            end = line.find(delimiter, at)
-            cells.append(line[at:].rstrip("\r\n") if end < 0 else line[at:end])
-        if end < 0:
-            break
-        at = end + len(delimiter)
-    if taken and not dialect.trusted and _are_rows([opening, *taken], cells, delimiter):
+def split_quoted(line: str, more: Iterator[tuple[int, str]], dialect: Dialect) -> tuple[list[str], str]:
+    """The cells of the record that starts with `line`, and the record as it is written."""
+    lines: list[str] = []
+
+    def for_csv() -> Iterator[str]:
+        for text in chain([line], (text for _, text in more)):
+            if len(lines) > _MOST_LINES_IN_A_CELL:
+                raise QuoteError(f"a quote is still open {_MOST_LINES_IN_A_CELL:,} lines later. {_MEND}")
+            lines.append(text)
+            body = text.rstrip("\r\n")
+            yield body.replace(dialect.delimiter, _DELIMITER).replace("\r", _CR).replace("\0", _NUL) + text[len(body) :]
+        raise QuoteError(f"a quote in {excerpt(line.rstrip())} is never closed. {_MEND}")
+
+    csv.field_size_limit(2**31 - 1)  # the default is 131,072 characters, which a document exceeds
+    try:
+        cells = next(csv.reader(for_csv(), delimiter=_DELIMITER, strict=True))
+    except csv.Error:
+        where = f"runs on for {len(lines)} lines, and there " if len(lines) > 1 else ""
         raise QuoteError(
-            f"a quote opens here and takes in what looks like {counted(len(taken), 'more row')}. "
+            f"a quoted cell {where}is followed by text or a space, not by a delimiter: {excerpt(lines[-1])}. {_MEND}"
+        ) from None
+    cells = [cell.replace(_DELIMITER, dialect.delimiter).replace(_CR, "\r").replace(_NUL, "\0") for cell in cells]
+    if len(lines) > 1 and not dialect.trusted and _are_rows(lines, cells, dialect.delimiter):
+        raise QuoteError(
+            f"a quote opens here and takes in what looks like {counted(len(lines) - 1, 'more row')}. "
             f"{_MEND} If it is one cell, set data.quoting to true."
         )
-    return cells, quoted
+    return cells, "".join(lines)
 
 
-def _quoted_cell(line: str, at: int, more: Iterator[tuple[int, str]], taken: list[str]) -> tuple[str, str, int]:
-    """The cell's text, the line where it closes and the position after that. Adds further lines to `taken`."""
-    pieces = []
-    while True:
-        inside = _INSIDE_QUOTES.match(line, at)
-        assert inside is not None
-        pieces.append(inside[0])
-        if inside.end() < len(line):
-            return "".join(pieces).replace('""', '"'), line, inside.end() + 1
-        following = next(more, None)
-        if following is None or len(pieces) > _MOST_LINES_IN_A_CELL:
-            until = "never closed" if following is None else f"still open {_MOST_LINES_IN_A_CELL:,} lines later"
-            raise QuoteError(f"the quote before {excerpt(pieces[0].rstrip())} is {until}. {_MEND}")
-        line, at = following[1], 0
-        taken.append(line)
+def quoted_positions(cells: list[str], written: str, delimiter: str) -> list[int]:
+    """Which of a record's cells were written in quotes."""
+    positions, at = [], 0
+    for position, cell in enumerate(cells):
+        if written.startswith('"', at):
+            positions.append(position)
+            at += 2 + cell.count('"')
+        at += len(cell) + len(delimiter)
+    return positions
 
 
 def _are_rows(lines: list[str], cells: list[str], delimiter: str) -> bool:

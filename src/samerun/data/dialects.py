@@ -10,7 +10,7 @@ from functools import partial
 from itertools import islice
 
 from samerun.data.columns import Columns, count_named, names_in
-from samerun.data.delimited import Dialect, QuoteError, split_quoted, split_records
+from samerun.data.delimited import Dialect, QuoteError, quoted_positions, split_quoted, split_records
 from samerun.data.layout import MOST_TITLES, usual_width
 from samerun.data.options import ReadOptions
 from samerun.data.source import Record, Source, sample_of
@@ -124,9 +124,10 @@ def _tsv_quoting(file: TextFile, dialect: Dialect) -> tuple[bool, str | None]:
                 bare_comma = bare_comma or "," in line
                 continue
             try:
-                cells, quoted = split_quoted(line, lines, dialect)
+                cells, written = split_quoted(line, lines, dialect)
             except QuoteError:
                 return False, _doubt(first) if escaped > 1 else None
+            quoted = quoted_positions(cells, written, dialect.delimiter)
             enclosed = set(quoted)
             if any('"' in cell for at, cell in enumerate(cells) if at not in enclosed):
                 return False, _doubt(first) if escaped > 1 else None

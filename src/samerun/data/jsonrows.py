@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import islice
 from math import inf
 from pathlib import Path
 from typing import Any, TextIO
+
+import json_stream
+from json_stream.base import StreamingJSONList, StreamingJSONObject
+from json_stream.select_tokenizer import default_tokenizer
+from json_stream.tokenizer import TokenType
 
 from samerun.data.columns import Columns, count_named, loosely, names_in
 from samerun.data.source import SAMPLE_ROWS, Records, Source, Unusable, cell_text, excerpt
@@ -21,7 +27,6 @@ from samerun.errors import DataError
 _Values = Generator[tuple[int, Any], None, None]
 
 _BLOCK = 1 << 16
-_SPACE = re.compile(r"[ \t\r\n]*")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -91,75 +96,60 @@ def _line_values(file: TextFile, skip: int) -> _Values:
                 raise _malformed(file, number, error) from None
 
 
-class _Stream:
-    """JSON values one at a time, with no more than one of them in memory."""
+class _CountedLines(io.TextIOBase):
+    """Gives the parser no more than a line at a time, so that `line` is the line that the parser has reached."""
 
     def __init__(self, path: Path, text: TextIO) -> None:
-        self.line, self._path = 1, path
-        self._text, self._buffer, self._at = text, "", 0
+        self._path, self._text = path, text
+        self.line = self._next_line = 1
+        self.row_size = 0
+        self.failure: Exception | None = None
+        """The parser replaces any exception of its input with an OSError, so the original is kept here."""
 
-    def peek(self) -> str:
-        """The next character that is not white space; empty at the end."""
-        while True:
-            space = _SPACE.match(self._buffer, self._at)
-            assert space is not None
-            self._advance(space.end())
-            if self._at < len(self._buffer) or not self._read():
-                return self._buffer[self._at : self._at + 1]
+    def read(self, size: int | None = -1, /) -> str:
+        try:
+            piece = self._text.readline(-1 if size is None else size)
+            self.row_size += len(piece)
+            if self.row_size > LONGEST_ROW:
+                raise too_long(self._path, self._next_line)
+        except Exception as error:
+            self.failure = error
+            raise
+        if piece:
+            self.line = self._next_line
+            self._next_line += piece.endswith(("\n", "\r"))
+        return piece
 
-    def take(self, char: str) -> bool:
-        found = self.peek() == char
-        self._at += found
-        return found
 
-    def value(self) -> tuple[int, Any]:
-        self.peek()
-        line = self.line
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
-            except json.JSONDecodeError as error:
-                # A row that the block cuts off fails at its end, or in its last text.
-                cut_off = error.pos > len(self._buffer) - _BLOCK or error.msg.startswith("Unterminated")
-                if cut_off and len(self._buffer) - self._at > LONGEST_ROW:
-                    raise too_long(self._path, line) from None
-                if cut_off and self._read():
-                    continue
-                self._advance(error.pos)
-                raise
-            if end + 2 < len(self._buffer) or not self._read():  # a number may go on in the next block
-                self._advance(end)
-                return line, value
+def _tokens(lines: _CountedLines) -> Iterator[tuple[Any, Any]]:
+    """Without a comma before a closing bracket, which is what deleting an array's last row leaves."""
+    tokens = default_tokenizer(lines, buffering=_BLOCK)
+    for token in tokens:
+        if token == (TokenType.OPERATOR, ",") and (following := next(tokens, None)):
+            if following != (TokenType.OPERATOR, "]"):
+                yield token
+            token = following
+        yield token
 
-    def _advance(self, to: int) -> None:
-        self.line += self._buffer.count("\n", self._at, to)
-        self._at = to
 
-    def _read(self) -> bool:
-        if block := self._text.read(max(_BLOCK, len(self._buffer) - self._at)):
-            self._buffer, self._at = self._buffer[self._at :] + block, 0
-        return bool(block)
+def _whole(value: Any) -> Any:
+    """Reads a streamed value to its end. Unlike json_stream.to_standard_types, this refuses a repeated key."""
+    if isinstance(value, StreamingJSONObject):
+        return _object([(key, _whole(part)) for key, part in value.items()])
+    return [_whole(part) for part in value] if isinstance(value, StreamingJSONList) else value
 
 
 def _stream_values(file: TextFile) -> _Values:
-    """The items of one array, or objects that each take several lines."""
+    """The items of an array, or objects that each take several lines."""
     with file.open() as text:
-        stream = _Stream(file.path, text)
+        lines = _CountedLines(file.path, text)
         try:
-            if not stream.take("["):
-                while stream.peek():
-                    yield stream.value()
-                return
-            while not stream.take("]"):
-                yield stream.value()
-                if not stream.take(",") and stream.peek() != "]":
-                    raise ValueError("a comma or the closing bracket is missing")
-            if stream.peek():
-                raise ValueError("more follows the closing bracket")
-        except UnicodeError:
-            raise
-        except (ValueError, RecursionError) as error:
-            raise _malformed(file, stream.line, error) from None
+            for document in json_stream.load_many(lines, tokenizer=_tokens):
+                for row in document if isinstance(document, StreamingJSONList) else [document]:
+                    lines.row_size = 0
+                    yield lines.line, _whole(row)
+        except (ValueError, RecursionError, OSError) as error:
+            raise lines.failure or _malformed(file, lines.line, error) from None
 
 
 def _keys(values: Callable[[], _Values], wanted: set[str], first: float) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from samerun.data import images
 from samerun.data.source import excerpt
-from samerun.data.text import read_lines
+from samerun.data.text import open_text
 from samerun.errors import DataError
 
 _IGNORED = ("###", "*")
@@ -176,6 +176,7 @@ class Reader:
 
     def __init__(self, root: Path | None, elsewhere: Sequence[Path] = (), encoding: str | None = None) -> None:
         self._root, self._elsewhere, self._encoding = root, elsewhere, encoding
+        self.encodings: set[str] = set()  # of the label files read so far
         self._by_stem = functools.cache(_images_by_stem)
 
     def read(self, path: Path) -> list[Entry | Fault]:
@@ -187,7 +188,9 @@ class Reader:
         return list(itertools.chain.from_iterable(map(self._file, files)))
 
     def _file(self, path: Path) -> list[Entry | Fault]:
-        lines = [(number, line) for number, line in read_lines(path, self._encoding) if line.strip().strip(",;")]
+        file = open_text(path, self._encoding)
+        self.encodings.add(file.encoding.upper())
+        lines = [(number, line) for number, line in file.lines() if line.strip().strip(",;")]
         has_json = any('"points"' in line for _, line in lines)
         if not has_json and (path.name.startswith("gt_") or (lines and len(_numbers(lines[0][1])[0]) >= 4)):
             return self._icdar_file(path, lines)

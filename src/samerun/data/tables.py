@@ -48,6 +48,7 @@ class Table:
             raise DataError(f"{path} has no rows" + (" below data.skip_rows." if options.skip_rows else "."))
         self._layout = layout = self._fit(find_layout(source, sample, columns, options))
         self.names = source.names
+        self.facts = source.facts  # what was detected, such as the delimiter and the encoding
         if layout.header is not None:
             self.names = tuple(name.strip() for name in _resized(layout.header[1], layout.width))
         self.positions = tuple(position_of(column, self.names, layout.width, path) for column in columns)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from samerun.data import schemes
-from samerun.data.text import read_lines
+from samerun.data.text import TextFile
 
 _DOCUMENT_START = "-DOCSTART-"
 
@@ -28,8 +27,8 @@ def _cells(text: str) -> list[str]:
     return [" ", *cells] if len(cells) == 1 and text.startswith(" ") and schemes.is_tag(cells[0]) else cells
 
 
-def split_lines(path: Path, encoding: str | None) -> Iterator[Line]:
-    for number, text in read_lines(path, encoding):
+def split_lines(file: TextFile) -> Iterator[Line]:
+    for number, text in file.lines():
         text = text.removeprefix("\ufeff")  # files that were joined keep each part's mark
         cells = _cells(text) if text.strip() else []
         yield Line(number, text, [] if _DOCUMENT_START in cells[:2] else cells)

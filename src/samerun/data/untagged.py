@@ -12,6 +12,7 @@ from samerun.data import schemes
 from samerun.data.files import first_bytes, suffix_of
 from samerun.data.inputs import Entry, Input, Words
 from samerun.data.options import ReadOptions
+from samerun.data.text import TextFile, open_text
 from samerun.data.token_lines import split_lines
 from samerun.errors import DataError
 
@@ -24,10 +25,10 @@ _LONGEST_HAN_WORD = 4
 _Line = tuple[int, list[str]]
 
 
-def _lines(path: Path, encoding: str | None) -> Iterator[_Line]:
+def _lines(file: TextFile) -> Iterator[_Line]:
     """Without the comments before a sentence. With no tag to go by, only their wording tells them from tokens."""
     opening = True
-    for number, text, cells in split_lines(path, encoding):
+    for number, text, cells in split_lines(file):
         if not (opening and cells and _COMMENT.match(text.rstrip(" \t")) and not schemes.is_tag(cells[-1])):
             opening = not cells
             yield number, cells
@@ -57,7 +58,8 @@ def open_untagged(path: Path, columns: Sequence[str | int], options: ReadOptions
     """One entry for each sentence, in which each column is a list. None if the file does not have a token a line."""
     if options.format or suffix_of(path) in _TABLE_SUFFIXES or first_bytes(path, 4) in (b"PAR1", b"PK\x03\x04"):
         return None
-    sample = list(itertools.islice(_lines(path, options.encoding), _LINES_SAMPLED))
+    file = open_text(path, options.encoding)
+    sample = list(itertools.islice(_lines(file), _LINES_SAMPLED))
     if not (rows := [cells for _, cells in sample if cells]):
         return None
     width = collections.Counter(map(len, rows)).most_common(1)[0][0]
@@ -67,7 +69,7 @@ def open_untagged(path: Path, columns: Sequence[str | int], options: ReadOptions
     names = tuple("text" if at == text else f"column_{at}" for at in range(width))
 
     def entries() -> Iterator[Entry]:
-        for filled, group in itertools.groupby(_lines(path, options.encoding), lambda line: bool(line[1])):
+        for filled, group in itertools.groupby(_lines(file), lambda line: bool(line[1])):
             if filled:
                 lines = list(group)
                 for number, cells in lines:
@@ -77,4 +79,4 @@ def open_untagged(path: Path, columns: Sequence[str | int], options: ReadOptions
                 values = dict(zip(names, map(list, cells_by_column), strict=True))
                 yield Entry(lines[0][0], (Words.of(values["text"]),), values)
 
-    return Input(names, ("text",), entries, f"{path}: (a token a line, in column {text})")
+    return Input(names, ("text",), entries, f"{path}: (a token a line, in column {text}, {file.encoding.upper()})")

@@ -1,31 +1,45 @@
-"""What PyYAML lacks for users' files: a limit on nesting, and words for slips of typing."""
+"""Parse a user's YAML 1.2 within limits, and explain the usual typing mistakes."""
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer, MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError
 
-_STRAY = re.compile(r"：|:[\u00a0\u3000]|^ *[\u00a0\u3000]", re.MULTILINE)
-
-
-class ShallowScanner(yaml.scanner.Scanner):
-    """PyYAML takes quadratic time over open brackets."""
-
-    deepest = 64
-
-    def fetch_flow_collection_start(self, kind: Any) -> None:
-        if self.flow_level >= self.deepest:
-            problem = f"it is nested over {self.deepest} deep"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())  # type: ignore[attr-defined]
-        super().fetch_flow_collection_start(kind)
+_DEEPEST = 64
+_WIDE_COLON_OR_SPACE = re.compile(r"：|:[\u00a0\u3000]|^ *[\u00a0\u3000]", re.MULTILINE)
 
 
-def hints(text: str, problem: str | None = None) -> str:
-    """Sentences to append to an error about `text`, each with a space in front. `problem` is the parser's."""
-    found = " Indent with spaces, not tabs." * ("'\\t'" in str(problem))
-    if stray := _STRAY.search(text):
-        line = text.count("\n", 0, stray.start()) + 1
-        found += f" Line {line} has a full-width or non-breaking colon or space, which YAML takes for text."
-    return found
+def compose(text: str, most_values: float = math.inf) -> Any:
+    """The root node, or None for an empty document. Raises YAMLError or ValueError."""
+    count = itertools.count(1)
+
+    class LimitedComposer(Composer):
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            if next(count) > most_values:
+                raise ValueError(f"it has over {most_values:,} values")
+            return super().compose_node(parent, index)
+
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Composer, yaml.max_depth = LimitedComposer, _DEEPEST
+    return yaml.compose(text)
+
+
+def explain(error: MarkedYAMLError, source: str, text: str) -> str:
+    line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
+    problem = f"it is nested over {_DEEPEST} deep" if isinstance(error, MaxDepthExceededError) else error.problem
+    tabs = " Indent with spaces, not tabs." if "'\\t'" in str(problem) else ""
+    return f"{source}{line}: {problem}.{tabs}{hint(text)}"
+
+
+def hint(text: str) -> str:
+    """A sentence to append to an error about `text`, with a space in front. Usually empty."""
+    if not (found := _WIDE_COLON_OR_SPACE.search(text)):
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    return f" Line {line} has a full-width or non-breaking colon or space, which YAML takes for text."

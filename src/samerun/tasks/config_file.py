@@ -7,78 +7,75 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
+from samerun.data import yaml_text
 from samerun.data.text import read_lines
-from samerun.data.yaml_text import ShallowScanner, hints
 from samerun.errors import ConfigError
 
 _MOST_CHARACTERS = 1_000_000
 _MOST_VALUES = 100_000
 _HALF_A_CHARACTER = re.compile(r"[\ud800-\udc7f\udd00-\udfff]")
 """The other surrogates stand for the bytes of a file name that is not UTF-8."""
-_SCALARS = {
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)",
-    "null": r"~|null|Null|NULL|",
-    "merge": r"<<",
-}
-"""Close to YAML 1.2. In PyYAML's 1.1, `5e-5` is text, `no` is false, `010` is 8, and `2024-01-01` is a date."""
+_TAG = "tag:yaml.org,2002:"
+_STAYS_TEXT = {"timestamp": r"\d.+", "value": "=", "int": r"[-+]?[0_].+", "float": r"[-+]?\.\D+|.*_.*"}
+"""By YAML type. A sheet, column or folder may be named `01` or `2024-05-01`, and no setting is a date or infinite."""
 
 
-class _Loader(yaml.SafeLoader, ShallowScanner):
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
-    _nodes = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._nodes += 1
-        if self._nodes > _MOST_VALUES:
-            raise ValueError(f"it has over {_MOST_VALUES:,} values")
-        return super().compose_node(parent, index)
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        super().flatten_mapping(node)
-        if len(node.value) > _MOST_VALUES:  # each `<<` can double it
-            raise ValueError(f"its aliases expand to more than {_MOST_VALUES:,} values")
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-        first = {key.value: key for key in reversed(keys)}
-        for key in keys:
-            if first[key.value] is not key:
-                problem = f"{key.value} is given twice, first on line {first[key.value].start_mark.line + 1}"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
+def _prepare(root: Any) -> None:
+    """Refuses repeated keys and runaway aliases, and gives each node the type that it has in a config."""
+    waiting = [root]
+    for _ in range(_MOST_VALUES):
+        if not waiting:
+            return
+        node = waiting.pop()
+        kind = str(node.tag).removeprefix(_TAG)
+        if isinstance(node, MappingNode):
+            _refuse_repeats([key for key, _ in node.value if isinstance(key, ScalarNode)])
+            waiting += [part for pair in node.value for part in pair]
+        elif isinstance(node, SequenceNode):
+            waiting += node.value
+            if kind == "python/tuple":  # in PaddleOCR's configs
+                node.tag = f"{_TAG}seq"
+        elif kind in _STAYS_TEXT and re.fullmatch(_STAYS_TEXT[kind], node.value):
+            node.tag = f"{_TAG}str"
+        if len(waiting) > _MOST_VALUES:
+            break
+    raise ValueError(f"its aliases expand to more than {_MOST_VALUES:,} values")
 
 
-# PaddleOCR's configs have this tag. It makes a plain list here.
-_Loader.add_constructor("tag:yaml.org,2002:python/tuple", _Loader.yaml_constructors["tag:yaml.org,2002:seq"])
-for _name, _pattern in _SCALARS.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_name}", re.compile(f"^(?:{_pattern})$"), None)
+def _refuse_repeats(keys: list[ScalarNode]) -> None:
+    """The library's own check skips a section that merges another with `<<`."""
+    lines: dict[str, int] = {}
+    for key in keys:
+        if key.value in lines:
+            problem = f"{key.value} is given twice, first on line {lines[key.value]}"
+            raise MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+        lines[key.value] = key.start_mark.line + 1
 
 
-def _unshared(value: Any, budget: list[int]) -> Any:
+def _unshared(value: Any) -> Any:
     """A copy in which no two keys share a section through an alias, so that `--set` changes only one."""
-    budget[0] -= 1
-    if budget[0] < 0:
-        raise ValueError(f"its aliases expand to more than {_MOST_VALUES:,} values")
     if isinstance(value, str) and (half := _HALF_A_CHARACTER.search(value)):
         raise ValueError(f"{half[0]!r} is half of a character. Write the character itself")
     if isinstance(value, dict):
-        return {_unshared(str(key), budget): _unshared(part, budget) for key, part in value.items()}
-    return [_unshared(part, budget) for part in value] if isinstance(value, list) else value
+        return {_unshared(str(key)): _unshared(part) for key, part in value.items()}
+    return [_unshared(part) for part in value] if isinstance(value, list) else value
 
 
 def _parse(text: str, source: str) -> Any:
     try:
-        return _unshared(yaml.load(text, _Loader), [_MOST_VALUES])
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-        raise ConfigError(f"{source}{line}: {error.problem}.{hints(text, error.problem)}") from None
-    except (LookupError, TypeError, AttributeError):  # from PyYAML's constructors
+        if (root := yaml_text.compose(text, _MOST_VALUES)) is None:
+            return None
+        _prepare(root)
+        return _unshared(YAML(typ="safe", pure=True).constructor.construct_document(root))
+    except MarkedYAMLError as error:
+        raise ConfigError(yaml_text.explain(error, source, text)) from None
+    except (LookupError, TypeError, AttributeError):  # from the library's constructors
         raise ConfigError(f"{source} has a value that does not fit its tag, such as !!int. Remove the tag.") from None
-    except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
+    except (YAMLError, ValueError, OverflowError, RecursionError, AssertionError) as error:
         raise ConfigError(f"{source} cannot be read as YAML: {str(error).partition(chr(10))[0]}.") from None
 
 

@@ -96,9 +96,10 @@ def _usable(table: Table, recipe: Recipe) -> Iterator[Row]:
 
 def prepare(source: Source, recipe: Recipe, encoder: Encoder) -> cache.Rows:
     """Tokenizes only if these files, this tokenizer or these settings have not been seen before."""
-    for path in source.files:
-        open_table(path, source.columns, source.options)  # a fault in the last file should not wait for the others
-    files = [(path.suffixes, checksum(path)) for path in source.files]
+    # All files are opened first, so that a fault in the last does not wait for the others to be tokenized.
+    tables = [open_table(path, source.columns, source.options) for path in source.files]
+    # The same bytes give other text if a new release of the detector takes them for another encoding.
+    files = [(table.path.suffixes, checksum(table.path), table.facts) for table in tables]
     reading = [__version__, files, list(source.columns), source.options.model_dump()]
     sources = [reading, vocabulary.digest(encoder.tokenizer), dict(recipe.settings)]
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # else it warns at the fork; the workers never tokenize

@@ -60,7 +60,7 @@ def _read(data: ImageData, say: Say) -> tuple[Files, Files]:
         if each and not any(image.texts for image in found):
             raise DataError(f"The {name} data, {sets[name][0][0]}, has no text to find: {_summary(found)}.")
         if each:
-            say(f"{name} data: {_summary(found)}")
+            say(f"{name} data: {_summary(found)} (labels in {', '.join(sorted(sets[name][1].encodings))})")
     train, valid = ([file.images for file in each] for each in checked.values())
     return train, valid
 
