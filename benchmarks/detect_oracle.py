@@ -50,7 +50,7 @@ def timed(function, cases):
 
 
 def labelled(path):
-    return labelled_images.check(regions.Reader(None).read(path)).images
+    return labelled_images.check(regions.LabelReader(None).read(path)).images
 
 
 def crops(pages):

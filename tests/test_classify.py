@@ -10,7 +10,7 @@ from texts import one_thread  # noqa: F401
 
 from samerun.errors import ConfigError, DataError
 from samerun.models import packing
-from samerun.tasks import sizing
+from samerun.tasks.tokens import with_micro_batch
 from samerun.training.settings import TrainSettings
 
 
@@ -77,8 +77,8 @@ def test_packing_works_in_bfloat16(project):
 )
 def test_a_micro_batch_holds_enough_tokens_to_pay_for_its_gradient(width, layers, tokens, size):
     config = transformers.BertConfig(hidden_size=width, num_hidden_layers=layers, num_attention_heads=2)
-    assert sizing.for_texts(TrainSettings(device="cpu"), config, tokens).micro_batch == size
-    assert sizing.for_texts(TrainSettings(device="cpu", micro_batch=3), config, tokens).micro_batch == 3
+    assert with_micro_batch(TrainSettings(device="cpu"), config, tokens).micro_batch == size
+    assert with_micro_batch(TrainSettings(device="cpu", micro_batch=3), config, tokens).micro_batch == 3
 
 
 def test_class_weights_give_the_weighted_mean_of_the_undivided_batch(project):

@@ -17,7 +17,7 @@ def line(name, *polygons, text="字"):
 
 
 def read(path, root=None):
-    return labelled_images.check(regions.Reader(root).read(path))
+    return labelled_images.check(regions.LabelReader(root).read(path))
 
 
 @pytest.fixture

@@ -112,7 +112,7 @@ def test_a_fault_early_in_a_json_array_is_found_without_reading_the_rest(tmp_pat
 def test_a_polygon_past_the_limit_is_left_out(tmp_path):
     Image.new("RGB", (32, 16)).save(tmp_path / "a.png")
     (tmp_path / "gt_a.txt").write_text("2,2,28,2,28,12,2,12," * 2501 + "word\n")
-    (remark,) = labelled_images.check(regions.Reader(None).read(tmp_path)).remarks
+    (remark,) = labelled_images.check(regions.LabelReader(None).read(tmp_path)).remarks
     assert remark.cause == "it has 10,004 points, and the limit is 10,000. It is left out"
 
 
@@ -137,5 +137,5 @@ def test_a_million_repeats_of_one_character_are_scanned_once(tmp_path):
     assert labels.number_of(f"{digits}x") is None
     assert outputs.inert(f"-{digits}x") == f"'-{digits}x"
     (tmp_path / "labels.csv").write_text(f"a.jpg{',' * 1_000_000}x")
-    (fault,) = labelled_images.check(regions.Reader(None).read(tmp_path / "labels.csv")).faults
+    (fault,) = labelled_images.check(regions.LabelReader(None).read(tmp_path / "labels.csv")).faults
     assert "is not followed by a tab" in str(fault)

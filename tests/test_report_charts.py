@@ -14,7 +14,7 @@ from samerun.errors import SamerunError
 from samerun.record.run import Ending
 from samerun.report.page import axes, drawing, rendering
 from samerun.report.page.content import Chart, Curve, Section, Tone
-from samerun.training.board import Board
+from samerun.training.storage import TensorBoardWriter
 
 
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -84,7 +84,7 @@ def test_a_training_that_failed_says_so(tmp_path, status, words):
 def test_a_training_run_shows_its_scores_and_curves_across_a_resume(tmp_path):
     (folder := record(tmp_path / "trained", [1.0] * 6)).joinpath("plan.json").unlink()
     for start, norms, clips in ((0, [1, 2, 3, 555, 555], {2: 1, 4: 2}), (3, [4, 5, 6], {6: 2})):
-        board = Board(folder / "tensorboard", start)
+        board = TensorBoardWriter(folder / "tensorboard", start)
         for step, norm in enumerate(norms, start + 1):
             board.add("train", step, {"gradient_norm": norm})
             board.add("valid", step, {"f1": step / 10})

@@ -238,7 +238,7 @@ def test_a_silent_worker_ends_the_run(tmp_path):
 def test_a_launchers_processes_add_up_the_same_bits_as_forks(framework, tmp_path, monkeypatch):
     """They have neither pipes nor shared memory."""
     toys.trainer(framework, train={"steps": 4}).fit(tmp_path / "forks", procs=1)
-    monkeypatch.setattr(fit, "Forks", lambda *_: None)
+    monkeypatch.setattr(fit, "ForkLinks", lambda *_: None)
     toys.trainer(framework, train={"steps": 4}).fit(tmp_path / "launched", procs=3)
     assert api.diff(tmp_path / "forks", tmp_path / "launched").verdict.value == "identical"
 

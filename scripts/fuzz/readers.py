@@ -99,7 +99,7 @@ def labels(folder: Path, _seed: Path, _scratch: Path) -> Uses:
             list(source.entries())
 
     def detect() -> None:
-        checked = labelled_images.check(regions.Reader(None).read(path))
+        checked = labelled_images.check(regions.LabelReader(None).read(path))
         labelled_images.listed([*checked.faults, *checked.remarks])
         for image in {image.path for image in checked.images}:
             images.read(image)

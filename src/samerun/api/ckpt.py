@@ -63,7 +63,7 @@ def inspect(path: Path, *, tensors: bool = False, json_file: Path | None = None)
     def describe(path: Path) -> _Outcome:
         try:
             found = summary.summarise(path)
-        except saved.Several as several:
+        except saved.SeveralCheckpoints as several:
             each = [
                 _attempt(functools.partial(describe, one), {"path": one, **_UNDESCRIBED}) for one in several.choices
             ]

@@ -10,7 +10,7 @@ from samerun.report.training import TrainingProgress
 from samerun.training import fit
 from samerun.training.folder import MODEL_FOLDER
 from samerun.training.job import Job, Result
-from samerun.training.keeper import Start
+from samerun.training.storage import Start
 
 
 class Trainer(Job):

@@ -21,8 +21,8 @@ from samerun.tasks.config import TaskConfig
 from samerun.tasks.paddleocr import Translation, translated
 from samerun.training import folder, setup
 from samerun.training.job import Result
-from samerun.training.keeper import Start
 from samerun.training.sections import validated
+from samerun.training.storage import Start
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

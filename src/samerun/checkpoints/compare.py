@@ -20,7 +20,7 @@ from samerun.checkpoints.contents import Role
 from samerun.checkpoints.layout import Route, Weights
 from samerun.checkpoints.moments import Keys, OptimizerState, Slots
 from samerun.checkpoints.saved import Saved
-from samerun.checkpoints.stored import Array, Inert, Stored, same_bits, shape_text, some
+from samerun.checkpoints.stored import Array, Stored, UnknownObject, same_bits, shape_text, some
 from samerun.errors import CheckpointError
 from samerun.findings import Verdict
 
@@ -28,7 +28,7 @@ _BLOCK = 1 << 20
 _LEARNED = re.compile(r"^(weight|bias|running_|_mean|_variance|in_proj_|(gamma|beta|[wb]_\d+)$)|_weight$")
 
 
-class Kind(enum.Enum):
+class DifferenceKind(enum.Enum):
     NON_FINITE = "non-finite"
     MISSING = "missing"
     RESHAPED = "reshaped"
@@ -38,7 +38,7 @@ class Kind(enum.Enum):
 @dataclass(frozen=True)
 class Difference:
     name: str
-    kind: Kind
+    kind: DifferenceKind
     detail: str
     max_abs: float | None = None
     relative: float | None = None
@@ -86,7 +86,7 @@ def _non_finite(name: str, a: Array, b: Array) -> str | None:
 def _measure(name: str, first: Stored, second: Stored, tolerance: float) -> Difference | None:
     a, b = first.read(), second.read()
     if detail := _non_finite(name, a, b):
-        return Difference(name, Kind.NON_FINITE, detail)
+        return Difference(name, DifferenceKind.NON_FINITE, detail)
     if same_bits(a, b):
         return None
     largest = squares = size = 0.0
@@ -103,11 +103,11 @@ def _measure(name: str, first: Stored, second: Stored, tolerance: float) -> Diff
     detail = f"{changed:,} of {a.size:,} values, by up to {largest:.3g}" if changed else "equal as numbers, not as bits"
     detail += f" (relative {relative:.3g})" if relative else ""
     detail += f"; {first.dtype} against {second.dtype}" if first.dtype != second.dtype else ""
-    return Difference(name, Kind.CHANGED, detail, largest if math.isfinite(largest) else None, relative)
+    return Difference(name, DifferenceKind.CHANGED, detail, largest if math.isfinite(largest) else None, relative)
 
 
 @dataclass
-class _Tally:
+class _Differences:
     tolerance: float
     compared: int = 0
     differences: list[Difference] = field(default_factory=list)
@@ -115,11 +115,13 @@ class _Tally:
     notes: list[str] = field(default_factory=list)
 
     def missing(self, name: str, *, in_first: bool) -> None:
-        self.differences.append(Difference(name, Kind.MISSING, f"only in the {'first' if in_first else 'second'}"))
+        self.differences.append(
+            Difference(name, DifferenceKind.MISSING, f"only in the {'first' if in_first else 'second'}")
+        )
 
     def reshaped(self, name: str, first: Stored, second: Stored) -> None:
         detail = f"{shape_text(first.shape)} against {shape_text(second.shape)}"
-        self.differences.append(Difference(name, Kind.RESHAPED, detail))
+        self.differences.append(Difference(name, DifferenceKind.RESHAPED, detail))
 
     def value(self, name: str, first: Any, second: Any) -> None:
         self.compared += 1
@@ -131,10 +133,10 @@ class _Tally:
         elif contents.is_odd_tensor(first) or contents.is_odd_tensor(second):
             self.skipped.append(f"{name} is a sparse, quantized or sharded tensor")
         elif (a := _brief(first)) != (b := _brief(second)):
-            self.differences.append(Difference(name, Kind.CHANGED, f"{str(a)[:60]} against {str(b)[:60]}"))
+            self.differences.append(Difference(name, DifferenceKind.CHANGED, f"{str(a)[:60]} against {str(b)[:60]}"))
         elif a == "nan" and not isinstance(first, str):
-            self.differences.append(Difference(name, Kind.NON_FINITE, "NaN on both sides"))
-        elif isinstance(first, Inert):
+            self.differences.append(Difference(name, DifferenceKind.NON_FINITE, "NaN on both sides"))
+        elif isinstance(first, UnknownObject):
             self._objects(name, list(first.inside()), list(second.inside()))
             self.notes.append(f"{name} ({first.name}) was compared only by its class and the values that it holds")
 
@@ -145,7 +147,9 @@ class _Tally:
         plain = ([repr(value) for value in side if not isinstance(value, Stored)] for side in (first, second))
         for ours, theirs in itertools.zip_longest(*plain, fillvalue="nothing more"):
             if ours != theirs:
-                self.differences.append(Difference(name, Kind.CHANGED, f"holds {ours[:60]} against {theirs[:60]}"))
+                self.differences.append(
+                    Difference(name, DifferenceKind.CHANGED, f"holds {ours[:60]} against {theirs[:60]}")
+                )
                 break
 
     def values(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> None:
@@ -162,7 +166,7 @@ def _brief(value: Any) -> Any:
     return "nan" if isinstance(value, float) and math.isnan(value) else value
 
 
-def _pair(tally: _Tally, first: Weights, second: Weights) -> matching.Match:
+def _pair(collected: _Differences, first: Weights, second: Weights) -> matching.Match:
     """The routes that make the first's tensors from the second's."""
     if {first.layout, second.layout} <= {None, "torch"}:  # without a sign of Paddle, nothing is transposed
         first, second = (dataclasses.replace(side, layout="torch") for side in (first, second))
@@ -180,21 +184,21 @@ def _pair(tally: _Tally, first: Weights, second: Weights) -> matching.Match:
         sizes = [gap.max_abs or 0 if gap else -1 for gap in gaps]
         routes[name] = ways[sizes.index(min(sizes))]
     if found.undecided:
-        tally.notes.append(f"square, and compared transposed or not, whichever is closer: {some(found.undecided)}")
+        collected.notes.append(f"square, and compared transposed or not, whichever is closer: {some(found.undecided)}")
     return dataclasses.replace(found, routes=routes)
 
 
-def _weights(tally: _Tally, first: Weights, second: Weights, found: matching.Match) -> None:
-    tally.notes += found.notes
+def _weights(collected: _Differences, first: Weights, second: Weights, found: matching.Match) -> None:
+    collected.notes += found.notes
     for name, route in {**found.routes, **found.misfits}.items():
         if name in found.routes:
-            tally.value(name, first.tensors[name], route.carry(second.tensors))
+            collected.value(name, first.tensors[name], route.carry(second.tensors))
         else:
-            tally.compared += 1
-            tally.reshaped(name, first.tensors[name], route.carry(second.tensors))
+            collected.compared += 1
+            collected.reshaped(name, first.tensors[name], route.carry(second.tensors))
     for names, in_first in ((found.missing, True), (found.unused, False)):
         for name in names:
-            tally.missing(name, in_first=in_first)
+            collected.missing(name, in_first=in_first)
 
 
 def _flat(state: Mapping[str, Slots]) -> dict[str, Stored]:
@@ -215,7 +219,7 @@ def _by_weights(first: Saved, second: Saved, a: OptimizerState, b: OptimizerStat
         ours = convert.implied_weights(a)
         assert ours is not None
         return dict(a.slots), _named_slots(b, ours)
-    routes = _pair(_Tally(0), ours, theirs).routes
+    routes = _pair(_Differences(0), ours, theirs).routes
     held, routed = _named_slots(b, theirs), {name for route in routes.values() for name in route.sources}
     carried = slots.carried(held, theirs, routes)
     unrouted = {name: each for name, each in held.items() if name not in routed}
@@ -228,27 +232,27 @@ def _by_weights(first: Saved, second: Saved, a: OptimizerState, b: OptimizerStat
     )
 
 
-def _optimizers(tally: _Tally, first: Saved, second: Saved, a: OptimizerState, b: OptimizerState) -> None:
+def _optimizers(collected: _Differences, first: Saved, second: Saved, a: OptimizerState, b: OptimizerState) -> None:
     if a.family != b.family:
         kinds = (state.family or ("an unknown kind" if state.slots or state.odd else "sgd") for state in (a, b))
-        tally.value("optimizer", *map(optimizers.title, kinds))
+        collected.value("optimizer", *map(optimizers.title, kinds))
         return
-    tally.values(a.odd, b.odd)
+    collected.values(a.odd, b.odd)
     try:
         ours, theirs = _by_weights(first, second, a, b)
     except CheckpointError as error:
         if a.keys is not b.keys or a.framework != b.framework:
-            tally.skipped.append(f"the optimizer: {error}")
+            collected.skipped.append(f"the optimizer: {error}")
             return
         ours, theirs = _by_key(a), _by_key(b)
-    tally.compared += not ours and not theirs
-    tally.values(_flat(ours), _flat(theirs))
+    collected.compared += not ours and not theirs
+    collected.values(_flat(ours), _flat(theirs))
     if a.groups and b.groups:
-        tally.value("optimizer: number of groups", len(a.groups), len(b.groups))
+        collected.value("optimizer: number of groups", len(a.groups), len(b.groups))
         for number, (one, other) in enumerate(zip(a.groups, b.groups, strict=False)):
             for key in (key for key in one.settings if key in other.settings):
                 values = (slots.materialised(group.settings[key]) for group in (one, other))
-                tally.value(
+                collected.value(
                     f"optimizer: {key} of group {number}", *(list(v) if type(v) is tuple else v for v in values)
                 )
 
@@ -273,21 +277,21 @@ def _rest(side: Saved, *, by_file: bool) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _shared_key(tally: _Tally, key: str, ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+def _shared_key(collected: _Differences, key: str, ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
     """Compare a key of checkpoints that consist of unlike files. Returns the labels that have no counterpart."""
     if shared := [label for label in ours if label in theirs]:
         for label in shared:
-            tally.value(label, ours[label], theirs[label])
+            collected.value(label, ours[label], theirs[label])
         return [label for label in ours | theirs if label not in shared]
     if len(ours) > 1 and len(theirs) > 1:
-        tally.skipped.append(f"{key} is in several files on each side, whose names do not match")
+        collected.skipped.append(f"{key} is in several files on each side, whose names do not match")
         return []
     for one, other in itertools.product(ours, theirs):
-        tally.value(one if len(ours) > 1 else other, ours[one], theirs[other])
+        collected.value(one if len(ours) > 1 else other, ours[one], theirs[other])
     return []
 
 
-def _others(tally: _Tally, first: Saved, second: Saved) -> None:
+def _others(collected: _Differences, first: Saved, second: Saved) -> None:
     """Epochs, metrics, schedulers, generators and further tensors."""
     names = [{member.path.name for member in side.members} for side in (first, second)]
     by_file = len(names[0] & names[1]) > 1 and (names[0] <= names[1] or names[1] <= names[0])
@@ -296,35 +300,37 @@ def _others(tally: _Tally, first: Saved, second: Saved) -> None:
     alone: list[str] = []
     for key in ours | theirs:
         if kinds[0] == kinds[1]:
-            tally.values(ours.get(key, {}), theirs.get(key, {}))
+            collected.values(ours.get(key, {}), theirs.get(key, {}))
         elif key in ours and key in theirs:
-            alone += _shared_key(tally, key, ours[key], theirs[key])
+            alone += _shared_key(collected, key, ours[key], theirs[key])
         else:
             alone.append(key.partition(".")[0])
     if alone:
-        tally.notes.append(f"held by one side only, and not compared: {some(dict.fromkeys(alone), 8)}")
+        collected.notes.append(f"held by one side only, and not compared: {some(dict.fromkeys(alone), 8)}")
 
 
 def compare(first_path: Path, second_path: Path, tolerance: float = 0.0) -> Comparison:
     """Tensors that differ by no more than `tolerance` in any value count as equal."""
     first, second = saved.find(first_path), saved.find(second_path)
     a, b = saved.named(first), saved.named(second)
-    tally = _Tally(tolerance, notes=[*a.notes, *b.notes])
+    collected = _Differences(tolerance, notes=[*a.notes, *b.notes])
     held = [[member.optimizers for member in side.members if member.optimizers] for side in (a, b)]
     only_metadata = all(member.role is Role.METADATA for side in (a, b) for member in side.members)
     if not (a.weights and b.weights) and not all(held) and not only_metadata:
         roles = [" and ".join(dict.fromkeys(member.role.value for member in side.members)) for side in (a, b)]
         raise CheckpointError(f"{a.path} ({roles[0]}) and {b.path} ({roles[1]}) hold nothing of one kind to compare.")
     if a.weights and b.weights:
-        _weights(tally, a.weights, b.weights, _pair(tally, a.weights, b.weights))
+        _weights(collected, a.weights, b.weights, _pair(collected, a.weights, b.weights))
     if all(held):
         if len(held[0][0]) > 1 or len(held[1][0]) > 1:
-            tally.value("number of optimizers", len(held[0][0]), len(held[1][0]))
+            collected.value("number of optimizers", len(held[0][0]), len(held[1][0]))
         for ours, theirs in zip(held[0][0], held[1][0], strict=False):
-            _optimizers(tally, first, second, ours, theirs)
+            _optimizers(collected, first, second, ours, theirs)
     for what, sides in (("weights", (a.weights, b.weights)), ("optimizer state", held)):
         if any(sides) and not all(sides):
-            tally.notes.append(f"only {a.path if sides[0] else b.path} holds {what}: not compared")
-    _others(tally, a, b)
-    differences = sorted(tally.differences, key=lambda difference: list(Kind).index(difference.kind))
-    return Comparison(a.path, b.path, tally.compared, tuple(differences), tuple(tally.skipped), tuple(tally.notes))
+            collected.notes.append(f"only {a.path if sides[0] else b.path} holds {what}: not compared")
+    _others(collected, a, b)
+    differences = sorted(collected.differences, key=lambda difference: list(DifferenceKind).index(difference.kind))
+    return Comparison(
+        a.path, b.path, collected.compared, tuple(differences), tuple(collected.skipped), tuple(collected.notes)
+    )

@@ -14,7 +14,7 @@ from samerun.checkpoints import formats, layout, moments
 from samerun.checkpoints.formats import trainer
 from samerun.checkpoints.layout import Weights
 from samerun.checkpoints.moments import OptimizerState
-from samerun.checkpoints.stored import Document, Inert, Stored, guarded
+from samerun.checkpoints.stored import Document, Stored, UnknownObject, guarded
 
 _WEIGHTS_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "network", "weights")
 _STEP_KEYS = ("global_step", "global_steps", "step", "steps", "num_updates", "iteration", "iter")
@@ -63,7 +63,7 @@ class Contents:
 
 
 def is_odd_tensor(value: Any) -> bool:
-    return isinstance(value, Inert) and value.is_tensor
+    return isinstance(value, UnknownObject) and value.is_tensor
 
 
 def _generator(key: str, value: Any) -> str | None:
@@ -73,7 +73,7 @@ def _generator(key: str, value: Any) -> str | None:
             return "numpy"
         case (3, tuple() as words, _) if len(words) == 625:
             return "python"
-        case Inert(name=name) if name.endswith("GeneratorState"):
+        case UnknownObject(name=name) if name.endswith("GeneratorState"):
             return "paddle"
         case Stored(dtype="uint8", shape=(length,)) if _GENERATOR_KEY.search(key):
             return "torch" if length == _TORCH_GENERATOR_BYTES else "cuda"
@@ -83,7 +83,7 @@ def _generator(key: str, value: Any) -> str | None:
 
 
 @dataclass
-class _Survey:
+class _TreeScan:
     framework: str | None
     optimizers: list[OptimizerState] = field(default_factory=list)
     schedulers: list[Mapping[str, Any]] = field(default_factory=list)
@@ -156,30 +156,30 @@ def _first_count(rest: Mapping[str, Any], keys: tuple[str, ...]) -> int | None:
 
 
 def _describe(path: Path, document: Document, key: str | None) -> Contents:
-    survey = _Survey(document.layout)
+    scan = _TreeScan(document.layout)
     tree = document.tree if isinstance(document.tree, dict | list | tuple) else {"value": document.tree}
-    survey.visit("", tree, expected=path.suffix == ".pdopt", plain=path.suffix == ".states")
-    chosen = survey.weight_sets() if key is None else [key] * (key in survey.tensors)
+    scan.visit("", tree, expected=path.suffix == ".pdopt", plain=path.suffix == ".states")
+    chosen = scan.weight_sets() if key is None else [key] * (key in scan.tensors)
     tensors = {}
     for holder in chosen:
-        for name, tensor in survey.tensors[holder].items():
+        for name, tensor in scan.tensors[holder].items():
             tensors[_join(holder, name) if len(chosen) > 1 else name] = tensor
-            survey.leaves.pop(_join(holder, name), None)
+            scan.leaves.pop(_join(holder, name), None)
     contents = Contents(
         path,
         document,
         Weights(tensors, document.layout or layout.told_by(tensors), document.ordered) if tensors else None,
         ", ".join(chosen),
-        tuple(survey.optimizers),
-        next(iter(survey.schedulers), None),
-        tuple(survey.generators),
-        survey.scaler,
-        survey.leaves,
+        tuple(scan.optimizers),
+        next(iter(scan.schedulers), None),
+        tuple(scan.generators),
+        scan.scaler,
+        scan.leaves,
     )
-    counted = next((state.step for state in survey.optimizers if state.step is not None), None)
+    counted = next((state.step for state in scan.optimizers if state.step is not None), None)
     if counted is None or document.format == trainer.FORMAT:  # whose step counts skipped updates too
-        counted = _first_count(survey.leaves, _STEP_KEYS)
-    return dataclasses.replace(contents, step=counted, epoch=_first_count(survey.leaves, ("epoch",)))
+        counted = _first_count(scan.leaves, _STEP_KEYS)
+    return dataclasses.replace(contents, step=counted, epoch=_first_count(scan.leaves, ("epoch",)))
 
 
 def read(path: Path, key: str | None = None) -> Contents:

@@ -40,7 +40,7 @@ class Hints:
 
 
 @dataclass(frozen=True)
-class Port:
+class PortedWeights:
     source: Weights
     routes: Mapping[str, Route]
     result: Weights
@@ -133,7 +133,7 @@ def _routes_alone(weights: Weights, to: str | None) -> tuple[dict[str, Route], l
     return routes, notes
 
 
-def port(weights: Weights, to: str | None, hints: Hints) -> Port:
+def port(weights: Weights, to: str | None, hints: Hints) -> PortedWeights:
     """The weights in the layout `to`, or in their own."""
     weights = hinted(weights, hints)
     old = _new_names(weights, hints)
@@ -156,7 +156,7 @@ def port(weights: Weights, to: str | None, hints: Hints) -> Port:
     if to == "paddle" and not any(tensor.internal for tensor in tensors.values()):
         linear = {name: bool(weights.is_linear(route.sources[0])) for name, route in routes.items()}
         tensors = translating.with_internal_names(tensors, linear)
-    return Port(weights, routes, Weights(tensors, to, (target or weights).ordered), tuple(notes))
+    return PortedWeights(weights, routes, Weights(tensors, to, (target or weights).ordered), tuple(notes))
 
 
 def _target(like: Path, to: str | None) -> Weights:
@@ -180,7 +180,7 @@ def implied_weights(state: OptimizerState, *, ordered: bool = True) -> Weights |
     return Weights(tensors, state.framework, ordered)
 
 
-def port_optimizer(source: Saved, ported: Port, hints: Hints) -> tuple[OptimizerState, list[str]]:
+def port_optimizer(source: Saved, ported: PortedWeights, hints: Hints) -> tuple[OptimizerState, list[str]]:
     """The state by the names of the ported weights, with torch's groups in the order that `parameters()` gives."""
     state = source.optimizer
     assert state is not None
@@ -191,7 +191,7 @@ def port_optimizer(source: Saved, ported: Port, hints: Hints) -> tuple[Optimizer
         raise CheckpointError(f"{optimizers.title(state.family or '')} has no counterpart that samerun converts to.")
     try:
         owned = owners.owners(state, _in_target_order(ported))
-    except owners.Unowned as error:
+    except owners.UnmatchedState as error:
         advice = "" if ported.source.ordered else ". Give a checkpoint that keeps it with --like FILE"
         raise CheckpointError(f"the optimizer state cannot be matched to the weights: {error}{advice}.") from error
     carried = slots.carried({owned[key]: held for key, held in state.slots.items()}, ported.source, ported.routes)
@@ -215,7 +215,7 @@ def port_optimizer(source: Saved, ported: Port, hints: Hints) -> tuple[Optimizer
     return OptimizerState(to, state.family, Keys.NAME, result, tuple(groups), first, source.step, scheduler), notes
 
 
-def _in_target_order(ported: Port) -> Weights:
+def _in_target_order(ported: PortedWeights) -> Weights:
     """A source that has lost its order borrows that of the target, if both are of one framework."""
     source = ported.source
     if source.ordered or not ported.result.ordered or source.layout != ported.result.layout:
@@ -231,7 +231,12 @@ def _settings_text(settings: Mapping[str, Any], keys: Mapping[str, Any]) -> str:
 
 
 def _groups(
-    source: Saved, state: OptimizerState, owned: Mapping[str, str], ported: Port, names: list[str], hints: Hints
+    source: Saved,
+    state: OptimizerState,
+    owned: Mapping[str, str],
+    ported: PortedWeights,
+    names: list[str],
+    hints: Hints,
 ) -> tuple[list[Group], list[str]]:
     if state.groups:
         numbers = {owned.get(key): number for number, group in enumerate(state.groups) for key in group.members}

@@ -17,7 +17,7 @@ _MOST_GROUPS_PERMUTED = 5
 _DEEPEST_SUBMODULE = 16
 
 
-class Unowned(CheckpointError):
+class UnmatchedState(CheckpointError):
     """The message completes "its optimizer state cannot be matched to the weights: "."""
 
 
@@ -40,7 +40,9 @@ def owners(state: OptimizerState, weights: Weights, buffers: Collection[str] = (
         found = _by_position(state, weights, parameters(weights, buffers))
     for key, name in found.items():
         if not _fits(state, key, weights, name):
-            raise Unowned(f"the state of {key} does not have the shape of {name}. They come from different models")
+            raise UnmatchedState(
+                f"the state of {key} does not have the shape of {name}. They come from different models"
+            )
     return found
 
 
@@ -61,7 +63,7 @@ def _by_name(state: OptimizerState, weights: Weights) -> dict[str, str]:
     if state.groups and not found:  # the names are of some other scheme
         return _by_position(state, weights, parameters(weights))
     if lost := [key for key in state.slots if key not in found]:
-        raise Unowned(f"it has state for {some(lost)}, which the weights lack")
+        raise UnmatchedState(f"it has state for {some(lost)}, which the weights lack")
     return found
 
 
@@ -88,7 +90,7 @@ def _by_internal_name(state: OptimizerState, weights: Weights) -> dict[str, str]
         if parts and len(ours[parts[1]]) == len(theirs.get(parts[1], ())):
             shifted = f"{parts[1]}_{theirs[parts[1]][bisect.bisect_left(ours[parts[1]], int(parts[2]))]}.{parts[3]}"
         if shifted not in table:
-            raise Unowned(f"it has state for {key}, and no weight has that internal name or takes its place")
+            raise UnmatchedState(f"it has state for {key}, and no weight has that internal name or takes its place")
         found[key] = table[shifted]
     return found
 
@@ -112,7 +114,7 @@ def _by_position(state: OptimizerState, weights: Weights, names: list[str]) -> d
     if not state.slots:
         return dict(zip(keys, names, strict=False)) if len(groups) == 1 else {}
     if not weights.ordered:
-        raise Unowned("torch saves it by position, and this format does not keep the order of the weights")
+        raise UnmatchedState("torch saves it by position, and this format does not keep the order of the weights")
 
     ways = []
     if len(keys) == len(names):
@@ -126,7 +128,7 @@ def _by_position(state: OptimizerState, weights: Weights, names: list[str]) -> d
         return ways[0]
     if not ways and (found := _by_elimination(state, weights, groups, names)):
         return found
-    raise Unowned(
+    raise UnmatchedState(
         f"torch saves it by position, and the shapes do not show which of {len(names)} weights its {len(keys)} "
         "parameters are. Build the optimizer from named_parameters(), and torch saves the names"
     )

@@ -67,7 +67,7 @@ class Saved:
         return tuple(file for member in self.members for file in member.files)
 
 
-class Several(CheckpointError):
+class SeveralCheckpoints(CheckpointError):
     def __init__(self, folder: Path, choices: list[Path]) -> None:
         names = some((choice.name for choice in choices), 8)
         super().__init__(f"{folder} holds {len(choices)} checkpoints: {names}. Name one of them.")
@@ -140,7 +140,7 @@ def _together(path: Path, files: Iterable[Path], key: str | None) -> Saved:
     if [member.path.name.partition(".")[0] for member in holders] == ["model", "pytorch_model"]:
         members.remove(holders.pop())
     if len(holders) > 1 or sum(bool(member.optimizers) for member in members) > 1:
-        raise Several(path, [member.path for member in members if member.role is not Role.METADATA])
+        raise SeveralCheckpoints(path, [member.path for member in members if member.role is not Role.METADATA])
     return Saved(path, tuple(sorted(members, key=lambda member: list(Role).index(member.role))))
 
 
@@ -149,7 +149,7 @@ def _in_folder(folder: Path, key: str | None, weights_only: bool) -> Saved:
         return Saved(folder, (contents.read(folder, key),))
     stems = _candidates(folder)
     if len(stems) > 1:
-        raise Several(folder, [_name_of(files) for files in stems.values()])
+        raise SeveralCheckpoints(folder, [_name_of(files) for files in stems.values()])
     if stems:
         files = next(iter(stems.values()))
         return _together(folder, _weights_among(files) if weights_only else files, key)

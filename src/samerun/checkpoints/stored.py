@@ -62,7 +62,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Inert:
+class UnknownObject:
     """Stands for a pickled object of a class that samerun does not know. It was never built."""
 
     name: str

@@ -27,7 +27,7 @@ class Use(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Holdings:
+class Inventory:
     """Of one file alone, or of all the files of a checkpoint."""
 
     framework: str | None
@@ -66,8 +66,8 @@ class Holdings:
 @dataclass(frozen=True)
 class Summary:
     path: Path
-    own: Holdings
-    with_siblings: Holdings | None
+    own: Inventory
+    with_siblings: Inventory | None
     shapes: Mapping[str, tuple[str, Shape]]
     """Each tensor's dtype and shape."""
     notes: tuple[str, ...]
@@ -121,7 +121,7 @@ def _fitness(checkpoint: Saved, generators: tuple[str, ...]) -> tuple[Use, tuple
     return Use.RESUME if missing else Use.EXACT_RESUME, missing
 
 
-def _holdings(checkpoint: Saved) -> Holdings:
+def _holdings(checkpoint: Saved) -> Inventory:
     members, weights, state = checkpoint.members, checkpoint.weights, checkpoint.optimizer
     main = checkpoint.weights_file or checkpoint.optimizer_file or members[0]
     tensors = _tensors(checkpoint)
@@ -130,7 +130,7 @@ def _holdings(checkpoint: Saved) -> Holdings:
         values[tensor.dtype] += tensor.count
     generators = tuple(dict.fromkeys(kind for member in members for kind in member.generators))
     good_for, missing = _fitness(checkpoint, generators)
-    return Holdings(
+    return Inventory(
         framework=main.document.framework,
         role=Role.BUNDLE if weights and len(members) > 1 else main.role,
         optimizer=state.family if state else None,
@@ -169,7 +169,7 @@ def _optimizer_notes(checkpoint: Saved) -> list[str]:
     elif checkpoint.weights and state.keys is not moments.Keys.POSITION:
         try:
             owners.owners(state, checkpoint.weights)
-        except owners.Unowned as error:
+        except owners.UnmatchedState as error:
             notes.append(f"The optimizer state does not belong to these weights: {error}.")
     if state.framework == "paddle" and not state.slots and state.family is None:
         notes.append("The optimizer has no state: it is SGD, or it has not stepped.")

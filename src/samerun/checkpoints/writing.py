@@ -30,7 +30,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Cargo:
+class TargetContent:
     """What is to be written, in the target's names and layout."""
 
     weights: Weights
@@ -62,10 +62,10 @@ def _carries_scheduler(state: OptimizerState | None, demanded: str | None) -> bo
     return bool(scheduler and demanded and (demanded != "torch" or "last_lr" not in scheduler))
 
 
-def _torch_files(path: Path, cargo: Cargo) -> list[Output]:
-    tree: Any = dict(cargo.weights.tensors)
-    holds = cargo.weights_text
-    if state := cargo.optimizer:
+def _torch_files(path: Path, content: TargetContent) -> list[Output]:
+    tree: Any = dict(content.weights.tensors)
+    holds = content.weights_text
+    if state := content.optimizer:
         position = {name: index for index, name in enumerate(n for group in state.groups for n in group.members)}
         groups = [
             {**group.settings, "params": [position[name] for name in group.members], "param_names": list(group.members)}
@@ -78,21 +78,25 @@ def _torch_files(path: Path, cargo: Cargo) -> list[Output]:
         }
         optimizer = {"state": held, "param_groups": groups}
         scheduler = {"scheduler": state.scheduler} if _carries_scheduler(state, "torch") else {}
-        tree = {"model": tree, "optimizer": optimizer, **scheduler, **cargo.counts} if cargo.with_weights else optimizer
-        both = f"{holds} under 'model', and {cargo.optimizer_text} under 'optimizer'"
-        holds = both if cargo.with_weights else cargo.optimizer_text
+        tree = (
+            {"model": tree, "optimizer": optimizer, **scheduler, **content.counts}
+            if content.with_weights
+            else optimizer
+        )
+        both = f"{holds} under 'model', and {content.optimizer_text} under 'optimizer'"
+        holds = both if content.with_weights else content.optimizer_text
     return [Output(path, holds, functools.partial(torch_zip.write, tree=tree))]
 
 
-def _paddle_files(path: Path, cargo: Cargo) -> list[Output]:
+def _paddle_files(path: Path, content: TargetContent) -> list[Output]:
     outputs = []
-    if cargo.with_weights:
-        write = functools.partial(paddle_pickle.write, state=cargo.weights.tensors)
-        outputs.append(Output(path, cargo.weights_text, write))
-    if state := cargo.optimizer:
+    if content.with_weights:
+        write = functools.partial(paddle_pickle.write, state=content.weights.tensors)
+        outputs.append(Output(path, content.weights_text, write))
+    if state := content.optimizer:
         flat: dict[str, Any] = {}
         for name, each in state.slots.items():
-            internal = cargo.weights.tensors[name].internal or name
+            internal = content.weights.tensors[name].internal or name
             held = dict(each)
             if master := held.pop(moments.MASTER, None):
                 copy = dataclasses.replace(master, internal=f"{internal}_fp32_master_0")
@@ -103,27 +107,27 @@ def _paddle_files(path: Path, cargo: Cargo) -> list[Output]:
         if state.scheduler:
             flat[moments.PADDLE_SCHEDULER] = slots.paddle_scheduler(state.scheduler, state.settings)
         write = functools.partial(paddle_pickle.write, state=flat)
-        outputs.append(Output(path.with_suffix(".pdopt"), cargo.optimizer_text, write))
+        outputs.append(Output(path.with_suffix(".pdopt"), content.optimizer_text, write))
     return outputs
 
 
-def _safetensors_files(path: Path, cargo: Cargo) -> list[Output]:
+def _safetensors_files(path: Path, content: TargetContent) -> list[Output]:
     def writer(tensors: Mapping[str, Stored], settings: Mapping[str, Any]) -> Callable[[Path], None]:
-        layout, ordered = cargo.weights.layout, cargo.weights.ordered
+        layout, ordered = content.weights.layout, content.weights.ordered
         return lambda draft: safe_tensors.write(draft, tensors, layout, ordered=ordered, settings=settings)
 
     outputs = []
-    if cargo.with_weights:
-        holds = cargo.weights_text + (f" in {cargo.weights.layout}'s layout" if cargo.weights.layout else "")
-        outputs.append(Output(path, holds, writer(cargo.weights.tensors, {})))
-    if (state := cargo.optimizer) and (state.slots or not outputs):
+    if content.with_weights:
+        holds = content.weights_text + (f" in {content.weights.layout}'s layout" if content.weights.layout else "")
+        outputs.append(Output(path, holds, writer(content.weights.tensors, {})))
+    if (state := content.optimizer) and (state.slots or not outputs):
         flat = {f"{name}/{slot}": tensor for name, each in state.slots.items() for slot, tensor in each.items()}
         beside = path.with_suffix(".optimizer.safetensors") if outputs else path
-        outputs.append(Output(beside, cargo.optimizer_text, writer(flat, slots.materialised(state.settings))))
+        outputs.append(Output(beside, content.optimizer_text, writer(flat, slots.materialised(state.settings))))
     return outputs
 
 
-WRITERS: dict[str, tuple[str | None, Callable[[Path, Cargo], list[Output]]]] = {
+WRITERS: dict[str, tuple[str | None, Callable[[Path, TargetContent], list[Output]]]] = {
     **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".pth.tar"), ("torch", _torch_files)),
     **dict.fromkeys((".pdparams", ".pdopt"), ("paddle", _paddle_files)),
     ".safetensors": (None, _safetensors_files),
@@ -191,11 +195,11 @@ def convert_file(src: Path, dst: Path, hints: Hints, *, force: bool = False) -> 
     written = (moments.count(member.rest.get("global_step")) for member in source.members)
     step = next((count for count in written if count is not None), source.step)
     counts = {key: n for key, n in (("epoch", source.epoch), ("global_step", step)) if n is not None}
-    cargo, notes = Cargo(ported.result, with_weights, counts=counts), [*source.notes, *ported.notes]
+    content, notes = TargetContent(ported.result, with_weights, counts=counts), [*source.notes, *ported.notes]
     if holder.optimizer is not None:
         try:
             optimizer, more = _optimizer(source, ported, hints, demanded)
-            cargo = dataclasses.replace(cargo, optimizer=optimizer)
+            content = dataclasses.replace(content, optimizer=optimizer)
             notes += more
         except CheckpointError as error:
             if not with_weights:
@@ -203,19 +207,19 @@ def convert_file(src: Path, dst: Path, hints: Hints, *, force: bool = False) -> 
             notes.append(f"the optimizer was NOT converted: {error}")
     elif source.optimizer_file is not None:
         notes.append(f"the optimizer state in {source.optimizer_file.path} is converted by a command of its own")
-    if with_weights and (left := _left_behind(own, cargo, demanded)):
+    if with_weights and (left := _left_behind(own, content, demanded)):
         notes.append(f"left out: {some(left, 8)}")
 
-    outputs = files(dst, cargo)
+    outputs = files(dst, content)
     like = saved.find(hints.like, weights_only=True).files if hints.like else ()
     write(outputs, keep=(*source.files, *inputs, *like), force=force)
     return Converted({output.path: output.holds for output in outputs}, tuple(notes))
 
 
-def _left_behind(source: Saved, cargo: Cargo, demanded: str | None) -> list[str]:
-    carried = list(cargo.counts) if cargo.optimizer and demanded == "torch" else []
+def _left_behind(source: Saved, content: TargetContent, demanded: str | None) -> list[str]:
+    carried = list(content.counts) if content.optimizer and demanded == "torch" else []
     with_scheduler = next((member for member in source.members if member.scheduler), None)
-    if with_scheduler and _carries_scheduler(cargo.optimizer, demanded):
+    if with_scheduler and _carries_scheduler(content.optimizer, demanded):
         # Of several schedulers, only the first is carried.
         holder = next((key for key in with_scheduler.rest if key.rpartition(".")[2] == "last_epoch"), "")
         carried += [holder.partition(".")[0], with_scheduler.path.name]
@@ -231,7 +235,7 @@ def _left_behind(source: Saved, cargo: Cargo, demanded: str | None) -> list[str]
 
 
 def _optimizer(
-    source: Saved, ported: convert.Port, hints: Hints, demanded: str | None
+    source: Saved, ported: convert.PortedWeights, hints: Hints, demanded: str | None
 ) -> tuple[OptimizerState, list[str]]:
     assert source.optimizer_file is not None
     if (count := len(source.optimizer_file.optimizers)) > 1:

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from samerun.data import schemes
 from samerun.data.schemes import Entity, Scheme
 from samerun.data.text import TextFile, open_text
-from samerun.data.token_lines import Line, split_lines
 from samerun.errors import DataError
 from samerun.wording import counted
 
@@ -22,6 +21,30 @@ _LINES_SAMPLED = 2000
 _LONGEST_LIKELY = 2000
 _LAYOUT = "Each line should hold a token and its tag, separated by a tab or spaces, with a blank line after a sentence."
 _TAGS = "A tag is O, or one of B I M E S L U with a type, as in B-PER."
+_DOCUMENT_START = "-DOCSTART-"
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    cells: list[str]
+    """A line without any ends a sentence."""
+
+
+def _cells(text: str) -> list[str]:
+    """Only tabs and plain spaces separate: in Chinese text, other kinds of space are tokens."""
+    text = text.rstrip(" \t")
+    if "\t" in text:
+        return [cell.strip(" ") or cell for cell in text.split("\t")]
+    cells = [cell for cell in text.split(" ") if cell]
+    return [" ", *cells] if len(cells) == 1 and text.startswith(" ") and schemes.is_tag(cells[0]) else cells
+
+
+def split_lines(file: TextFile) -> Iterator[Line]:
+    for number, text in file.lines():
+        text = text.removeprefix("\ufeff")  # files that were joined keep each part's mark
+        cells = _cells(text) if text.strip() else []
+        yield Line(number, text, [] if _DOCUMENT_START in cells[:2] else cells)
 
 
 @dataclass(frozen=True)

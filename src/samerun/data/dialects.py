@@ -13,7 +13,7 @@ from samerun.data.columns import Columns, count_named, names_in
 from samerun.data.delimited import Dialect, QuoteError, quoted_positions, split_quoted, split_records
 from samerun.data.layout import MOST_TITLES, usual_width
 from samerun.data.options import ReadOptions
-from samerun.data.source import Record, Source, sample_of
+from samerun.data.source import Record, TableSource, sample_of
 from samerun.data.text import TextFile
 from samerun.errors import DataError
 
@@ -41,7 +41,7 @@ class _Trial:
     width: int
 
 
-def open_delimited(file: TextFile, usual: str, columns: Columns, options: ReadOptions) -> Source:
+def open_delimited(file: TextFile, usual: str, columns: Columns, options: ReadOptions) -> TableSource:
     """`usual` is the delimiter that the file's suffix suggests."""
     declared = _SEP_LINE.match(file.start)
     skip = max(options.skip_rows or 0, 1 if declared else 0)
@@ -61,7 +61,7 @@ def open_delimited(file: TextFile, usual: str, columns: Columns, options: ReadOp
     advice = f"A cell that holds {name} or line breaks must be in double quotes"
     advice += "." if dialect.quoting else ", with data.quoting set to true."
     records = partial(split_records, file, dialect)
-    return Source(file.path, records, tuple(facts), (note,) if note else (), ragged_advice=advice)
+    return TableSource(file.path, records, tuple(facts), (note,) if note else (), ragged_advice=advice)
 
 
 def _dialect(file: TextFile, delimiter: str, skip: int, options: ReadOptions) -> tuple[Dialect, str | None]:

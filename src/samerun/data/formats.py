@@ -14,7 +14,7 @@ from samerun.data.files import first_bytes, suffix_of
 from samerun.data.jsonrows import looks_like_json, open_json
 from samerun.data.options import Format, ReadOptions
 from samerun.data.parquet import open_parquet
-from samerun.data.source import SAMPLE_ROWS, Records, Source
+from samerun.data.source import SAMPLE_ROWS, Records, TableSource
 from samerun.data.text import TextFile, open_text
 from samerun.data.workbooks import open_workbook
 from samerun.errors import DataError
@@ -29,7 +29,7 @@ _SUFFIXES: dict[str, Format] = {
 }
 
 
-def open_source(path: Path, columns: Columns, options: ReadOptions) -> Source:
+def open_source(path: Path, columns: Columns, options: ReadOptions) -> TableSource:
     start = first_bytes(path, 512)
     if not start:
         raise DataError(f"{path} is empty.")
@@ -45,7 +45,9 @@ def open_source(path: Path, columns: Columns, options: ReadOptions) -> Source:
     if kind == "jsonl":
         return open_json(file, columns, skip)
     if kind == "text":
-        return Source(path, partial(_lines, file, skip), ("plain text", file.encoding.upper()), may_have_header=False)
+        return TableSource(
+            path, partial(_lines, file, skip), ("plain text", file.encoding.upper()), may_have_header=False
+        )
     return open_delimited(file, "\t" if kind == "tsv" else ",", columns, options)
 
 

@@ -22,7 +22,7 @@ _USUAL_NAMES = re.compile(
 )
 
 
-class Kind(enum.Enum):
+class RowKind(enum.Enum):
     HEADER = enum.auto()
     DATA = enum.auto()
     UNCLEAR = enum.auto()
@@ -32,7 +32,7 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(unicodedata.normalize("NFKC", cell).strip()) is not None
 
 
-def judge(row: list[str], below: Rows) -> Kind:
+def judge(row: list[str], below: Rows) -> RowKind:
     """Stronger evidence is heard first, and evidence that points both ways settles nothing."""
     below = [other for other in below if [cell.lstrip("\ufeff") for cell in other] != row]
     columns = [
@@ -41,24 +41,24 @@ def judge(row: list[str], below: Rows) -> Kind:
         if _has_value(cell)
     ]
     if _counts_columns(columns):
-        return Kind.HEADER
+        return RowKind.HEADER
     sentence = any(_is_sentence(cell) for cell, _ in columns)
     name_over_numbers = any(not is_number(cell) and _are_numbers(values) for cell, values in columns)
     like_below = any(cell in values or (is_number(cell) and _are_numbers(values)) for cell, values in columns)
     usual = sum(_is_usual_name(cell, values) for cell, values in columns)
     if name_over_numbers and not (sentence and like_below):
-        return Kind.UNCLEAR if (like_below or sentence) and usual < 2 else Kind.HEADER
+        return RowKind.UNCLEAR if (like_below or sentence) and usual < 2 else RowKind.HEADER
     if like_below:
-        return Kind.UNCLEAR if usual == len(columns) else Kind.DATA
+        return RowKind.UNCLEAR if usual == len(columns) else RowKind.DATA
     if sentence:
-        return Kind.DATA
+        return RowKind.DATA
     if usual and 2 * usual >= len(columns):
-        return Kind.HEADER
+        return RowKind.HEADER
     if all(cell.isascii() and cell.isidentifier() for cell, _ in columns) and any(_are_prose(v) for _, v in columns):
-        return Kind.HEADER
+        return RowKind.HEADER
     if not usual and any(_is_phrase_like(cell, values) for cell, values in columns):
-        return Kind.DATA
-    return Kind.UNCLEAR
+        return RowKind.DATA
+    return RowKind.UNCLEAR
 
 
 def _has_value(cell: str) -> bool:

@@ -30,7 +30,7 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 
 
 @dataclass(frozen=True)
-class Probe:
+class ImageInfo:
     shape: tuple[int, int]
     """The height and the width."""
     digest: int
@@ -53,7 +53,7 @@ def _opened(path: Path) -> Iterator[tuple[Image.Image, bytes]]:
         raise DataError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
 
 
-def probe(path: Path, *, exif: bool = True) -> Probe:
+def probe(path: Path, *, exif: bool = True) -> ImageInfo:
     """Raises DataError unless the whole file decodes."""
     with _opened(path) as (image, content):
         width, height = image.size
@@ -62,7 +62,9 @@ def probe(path: Path, *, exif: bool = True) -> Probe:
         turned = exif and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         shape = (width, height) if turned else (height, width)
         # Pillow turns a TIFF by itself, and then drops the tag.
-        return Probe(image.size[::-1] if image.format == "TIFF" else shape, xxhash.xxh3_64_intdigest(content), turned)
+        return ImageInfo(
+            image.size[::-1] if image.format == "TIFF" else shape, xxhash.xxh3_64_intdigest(content), turned
+        )
 
 
 def _flattened(image: Image.Image) -> Pixels:

@@ -11,9 +11,9 @@ from itertools import count, islice, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samerun.data.layout import Layout, used_width
+from samerun.data.layout import TableLayout, used_width
 from samerun.data.options import ReadOptions
-from samerun.data.source import Source, Unusable, is_blank
+from samerun.data.source import TableSource, Unusable, is_blank
 from samerun.data.tables import Row, Table
 from samerun.data.text import read_lines
 
@@ -75,11 +75,11 @@ class _WholeTable(Table):
         self.keys = unique(name or f"column_{at}" for at, name in enumerate(given))
         self._has_objects = self._source.facts[0] == "JSON Lines" and self._source.names is not None
 
-    def _open(self, columns: Sequence[str | int], options: ReadOptions) -> Source:
+    def _open(self, columns: Sequence[str | int], options: ReadOptions) -> TableSource:
         source = super()._open(columns, options)
         return source.with_late_columns() if source.with_late_columns else source
 
-    def _fit(self, layout: Layout) -> Layout:
+    def _fit(self, layout: TableLayout) -> TableLayout:
         """A last column without a name may be empty in all the first rows."""
         ragged = self._source.ragged_advice is None
         if self._source.names is not None or (not ragged and layout.width == layout.written_width):

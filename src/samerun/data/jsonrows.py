@@ -20,7 +20,7 @@ from json_stream.select_tokenizer import default_tokenizer
 from json_stream.tokenizer import TokenType
 
 from samerun.data.columns import Columns, count_named, loosely, names_in
-from samerun.data.source import SAMPLE_ROWS, Records, Source, Unusable, cell_text, excerpt
+from samerun.data.source import SAMPLE_ROWS, Records, TableSource, Unusable, cell_text, excerpt
 from samerun.data.text import LONGEST_ROW, TextFile, too_long
 from samerun.errors import DataError
 
@@ -46,7 +46,7 @@ def looks_like_json(start: str) -> bool:
     return re.match(r'\s*(\[\s*)?\{\s*"', start) is not None and (_is_json(first) or "\t" not in first)
 
 
-def open_json(file: TextFile, columns: Columns, skip: int) -> Source:
+def open_json(file: TextFile, columns: Columns, skip: int) -> TableSource:
     by_line = bool(skip) or _has_a_row_per_line(file.start)
     values = partial(_line_values, file, skip) if by_line else partial(_stream_values, file)
     facts = ("JSON Lines" if by_line else "JSON", file.encoding.upper())
@@ -54,15 +54,17 @@ def open_json(file: TextFile, columns: Columns, skip: int) -> Source:
         first = next((value for _, value in rows if value is not None), None)
     if isinstance(first, dict):
 
-        def keyed(rows: float) -> Source:
+        def keyed(rows: float) -> TableSource:
             names = _keys(values, names_in(columns), rows)
             records, whole = partial(_object_records, file, values, names), None if by_line else partial(keyed, inf)
-            return Source(file.path, records, facts, names=names, typed=True, with_late_columns=whole)
+            return TableSource(file.path, records, facts, names=names, typed=True, with_late_columns=whole)
 
         return keyed(SAMPLE_ROWS)
     records = partial(_list_records, file, values)
     advice = "Give every row the same number of values."
-    return Source(file.path, records, facts, may_have_header=isinstance(first, list), typed=True, ragged_advice=advice)
+    return TableSource(
+        file.path, records, facts, may_have_header=isinstance(first, list), typed=True, ragged_advice=advice
+    )
 
 
 def _is_json(text: str) -> bool:

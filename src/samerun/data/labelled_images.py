@@ -65,7 +65,7 @@ def listed(faults: Sequence[Fault]) -> str:
     return "".join(f"\n  {line}" for line in shown)
 
 
-def _mended(region: Region, probe: images.Probe) -> tuple[Region | None, str | None]:
+def _mended(region: Region, probe: images.ImageInfo) -> tuple[Region | None, str | None]:
     """The region, if it can be used, and what there is to say about it."""
     points, (height, width) = region.points, probe.shape
     if len(points) > _MOST_POINTS:
@@ -88,7 +88,7 @@ def _mended(region: Region, probe: images.Probe) -> tuple[Region | None, str | N
     return dataclasses.replace(region, points=points), remark
 
 
-def _probed(entry: Entry, exif: bool) -> images.Probe | Fault:
+def _probed(entry: Entry, exif: bool) -> images.ImageInfo | Fault:
     if entry.regions is None:
         return Fault(entry.place, f"{excerpt(entry.name)} is not followed by a tab and a JSON list of polygons")
     try:

@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from samerun.data.columns import Columns, count_named, names_in
-from samerun.data.headers import Kind, is_number, judge
+from samerun.data.headers import RowKind, is_number, judge
 from samerun.data.options import ReadOptions
-from samerun.data.source import Record, Source, excerpt
+from samerun.data.source import Record, TableSource, excerpt
 from samerun.errors import DataError
 
 MOST_TITLES = 20
@@ -16,7 +16,7 @@ TOTAL_WORDS = frozenset(("Total", "TOTAL", "Grand Total", "Subtotal", "合计", 
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     titles: list[Record]  # what stands above the table
     header: Record | None
     first_line: int  # no row is above this
@@ -34,9 +34,9 @@ def used_width(cells: list[str]) -> int:
     return max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def find_layout(source: Source, sample: list[Record], columns: Columns, options: ReadOptions) -> Layout:
+def find_layout(source: TableSource, sample: list[Record], columns: Columns, options: ReadOptions) -> TableLayout:
     if source.names is not None:
-        return Layout([], None, 0, len(source.names), len(source.names))
+        return TableLayout([], None, 0, len(source.names), len(source.names))
     if not source.may_have_header:
         start, headed = 0, bool(names_in(columns)) if options.header is None else options.header
     else:
@@ -49,10 +49,10 @@ def find_layout(source: Source, sample: list[Record], columns: Columns, options:
     width = max(used_width(cells[:written]) for _, cells in table)
     width = max([width, *(column + 1 for column in columns if isinstance(column, int) and column < written)])
     first_line = table[0][0] if headed or start else 0
-    return Layout(sample[:start], table[0] if headed else None, first_line, width, written)
+    return TableLayout(sample[:start], table[0] if headed else None, first_line, width, written)
 
 
-def _find_start(source: Source, sample: list[Record], wanted: set[str], options: ReadOptions) -> tuple[int, bool]:
+def _find_start(source: TableSource, sample: list[Record], wanted: set[str], options: ReadOptions) -> tuple[int, bool]:
     """The index of the table's first record, and whether that is a header."""
     rows = [cells for _, cells in sample]
     reach = 1 if options.skip_rows is not None else min(MOST_TITLES + 1, len(rows))
@@ -63,11 +63,11 @@ def _find_start(source: Source, sample: list[Record], wanted: set[str], options:
         return best if count_named(rows[best], wanted) else first_full, True
     if options.header is not False:
         for at in range(first_full, reach):
-            if (at == first_full or _set_apart(sample, at)) and judge(rows[at], rows[at + 1 :]) is Kind.HEADER:
+            if (at == first_full or _set_apart(sample, at)) and judge(rows[at], rows[at + 1 :]) is RowKind.HEADER:
                 return at, True
     if options.header:
         return first_full, True
-    if options.header is None and judge(rows[first_full], rows[first_full + 1 :]) is not Kind.DATA:
+    if options.header is None and judge(rows[first_full], rows[first_full + 1 :]) is not RowKind.DATA:
         raise DataError(
             f"{source.path}, {source.unit} {sample[first_full][0]}: {excerpt(' | '.join(rows[first_full]))} could be "
             "a header or the first row. Set data.header to true or false, or give the columns by name."

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from samerun.data.files import open_bytes
-from samerun.data.source import Records, Source, cell_text, missing_package
+from samerun.data.source import Records, TableSource, cell_text, missing_package
 from samerun.errors import DataError
 
 _BATCH_ROWS = 1024
 
 
-def open_parquet(path: Path) -> Source:
+def open_parquet(path: Path) -> TableSource:
     with _reader(path) as reader:
         names = tuple(reader.schema_arrow.names)
-    return Source(path, partial(_records, path), ("Parquet",), unit="row", names=names, typed=True)
+    return TableSource(path, partial(_records, path), ("Parquet",), unit="row", names=names, typed=True)
 
 
 @contextmanager

@@ -171,7 +171,7 @@ def _images_by_stem(folder: Path) -> dict[str, Path]:
     return {file.stem: file for file in files if file.suffix.lower() in images.SUFFIXES}
 
 
-class Reader:
+class LabelReader:
     """`root` is the folder of the images. Without one they are looked for beside the labels, and in `elsewhere`."""
 
     def __init__(self, root: Path | None, elsewhere: Sequence[Path] = (), encoding: str | None = None) -> None:

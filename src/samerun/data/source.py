@@ -18,7 +18,7 @@ SAMPLE_ROWS = 200
 
 
 @dataclass(frozen=True)
-class Source:
+class TableSource:
     path: Path
     records: Callable[[], Records]  # from the top each time, blank ones included
     facts: tuple[str, ...]  # what was detected, in a word or two each
@@ -28,7 +28,7 @@ class Source:
     may_have_header: bool = True
     typed: bool = False  # cells may be Unusable
     ragged_advice: str | None = None  # None where rows of different lengths are normal
-    with_late_columns: Callable[[], Source] | None = None  # after a whole pass, where later rows may bring more
+    with_late_columns: Callable[[], TableSource] | None = None  # after a whole pass, where later rows may bring more
 
 
 class Unusable(str):

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from samerun.data.columns import position_of
 from samerun.data.formats import open_source
-from samerun.data.layout import TOTAL_WORDS, Layout, find_layout, is_total
+from samerun.data.layout import TOTAL_WORDS, TableLayout, find_layout, is_total
 from samerun.data.options import ReadOptions
-from samerun.data.source import Records, Source, Unusable, excerpt, is_blank, sample_of
+from samerun.data.source import Records, TableSource, Unusable, excerpt, is_blank, sample_of
 from samerun.errors import DataError
 from samerun.wording import counted, plural
 
@@ -55,10 +55,10 @@ class Table:
         if sample[-1] is layout.header:
             raise DataError(f"{path} has a header but no rows.")
 
-    def _open(self, columns: Sequence[str | int], options: ReadOptions) -> Source:
+    def _open(self, columns: Sequence[str | int], options: ReadOptions) -> TableSource:
         return open_source(self.path, columns, options)
 
-    def _fit(self, layout: Layout) -> Layout:
+    def _fit(self, layout: TableLayout) -> TableLayout:
         """For a table that needs more than its first rows show."""
         return layout
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from samerun.data import schemes
+from samerun.data.conll import split_lines
 from samerun.data.files import first_bytes, suffix_of
 from samerun.data.inputs import Entry, Input, Words
 from samerun.data.options import ReadOptions
 from samerun.data.text import TextFile, open_text
-from samerun.data.token_lines import split_lines
 from samerun.errors import DataError
 
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bmes")

@@ -16,7 +16,7 @@ from samerun.data.columns import Columns, count_named, names_in
 from samerun.data.files import open_bytes
 from samerun.data.layout import MOST_TITLES
 from samerun.data.options import ReadOptions
-from samerun.data.source import Records, Source, Unusable, cell_text, is_blank, missing_package
+from samerun.data.source import Records, TableSource, Unusable, cell_text, is_blank, missing_package
 from samerun.errors import DataError
 
 _LAST_ROW = 1 << 20  # Excel's limit; openpyxl would count up to any row number in a damaged file
@@ -24,7 +24,7 @@ _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-F])_")
 _NO_VALUE = "a formula that was never calculated. Open the workbook in a spreadsheet program and save it"
 
 
-def open_workbook(path: Path, columns: Columns, options: ReadOptions) -> Source:
+def open_workbook(path: Path, columns: Columns, options: ReadOptions) -> TableSource:
     with _workbook(path, formulas=True) as book:
         titles = [sheet.title for sheet in book.worksheets]
         if options.sheet is None:
@@ -34,7 +34,9 @@ def open_workbook(path: Path, columns: Columns, options: ReadOptions) -> Source:
         else:
             raise DataError(f"{path} has no sheet {options.sheet!r}. Its sheets, numbered from 0, are {titles}.")
     fact = f"sheet {title!r}" + (f" of {len(titles)} sheets" if len(titles) > 1 else "")
-    return Source(path, partial(_records, path, title, options.skip_rows or 0), ("xlsx", fact), unit="row", typed=True)
+    return TableSource(
+        path, partial(_records, path, title, options.skip_rows or 0), ("xlsx", fact), unit="row", typed=True
+    )
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 from samerun import frameworks
 from samerun.errors import CheckpointError, ConfigError, NonFinite
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.guard import error_clipping, screening
+from samerun.guard import screening
 from samerun.guard.policy import Action, State
 from samerun.guard.screening import Event
 
@@ -60,7 +60,7 @@ class Guard:
         self._clip_norm, self._clip_value = clip_norm, clip_value
         self._hooks: list[Any] = []
         for each in self._models if clip_error else ():
-            self._hooks += error_clipping.install(self._backend, each, lambda: (clip_error or 0.0) * self._scale())
+            self._hooks += screening.clip_errors(self._backend, each, lambda: (clip_error or 0.0) * self._scale())
         self._names = {id(tensor): name for name, tensor in self._named(self._tensors.named_state).items()}
         self._state, self._good = State(), dict[str, Any]()
         self._buffers = self._copies(self._named(self._tensors.statistics))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from samerun.errors import NonFinite
-from samerun.frameworks.backend import Tensors
-from samerun.frameworks.protocols import Tensor
+from samerun.frameworks import nesting
+from samerun.frameworks.backend import Backend, Tensors
+from samerun.frameworks.protocols import Module, Tensor
 from samerun.guard import policy
 from samerun.guard.policy import Action, Decision, State
 
@@ -108,3 +110,16 @@ def clip(
         tensors.scale(gradients, scale)
     if by_value:
         tensors.clamp(gradients, by_value)
+
+
+def clip_errors(backend: Backend, model: Module, current_limit: Callable[[], float]) -> list[Any]:
+    """Clip the gradient that arrives at the output of each module with parameters. Returns the hooks' handles."""
+    state, is_tensor = backend.framework.state, backend.framework.fingerprint.is_tensor
+
+    def on_output(_module: Module, _inputs: object, outputs: object) -> None:
+        limit = current_limit()
+        for output in filter(state.is_computed, nesting.find(outputs, is_tensor)):
+            output.register_hook(lambda gradient: None if gradient is None else gradient.clip(-limit, limit))
+
+    layers = (module for module in backend.runtime.modules(model) if state.contents(module)[1])
+    return [backend.runtime.after_forward(layer, on_output) for layer in layers]

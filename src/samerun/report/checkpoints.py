@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from samerun.checkpoints import optimizers
 from samerun.checkpoints.stored import shape_text, some
-from samerun.checkpoints.summary import Holdings, Summary, Use
+from samerun.checkpoints.summary import Inventory, Summary, Use
 from samerun.findings import Verdict
 from samerun.record import drafts
 from samerun.report import as_json
@@ -60,7 +60,7 @@ def _pairs(values: Mapping[str, Any]) -> str:
     return some((f"{key}={f'{v:.6g}' if isinstance(v, float) else v}" for key, v in values.items()), 10)
 
 
-def _weights(held: Holdings) -> str:
+def _weights(held: Inventory) -> str:
     types = ", ".join(f"{count} {dtype}" for dtype, count in held.dtypes.items())
     text = f"{held.tensors} tensors ({types}), {held.parameters:,} values"
     text += f", under '{held.weights_key}'" if held.weights_key else ""
@@ -68,7 +68,7 @@ def _weights(held: Holdings) -> str:
     return text + (f", in {held.layout}'s layout" if held.layout not in (None, held.framework) else "")
 
 
-def _optimizer(held: Holdings) -> str:
+def _optimizer(held: Inventory) -> str:
     name = optimizers.title(held.optimizer_variant or held.optimizer or "unknown kind")
     if held.optimizer == "adam" and not held.optimizer_variant:
         name = "Adam or a relative, such as AdamW"
@@ -76,7 +76,7 @@ def _optimizer(held: Holdings) -> str:
     return f"{name}, with state for {held.optimizer_parameters} parameters" + f"; {_pairs(settings)}" * bool(settings)
 
 
-def _rows(held: Holdings) -> dict[str, str | None]:
+def _rows(held: Inventory) -> dict[str, str | None]:
     has_optimizer = held.optimizer_parameters is not None
     classes = some(held.unknown_classes, 12)
     at = "" if held.scheduler_step is None else f", at step {held.scheduler_step}"
@@ -143,7 +143,7 @@ def show_converted(converted: Converted) -> None:
 
 
 def summary_fields(summary: Summary) -> dict[str, Any]:
-    def fields(held: Holdings) -> dict[str, Any]:
+    def fields(held: Inventory) -> dict[str, Any]:
         return {"file_format" if key == "format" else key: value for key, value in dataclasses.asdict(held).items()}
 
     return {

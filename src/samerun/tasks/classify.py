@@ -18,7 +18,7 @@ from samerun.data.source import excerpt
 from samerun.data.tables import Row
 from samerun.errors import ConfigError
 from samerun.models import packing
-from samerun.tasks import cache, labels, scoring, sizing, tokens
+from samerun.tasks import cache, labels, scoring, tokens
 from samerun.tasks.config import Column, SentenceData
 from samerun.tasks.encoders import Encoder, EncoderConfig
 from samerun.tasks.labels import Classes
@@ -76,7 +76,7 @@ def _loss(weights: torch.Tensor, model: Any, batch: Batch) -> Sum:
     return Sum(torch.nn.functional.cross_entropy(logits, targets, weights, reduction="sum"), weights[targets].sum())
 
 
-def _recipe(data: Data, classes: Classes, encoder: Encoder) -> tokens.Recipe:
+def _conversion(data: Data, classes: Classes, encoder: Encoder) -> tokens.Conversion:
     def convert(rows: list[Row]) -> cache.Chunk:
         encodings = tokens.encode(encoder, [row.cells[:-1] for row in rows], data.max_length)
         return {
@@ -85,7 +85,7 @@ def _recipe(data: Data, classes: Classes, encoder: Encoder) -> tokens.Recipe:
             "label": [[classes.number(row.cells[-1])] for row in rows],
         }
 
-    return tokens.Recipe(
+    return tokens.Conversion(
         {"task": "classify", "max_length": data.max_length, "missing": data.missing, "labels": classes.names},
         {"ids": "<i4", "types": "u1", "label": "<i8"},
         lambda table, row: data.text_fault(row.cells[:-1]) or classes.fault(table, row),
@@ -116,13 +116,13 @@ def _metrics(train: cache.Rows, valid: cache.Rows, classes: Classes) -> Metrics:
 
 def prepare(config: Config, say: Callable[[str], None]) -> Job:
     data = config.data
-    source = tokens.Source(data.train, (*data.text, data.label), data.options)
-    classes = Classes.of(labels.census(source, data.text_fault), source, say)
+    source = tokens.TableColumns(data.train, (*data.text, data.label), data.options)
+    classes = Classes.of(labels.count_labels(source, data.text_fault), source, say)
     weights = _class_weights(config.class_weights, classes)
     encoder = _with_labels(Encoder.open(config, data.max_length, say), classes)
-    recipe = _recipe(data, classes, encoder)
-    train = tokens.prepare(source, recipe, encoder)
-    valid = tokens.prepare(dataclasses.replace(source, files=data.valid), recipe, encoder) if data.valid else None
+    conversion = _conversion(data, classes, encoder)
+    train = tokens.prepare(source, conversion, encoder)
+    valid = tokens.prepare(dataclasses.replace(source, files=data.valid), conversion, encoder) if data.valid else None
 
     def save(model: Any, folder: Path) -> None:
         encoder.limited_to(data.max_length).save(model, folder)
@@ -137,7 +137,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         packed=packing.can_pack(encoder.config),
         valid=valid,
         metrics=None if valid is None else _metrics(train, valid, classes),
-        train=sizing.for_texts(config.train, encoder.config, train.mean_length("ids")),
+        train=tokens.with_micro_batch(config.train, encoder.config, train.mean_length("ids")),
         optimizer=config.optimizer,
         guard=config.guard,
         save=save,

@@ -36,7 +36,7 @@ def _name_or_path(name: str, info: ValidationInfo) -> str:
     return name
 
 
-Source = Annotated[str, AfterValidator(_name_or_path)]
+TableColumns = Annotated[str, AfterValidator(_name_or_path)]
 
 
 class EncoderConfig(TaskConfig):
@@ -45,9 +45,9 @@ class EncoderConfig(TaskConfig):
         "optimizer": {"lr": 5e-5, "warmup": 0.1, "schedule": "linear", "clip": 1.0},
     }
 
-    model: Source
+    model: TableColumns
     pretrained: bool = True
-    tokenizer: Source | None = None
+    tokenizer: TableColumns | None = None
     architecture: dict[str, Any] | None = None
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from samerun.data.source import excerpt
 from samerun.data.tables import Row, Table, open_table
 from samerun.errors import DataError
-from samerun.tasks.tokens import Source
+from samerun.tasks.tokens import TableColumns
 
 _WHOLE = re.compile(r"(-?[0-9]+)(?:\.0+|,00?)")
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
@@ -50,7 +50,7 @@ def score_fault(table: Table, row: Row, advice: str = "") -> str | None:
     return None
 
 
-def census(source: Source, text_fault: Callable[[Sequence[str]], str | None]) -> collections.Counter[str]:
+def count_labels(source: TableColumns, text_fault: Callable[[Sequence[str]], str | None]) -> collections.Counter[str]:
     """How often each label occurs beside usable text. The label is the last of the source's columns."""
     cells: collections.Counter[str] = collections.Counter()
     for path in source.files:
@@ -74,7 +74,7 @@ def _gaps(labels: Iterable[str]) -> set[str]:
     return marks if all(number_of(label) is not None for label in labels - marks) else {""}
 
 
-def _named(source: Source) -> str:
+def _named(source: TableColumns) -> str:
     return ", ".join(map(str, source.files))
 
 
@@ -90,7 +90,7 @@ class Classes:
     """In the training data."""
 
     @classmethod
-    def of(cls, counts: Mapping[str, int], source: Source, say: Callable[[str], None]) -> Classes:
+    def of(cls, counts: Mapping[str, int], source: TableColumns, say: Callable[[str], None]) -> Classes:
         """Sorted, so that the order of the rows does not decide which number a label gets."""
         numeric = all(number_of(label) is not None for label in counts)
         names = sorted(counts, key=lambda label: (number_of(label) if numeric else 0, label))

@@ -18,7 +18,7 @@ from samerun.models import packing
 from samerun.tasks import cache, scoring, tokens
 from samerun.tasks.config import TextData
 from samerun.tasks.encoders import Encoder, EncoderConfig
-from samerun.tasks.filling import Filler
+from samerun.tasks.fill_mask import MaskFiller
 from samerun.tasks.masking import Masking, word_starts
 from samerun.tasks.predictor import Predictor
 from samerun.tasks.saved import Card, Saved
@@ -82,7 +82,7 @@ def _summarize(results: list[tuple[float, int, int]]) -> dict[str, float]:
     return {"loss": total / (count or math.nan), "accuracy": right / (count or math.nan)}
 
 
-def _recipe(config: Config, encoder: Encoder) -> tokens.Recipe:
+def _conversion(config: Config, encoder: Encoder) -> tokens.Conversion:
     whole_word, max_length = config.masking.whole_word, config.data.max_length
     if whole_word and not encoder.tokenizer.is_fast:
         raise ConfigError("masking.whole_word needs a tokenizer that tells where words begin, and this one does not.")
@@ -94,7 +94,7 @@ def _recipe(config: Config, encoder: Encoder) -> tokens.Recipe:
             chunk["starts"] = [word_starts(each, row.cells) for each, row in zip(encodings, rows, strict=True)]
         return chunk
 
-    return tokens.Recipe(
+    return tokens.Conversion(
         {"task": "mlm", "max_length": max_length},
         {"ids": "<i4", "types": "u1"} | ({"starts": "u1"} if whole_word else {}),
         lambda _table, row: None if any(cell.strip() for cell in row.cells) else "no text",
@@ -108,7 +108,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         raise ConfigError(f"model: {config.model} is no masked LM, or has no mask token. Choose one of BERT's family.")
     if data.label is not None:
         say("data.label has no effect: masked LM learns from the text alone")
-    masking, recipe = Masking.of(encoder.tokenizer, config.masking.rate), _recipe(config, encoder)
+    masking, conversion = Masking.of(encoder.tokenizer, config.masking.rate), _conversion(config, encoder)
 
     def collate(samples: list[dict[str, Any]]) -> Batch:
         batch = tokens.model_inputs(encoder, [each["ids"] for each in samples], [each["types"] for each in samples])
@@ -117,7 +117,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
     train, valid = (
-        tokens.prepare(tokens.Source(files, data.text, data.options), recipe, encoder) if files else None
+        tokens.prepare(tokens.TableColumns(files, data.text, data.options), conversion, encoder) if files else None
         for files in (data.train, data.valid)
     )
     assert train is not None
@@ -148,5 +148,5 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
 
 def predictor(saved: Saved) -> Predictor:
     encoder, model = Encoder.load(saved.folder, transformers.AutoModelForMaskedLM)
-    filler = Filler(encoder, functools.partial(logits_at, model), model.device, saved.card.max_length)
+    filler = MaskFiller(encoder, functools.partial(logits_at, model), model.device, saved.card.max_length)
     return Predictor(filler.fields, filler.fill)

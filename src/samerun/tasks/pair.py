@@ -12,7 +12,7 @@ from pydantic import model_validator
 
 from samerun.data.tables import Row, Table
 from samerun.errors import ConfigError, DataError
-from samerun.tasks import cache, labels, scoring, sentences, sizing, tokens
+from samerun.tasks import cache, labels, scoring, sentences, tokens
 from samerun.tasks.config import Column, SentenceData, TwoColumns
 from samerun.tasks.embedding import predictor
 from samerun.tasks.labels import Classes
@@ -47,8 +47,8 @@ class Config(SentenceConfig):
     """Of `cosent`."""
 
 
-class _Design(NamedTuple):
-    recipe: tokens.Recipe
+class _JobParts(NamedTuple):
+    conversion: tokens.Conversion
     build: Callable[[], Any]
     loss: Loss
     metrics: Callable[[cache.Rows, list[str]], Metrics]
@@ -78,7 +78,7 @@ def cosent_loss(cosines: torch.Tensor, scores: torch.Tensor, temperature: float)
     return torch.cat([excess.new_zeros(1), excess.flatten()]).logsumexp(0)
 
 
-def _classifying(config: Config, embedder: Embedder, classes: Classes) -> _Design:
+def _classifying(config: Config, embedder: Embedder, classes: Classes) -> _JobParts:
     def build() -> Any:
         model = embedder.build()
         model.add_module(sentences.HEAD, torch.nn.Linear(3 * model.config.hidden_size, len(classes.names)))
@@ -88,8 +88,8 @@ def _classifying(config: Config, embedder: Embedder, classes: Classes) -> _Desig
         logits = model.get_submodule(sentences.HEAD)(sentences.features(*embedder.embed(model, batch).chunk(2)))
         return logits.float(), batch["labels"].long()
 
-    return _Design(
-        embedder.pair_recipe(config.data, classes.fault, classes.number, {"labels": classes.names}),
+    return _JobParts(
+        embedder.pair_conversion(config.data, classes.fault, classes.number, {"labels": classes.names}),
         build,
         lambda model, batch: torch.nn.functional.cross_entropy(*measure(model, batch)),
         lambda valid, warnings: scoring.of_classes(measure, classes.names, valid.values("label").astype(int), warnings),
@@ -97,7 +97,7 @@ def _classifying(config: Config, embedder: Embedder, classes: Classes) -> _Desig
     )
 
 
-def _score_recipe(data: Data, embedder: Embedder) -> tokens.Recipe:
+def _score_conversion(data: Data, embedder: Embedder) -> tokens.Conversion:
     def fault(table: Table, row: Row) -> str | None:
         reason = labels.score_fault(table, row, " If the labels are classes, set objective: classify.")
         score = labels.number_of(row.cells[-1])
@@ -105,7 +105,7 @@ def _score_recipe(data: Data, embedder: Embedder) -> tokens.Recipe:
             raise labels.refusal(table, row, f"the score {score:g} is outside data.score_range. Correct either.")
         return reason
 
-    return embedder.pair_recipe(data, fault, labels.number_of, {"score_range": data.score_range})
+    return embedder.pair_conversion(data, fault, labels.number_of, {"score_range": data.score_range})
 
 
 def _score_range(data: Data, counts: Mapping[str, int]) -> tuple[float, float]:
@@ -120,14 +120,14 @@ def _score_range(data: Data, counts: Mapping[str, int]) -> tuple[float, float]:
     return (0, 1) if all(0 <= score <= 1 for score in scores) else (min(scores), max(scores))
 
 
-def _comparing(config: Config, embedder: Embedder, objective: Objective, span: tuple[float, float]) -> _Design:
+def _comparing(config: Config, embedder: Embedder, objective: Objective, span: tuple[float, float]) -> _JobParts:
     def squared_error(model: Any, batch: Batch) -> torch.Tensor:
         cosines, scores = embedder.similarities(model, batch)
         return torch.nn.functional.mse_loss(cosines, ((scores - span[0]) / (span[1] - span[0])).float())
 
     ranking = Coupled(embedder.similarities, functools.partial(cosent_loss, temperature=config.temperature))
-    return _Design(
-        _score_recipe(config.data, embedder),
+    return _JobParts(
+        _score_conversion(config.data, embedder),
         embedder.build,
         squared_error if objective == "cosine" else ranking,
         lambda _, warnings: scoring.of_similarities(embedder.similarities, warnings),
@@ -146,34 +146,34 @@ def _check_keys(config: Config, objective: Objective) -> None:
 
 def prepare(config: Config, say: Callable[[str], None]) -> Job:
     data = config.data
-    source = tokens.Source(data.train, (*data.text, data.label), data.options)
-    counts = labels.census(source, data.pair_fault)
+    source = tokens.TableColumns(data.train, (*data.text, data.label), data.options)
+    counts = labels.count_labels(source, data.pair_fault)
     _check_keys(config, objective := _objective(config, counts))
     embedder = Embedder.open(config, data, say)
     if objective == "classify":
-        design = _classifying(config, embedder, Classes.of(counts, source, say))
+        parts = _classifying(config, embedder, Classes.of(counts, source, say))
     else:
-        design = _comparing(config, embedder, objective, _score_range(data, counts))
-    train, valid, metrics = tokens.prepare(source, design.recipe, embedder.encoder), None, None
+        parts = _comparing(config, embedder, objective, _score_range(data, counts))
+    train, valid, metrics = tokens.prepare(source, parts.conversion, embedder.encoder), None, None
     if data.valid:
-        valid = tokens.prepare(dataclasses.replace(source, files=data.valid), design.recipe, embedder.encoder)
+        valid = tokens.prepare(dataclasses.replace(source, files=data.valid), parts.conversion, embedder.encoder)
         shared = sentences.overlap(train, valid)
-        metrics = design.metrics(valid, shared)
-    span = design.facts.get("score_range")
+        metrics = parts.metrics(valid, shared)
+    span = parts.facts.get("score_range")
     scaled = f"; scores from {span[0]:g} to {span[1]:g} become cosines from 0 to 1" if span else ""
     say(f"objective {objective}, with {embedder.pooling} pooling{scaled}")
     return Job(
-        design.build,
+        parts.build,
         train,
-        design.loss,
+        parts.loss,
         collate=embedder.collate_pairs,
         length=embedder.length,
         packed=embedder.packed,
         valid=valid,
         metrics=metrics,
-        train=sizing.for_texts(config.train, embedder.encoder.config, train.mean_length("first", "second")),
+        train=tokens.with_micro_batch(config.train, embedder.encoder.config, train.mean_length("first", "second")),
         optimizer=config.optimizer,
         guard=config.guard,
-        save=functools.partial(embedder.save, Card.of("pair", data, pooling=embedder.pooling, **design.facts)),
-        facts={"task": "pair", "objective": objective} | design.facts | embedder.facts(),
+        save=functools.partial(embedder.save, Card.of("pair", data, pooling=embedder.pooling, **parts.facts)),
+        facts={"task": "pair", "objective": objective} | parts.facts | embedder.facts(),
     )

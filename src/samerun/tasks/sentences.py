@@ -113,20 +113,20 @@ class Embedder:
         states = packing.call(model, inputs, first_only=self.pooling == "cls")[0]
         return pooled(states.float(), batch["attention_mask"], self.pooling)
 
-    def pair_recipe(
+    def pair_conversion(
         self,
         data: SentenceData,
         fault: Callable[[Table, Row], str | None],
         value: Callable[[str], Any],
         settings: Mapping[str, Any],
-    ) -> tokens.Recipe:
+    ) -> tokens.Conversion:
         """For rows of two sentences and a label or score, which `fault` checks and `value` makes a number of."""
 
         def convert(rows: list[Row]) -> cache.Chunk:
             first, second, cells = zip(*(row.cells for row in rows), strict=True)
             return {"first": self.ids(first), "second": self.ids(second), "label": [[value(cell)] for cell in cells]}
 
-        return tokens.Recipe(
+        return tokens.Conversion(
             {"task": "pair", "max_length": self.max_length, "missing": data.missing, **settings},
             {"first": "<i4", "second": "<i4", "label": "<f8"},
             lambda table, row: data.pair_fault(row.cells[:2]) or fault(table, row),

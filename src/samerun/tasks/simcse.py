@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from samerun.errors import ConfigError, DataError
-from samerun.tasks import cache, labels, scoring, sentences, simcse_data, sizing, tokens
+from samerun.tasks import cache, labels, scoring, sentences, simcse_data, tokens
 from samerun.tasks.embedding import predictor
 from samerun.tasks.saved import Card
 from samerun.tasks.sentences import Embedder, Sample, SentenceConfig
@@ -100,8 +100,8 @@ def _validation(
 ) -> _Validation:
     if (columns := simcse_data.scored_columns(data, files[0])) is not None:
         embedder.encoder.say(f"validating on the pairs {columns[0]!r} and {columns[1]!r}, scored in {columns[2]!r}")
-        recipe = embedder.pair_recipe(data, labels.score_fault, labels.number_of, {"score_range": None})
-        valid = tokens.prepare(tokens.Source(files, columns, data.options), recipe, embedder.encoder)
+        conversion = embedder.pair_conversion(data, labels.score_fault, labels.number_of, {"score_range": None})
+        valid = tokens.prepare(tokens.TableColumns(files, columns, data.options), conversion, embedder.encoder)
         if supervised:
             shared = sentences.overlap(train, valid)
         else:
@@ -113,8 +113,8 @@ def _validation(
             f"{files[0]} shows no scored pairs, and bare sentences cannot score an embedding. Name two columns as "
             "data.valid_text and the scores as data.valid_label, or remove data.valid."
         )
-    source, recipe = simcse_data.matches(data, embedder)
-    valid = tokens.prepare(dataclasses.replace(source, files=files), recipe, embedder.encoder)
+    source, conversion = simcse_data.matches(data, embedder)
+    valid = tokens.prepare(dataclasses.replace(source, files=files), conversion, embedder.encoder)
     shared = sentences.overlap(train, valid)
     return _Validation(valid, scoring.of_retrieval(functools.partial(_views, embedder), shared))
 
@@ -124,8 +124,8 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
     if config.train.batch_size < 2 and not (supervised and len(data.text) == 3):
         raise ConfigError("train.batch_size is 1, but the other sentences of a batch are the negatives. Raise it.")
     embedder = Embedder.open(config, data, say)
-    source, recipe = (simcse_data.matches if supervised else simcse_data.sentences)(data, embedder)
-    train = tokens.prepare(source, recipe, embedder.encoder)
+    source, conversion = (simcse_data.matches if supervised else simcse_data.sentences)(data, embedder)
+    train = tokens.prepare(source, conversion, embedder.encoder)
     if supervised:
         roles = zip(data.text, ("the anchor", "its match", "a hard negative"), strict=False)
         say("supervised: " + ", ".join(f"column {column!r} is {role}" for column, role in roles))
@@ -149,7 +149,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         packed=embedder.packed,
         valid=valid.rows,
         metrics=valid.metrics,
-        train=sizing.for_texts(config.train, embedder.encoder.config, length),
+        train=tokens.with_micro_batch(config.train, embedder.encoder.config, length),
         optimizer=config.optimizer,
         guard=config.guard,
         save=functools.partial(embedder.save, Card.of("simcse", data, pooling=embedder.pooling, columns=columns)),

@@ -59,13 +59,13 @@ def _sentence_columns(data: Data) -> Sequence[str | int]:
     return data.text
 
 
-def sentences(data: Data, embedder: Embedder) -> tuple[tokens.Source, tokens.Recipe]:
+def sentences(data: Data, embedder: Embedder) -> tuple[tokens.TableColumns, tokens.Conversion]:
     """Each cell is a sample."""
 
     def usable(row: Row) -> list[str]:
         return [cell for cell in row.cells if data.pair_fault([cell]) is None]
 
-    return tokens.Source(data.train, _sentence_columns(data), data.options), tokens.Recipe(
+    return tokens.TableColumns(data.train, _sentence_columns(data), data.options), tokens.Conversion(
         {"task": "simcse", "max_length": data.max_length, "missing": data.missing},
         {"first": "<i4"},
         lambda _table, row: None if usable(row) else data.pair_fault(row.cells),
@@ -82,7 +82,7 @@ def _mismatch(table: Table, row: Row) -> str | None:
     return None if label else "not a match"
 
 
-def matches(data: Data, embedder: Embedder) -> tuple[tokens.Source, tokens.Recipe]:
+def matches(data: Data, embedder: Embedder) -> tuple[tokens.TableColumns, tokens.Conversion]:
     """Each row is a sample. It may lack its hard negative."""
     label = [data.label] if data.label is not None and len(data.text) == 2 else []
 
@@ -98,8 +98,8 @@ def matches(data: Data, embedder: Embedder) -> tuple[tokens.Source, tokens.Recip
         }
 
     settings = {"task": "simcse", "max_length": data.max_length, "missing": data.missing, "texts": len(data.text)}
-    recipe = tokens.Recipe(settings, dict.fromkeys(FIELDS, "<i4"), fault, convert)
-    return tokens.Source(data.train, (*data.text, *label), data.options), recipe
+    conversion = tokens.Conversion(settings, dict.fromkeys(FIELDS, "<i4"), fault, convert)
+    return tokens.TableColumns(data.train, (*data.text, *label), data.options), conversion
 
 
 def _holds_numbers(rows: Sequence[Row], at: int) -> bool:

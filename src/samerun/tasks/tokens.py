@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,23 +21,27 @@ from samerun.errors import DataError
 from samerun.record.run import checksum
 from samerun.tasks import cache, vocabulary
 from samerun.tasks.encoders import Encoder
+from samerun.training.settings import TrainSettings
 
 _ROWS_AT_ONCE = 512
 _TOKENS_AT_ONCE = 1024
 _MOST_PADDING = 0.25
 
 Batch = dict[str, torch.Tensor]
+_FEWEST_TOKENS = 256
+_TOKENS_PER_IDLE_WEIGHT = 80
+"""So many tokens take several times as long to pass through a weight as its gradient takes to be added up."""
 
 
 @dataclass(frozen=True)
-class Source:
+class TableColumns:
     files: Sequence[Path]
     columns: Sequence[str | int]
     options: ReadOptions
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Conversion:
     """How a task turns rows into numbers."""
 
     settings: Mapping[str, Any]
@@ -76,39 +81,39 @@ class _Plain:
     type_ids: list[int]
 
 
-def _chunks(source: Source, recipe: Recipe, notes: dict[str, Any]) -> Iterator[cache.Chunk]:
+def _chunks(source: TableColumns, conversion: Conversion, notes: dict[str, Any]) -> Iterator[cache.Chunk]:
     notes["tables"] = []
     for path in source.files:
         table = open_table(path, source.columns, source.options)
-        usable = _usable(table, recipe)
+        usable = _usable(table, conversion)
         while rows := list(itertools.islice(usable, _ROWS_AT_ONCE)):
-            yield recipe.convert(rows)
+            yield conversion.convert(rows)
         notes["tables"].append(table.describe().split(str(path)))  # the same content may come under another name
 
 
-def _usable(table: Table, recipe: Recipe) -> Iterator[Row]:
+def _usable(table: Table, conversion: Conversion) -> Iterator[Row]:
     for row in table.rows():
-        if (reason := recipe.fault(table, row)) is None:
+        if (reason := conversion.fault(table, row)) is None:
             yield row
         else:
             table.drop(row, reason)
 
 
-def prepare(source: Source, recipe: Recipe, encoder: Encoder) -> cache.Rows:
+def prepare(source: TableColumns, conversion: Conversion, encoder: Encoder) -> cache.Rows:
     """Tokenizes only if these files, this tokenizer or these settings have not been seen before."""
     # All files are opened first, so that a fault in the last does not wait for the others to be tokenized.
     tables = [open_table(path, source.columns, source.options) for path in source.files]
     # The same bytes give other text if a new release of the detector takes them for another encoding.
     files = [(table.path.suffixes, checksum(table.path), table.facts) for table in tables]
     reading = [__version__, files, list(source.columns), source.options.model_dump()]
-    sources = [reading, vocabulary.digest(encoder.tokenizer), dict(recipe.settings)]
+    sources = [reading, vocabulary.digest(encoder.tokenizer), dict(conversion.settings)]
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # else it warns at the fork; the workers never tokenize
-    rows = cache.cached(sources, recipe.fields, lambda notes: _chunks(source, recipe, notes), encoder.say)
+    rows = cache.cached(sources, conversion.fields, lambda notes: _chunks(source, conversion, notes), encoder.say)
     for path, pieces in zip(source.files, rows.notes["tables"], strict=True):
         encoder.say(str(path).join(pieces))
     if len(rows) == 0:
         raise DataError(f"{', '.join(map(str, source.files))}: no usable row is left.")
-    some = rows.values(next(iter(recipe.fields)))[:100_000]
+    some = rows.values(next(iter(conversion.fields)))[:100_000]
     encoder.warn_of_unknown(float((some == encoder.tokenizer.unk_token_id).mean()))
     return rows
 
@@ -158,3 +163,21 @@ def apply(
         with torch.no_grad():
             results.update(zip(batch, function(model, tensors(inputs, model.device)).cpu(), strict=True))
     return torch.stack([results[at] for at in range(len(ids))])
+
+
+def with_micro_batch(train: TrainSettings, config: Any, tokens_per_sample: float) -> TrainSettings:
+    """Each micro-batch pays for a gradient of every weight, so it should hold enough tokens to outweigh that.
+
+    Nine in ten weights of a tiny model are its embeddings, which cost next to nothing else.
+    Like the trainer's own default, this depends on nothing but the config, the data and the kind of device.
+    """
+    if train.micro_batch is not None or (train.device != "cpu" and torch.cuda.is_available()):
+        return train
+    in_layers = 12 * config.hidden_size**2 * max(config.num_hidden_layers, 1)
+    idle_per_working = config.vocab_size * config.hidden_size / in_layers
+    fewest = max(_FEWEST_TOKENS, _TOKENS_PER_IDLE_WEIGHT * idle_per_working)
+    worth = train.batch_size * tokens_per_sample / fewest
+    # Nearly every machine has a second core, so the first cut pays sooner than the others.
+    parts = 2 ** max(int(math.log2(worth)), 1) if worth >= 1 else 1
+    size = max(train.micro_batch_on("cpu"), math.ceil(train.batch_size / parts))
+    return train.model_copy(update={"micro_batch": size})

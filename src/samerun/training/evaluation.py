@@ -10,9 +10,9 @@ from typing import Any
 from samerun.training.feed import Feed, changed
 from samerun.training.job import Batch, Coupled, Job, Metrics, Model, Samples
 from samerun.training.plan import BatchPlan, MicroBatch, cut, key
+from samerun.training.process_group import ProcessGroup
 from samerun.training.replica import Replica
 from samerun.training.step import as_sum, as_tuple
-from samerun.training.team import Team
 
 _SMALLEST_BATCH = 16
 """Without a backward pass, more samples fit."""
@@ -31,8 +31,10 @@ def beats(ours: Mapping[str, float], theirs: Mapping[str, float], name: str) -> 
 
 
 class Evaluation:
-    def __init__(self, job: Job, valid: Samples, plan: BatchPlan, feed: Feed, replica: Replica, team: Team) -> None:
-        self._job, self._valid, self._feed, self._replica, self._team = job, valid, feed, replica, team
+    def __init__(
+        self, job: Job, valid: Samples, plan: BatchPlan, feed: Feed, replica: Replica, group: ProcessGroup
+    ) -> None:
+        self._job, self._valid, self._feed, self._replica, self._group = job, valid, feed, replica, group
         self._is_tensor = feed.backend.framework.fingerprint.is_tensor
         order, size = list(range(len(valid))), max(plan.micro_batch, min(2 * plan.micro_batch, _SMALLEST_BATCH))
         if isinstance(job.loss, Coupled) and job.metrics is None:
@@ -58,16 +60,16 @@ class Evaluation:
 
     def run(self, interrupted: Callable[[], bool]) -> Scores | None:
         """None if any process was interrupted."""
-        ours, team = {}, self._team
+        ours, group = {}, self._group
         with self._replica.finished() as model:
-            for index in range(team.rank, len(self._batches), team.size):
+            for index in range(group.rank, len(self._batches), group.size):
                 if not interrupted():
                     ours[index] = self._measure(model, self._batches[index])
-        merged = {index: result for theirs in team.share(ours) for index, result in theirs.items()}
+        merged = {index: result for theirs in group.all_gather(ours) for index, result in theirs.items()}
         if len(merged) < len(self._batches):
             return None
         results = [merged[index] for index in range(len(merged))]
-        return team.first(lambda: _summarize(self._job.metrics, results))
+        return group.on_rank_zero(lambda: _summarize(self._job.metrics, results))
 
 
 def _widened(array: Any) -> Any:

@@ -10,12 +10,12 @@ from samerun.errors import ConfigError
 from samerun.frameworks.backend import Channel
 from samerun.training import stopping, workers
 from samerun.training.job import Job, Progress, Result
-from samerun.training.keeper import Start
 from samerun.training.loop import Loop
+from samerun.training.process_group import ForkLinks, ProcessGroup
 from samerun.training.replica import Replica
 from samerun.training.setup import Setup, prepared
-from samerun.training.sharing import SharedSums
-from samerun.training.team import Forks, Team
+from samerun.training.shared_sums import SharedSums
+from samerun.training.storage import Start
 from samerun.training.tree import Tree
 
 
@@ -51,11 +51,11 @@ def fit(job: Job, out: Path, progress: Progress, *, procs: int | None, start: St
         backend, patience = setup.backend, setup.train.timeout
         replica = Replica(backend, setup.model, setup.optimizer, setup.train.average)
 
-        def work(channel: Channel | None, forks: Forks | None = None) -> Result:
-            team = Team(backend.tensors, channel, forks)
-            if team.rank == 0:
-                _announce(setup, team.size, progress)
-            return Loop(setup, replica, team, stop, progress).run(out, start)
+        def work(channel: Channel | None, forks: ForkLinks | None = None) -> Result:
+            group = ProcessGroup(backend.tensors, channel, forks)
+            if group.rank == 0:
+                _announce(setup, group.size, progress)
+            return Loop(setup, replica, group, stop, progress).run(out, start)
 
         launched = backend.collectives.launched()
         if launched is not None and procs not in (None, launched):
@@ -65,7 +65,9 @@ def fit(job: Job, out: Path, progress: Progress, *, procs: int | None, start: St
         elif launched is None:
             trees = [Tree(leaves, size) for leaves in (setup.plan.most_micro_batches, setup.plan.last_micro_batches)]
             sums = SharedSums(backend.tensors, list(replica.parameters.values()), trees)
-            result = workers.forked(backend, size, patience, lambda channel, pipes: work(channel, Forks(pipes, sums)))
+            result = workers.forked(
+                backend, size, patience, lambda channel, pipes: work(channel, ForkLinks(pipes, sums))
+            )
         else:
             with contextlib.closing(backend.collectives.join(setup.feed.device, patience)) as channel:
                 result = work(channel)

@@ -46,7 +46,7 @@ def paddle_names(model: Module) -> Mapping[str, str]:
     return names
 
 
-class Live:
+class LiveModel:
     def __init__(self, model: Module) -> None:
         self.framework = frameworks.name_of(model)
         self.adapter: Adapter = importlib.import_module(f"{frameworks.__name__}.{self.framework}.loading")

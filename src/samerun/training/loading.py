@@ -17,7 +17,7 @@ from samerun.checkpoints.saved import Saved
 from samerun.checkpoints.stored import Array, same_bits, shape_text, some
 from samerun.errors import CheckpointError
 from samerun.training import optimizer_loading
-from samerun.training.live import Live
+from samerun.training.live import LiveModel
 
 _NAMES_SHOWN, _REASONS_SHOWN = 8, 5
 _NO_SUCH_TENSOR = "the model has no such tensor"
@@ -79,7 +79,7 @@ def _read(route: Route, weights: Weights, dtype: str) -> Array:
     return array.astype(dtype) if array.dtype.name.startswith(("float8", "uint16", "uint32", "uint64")) else array
 
 
-def _sparse(weights: Weights, live: Live) -> tuple[dict[str, Array], list[str]]:
+def _sparse(weights: Weights, live: LiveModel) -> tuple[dict[str, Array], list[str]]:
     """The parts of sparse buffers as the trainer saves them, each whole or not at all, and those not taken."""
     shapes = {name: tuple(stored.shape) for name, stored in weights.tensors.items()}
     kept = {name.rpartition(".")[0] for name, part in live.sparse.items() if shapes.get(name) != tuple(part.shape)}
@@ -87,7 +87,7 @@ def _sparse(weights: Weights, live: Live) -> tuple[dict[str, Array], list[str]]:
     return {name: weights.tensors[name].read() for name in taken}, sorted(kept)
 
 
-def _plan(holder: contents.Contents, live: Live) -> _Plan:
+def _plan(holder: contents.Contents, live: LiveModel) -> _Plan:
     weights, model = holder.weights, live.weights.tensors
     assert weights is not None
     try:
@@ -143,7 +143,7 @@ def _holder(checkpoint: Saved) -> contents.Contents:
 
 def warm_start(path: Path, model: Any) -> Loaded:
     """Take every weight that fits. Matching nothing is a CheckpointError."""
-    live, checkpoint = Live(model), saved.find(path, weights_only=True)
+    live, checkpoint = LiveModel(model), saved.find(path, weights_only=True)
     holder = _holder(checkpoint)
     plan = _plan(holder, live)
     if all(layout.split(name)[1] == layout.COUNTER for name in plan.arrays):
@@ -176,7 +176,7 @@ def with_slots(
     checkpoint: Saved, model: Any, settings: Mapping[str, Any]
 ) -> tuple[Loaded, dict[str, dict[str, Array]]]:
     """Load every weight, and return each parameter's optimizer state for an optimizer with these settings."""
-    live = Live(model)
+    live = LiveModel(model)
     plan = _plan(_holder(checkpoint), live)
     _require_all(plan.outcome)
     held = optimizer_loading.read_slots(checkpoint, plan.routes, live, settings)
@@ -190,7 +190,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: Any, optimizer: Any = N
     `path` is a file, a folder or a Paddle prefix, from either framework. The weights and the optimizer's state may be
     in files beside each other.
     """
-    live, checkpoint = Live(model), saved.find(Path(path), weights_only=optimizer is None)
+    live, checkpoint = LiveModel(model), saved.find(Path(path), weights_only=optimizer is None)
     if optimizer is not None:
         optimizer_loading.require_kind(checkpoint, live, optimizer)
     if checkpoint.weights is None and optimizer is not None:

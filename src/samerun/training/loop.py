@@ -10,25 +10,65 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from samerun.errors import ConfigError, DataError, NonFinite, SamerunError, Stopped
-from samerun.guard.policy import State
+from samerun.guard import screening
+from samerun.guard.policy import Action, Decision, State
 from samerun.record.steps import Layout, Part, summarize
-from samerun.training import identity, stopping, update
+from samerun.training import identity, stopping
 from samerun.training.evaluation import Evaluation, Scores, beats
 from samerun.training.history import step_entry
 from samerun.training.job import Progress, Result
-from samerun.training.keeper import Keeper, Start
+from samerun.training.process_group import ProcessGroup
 from samerun.training.replica import Replica
 from samerun.training.setup import Setup
-from samerun.training.step import Outcome, Step
-from samerun.training.team import Team
+from samerun.training.step import StepComputation, StepResult
+from samerun.training.storage import RunStorage, Start
 
 T = TypeVar("T")
 _COMPARE_REPLICAS_EVERY = 100
 _MOST_IDLE = 0.05
+_GUARD_ADVICE = "To go on past such steps at the same rate, start again with guard: true."
+
+
+@dataclass(frozen=True)
+class _Update:
+    norm: float
+    """Of the gradients, before clipping."""
+    guard: State
+    event: screening.Event | None
+    had_gradients: bool
+
+    @property
+    def skipped(self) -> bool:
+        return self.event is not None and not self.event.action.updates
+
+
+def _apply_update(
+    setup: Setup, replica: Replica, outcome: StepResult[Any], step: int, guard: State, updates: int
+) -> _Update:
+    """Every process has the same loss and gradients, and so comes to the same decision. `updates` came before."""
+    tensors, decision, event = setup.backend.tensors, Decision(Action.APPLY), None
+    measured = screening.measure(tensors, outcome.gradients, outcome.loss, outcome.changes)
+    if setup.guard is not None:
+        guard, decision, event = screening.judge(guard, measured)
+    elif measured.fault:
+        raise NonFinite(f"At step {step}, {measured.fault}. {_GUARD_ADVICE}")
+    if decision.remember:
+        replica.remember()
+    if decision.action is Action.ROLL_BACK:
+        replica.roll_back()
+    if decision.action.updates:
+        limits = {"by_norm": setup.optimizer.clip, "by_value": setup.guard.clip_value if setup.guard else None}
+        screening.clip(tensors, list(outcome.gradients.values()), measured.norm, decision.scale, **limits)
+        replica.update(outcome.gradients, setup.schedule.factor(step))
+        outcome.move_statistics()
+        replica.update_average(updates)
+    had_gradients = bool(outcome.gradients)
+    outcome.gradients.clear()  # they would stay alive through the next step
+    return _Update(measured.norm, guard, event, had_gradients)
 
 
 @dataclass
-class _Carried:
+class _LoopState:
     """What a checkpoint holds besides the tensors and the step."""
 
     seconds: float = 0.0
@@ -45,7 +85,7 @@ class _Carried:
     """Steps that count as done because another program's checkpoint was resumed."""
     tallies: dict[str, int] = field(default_factory=dict)
 
-    def count(self, outcome: Outcome[Any], done: update.Update) -> None:
+    def count(self, outcome: StepResult[Any], done: _Update) -> None:
         self.samples += outcome.samples
         for tallies in outcome.tallies:
             self.tallies |= {name: self.tallies.get(name, 0) + count for name, count in tallies.items()}
@@ -55,7 +95,7 @@ class _Carried:
             self.actions[done.event.action.value] = self.actions.get(done.event.action.value, 0) + 1
 
 
-class _News(NamedTuple):
+class _RankStatus(NamedTuple):
     stop: str | None
     weights: str | None
 
@@ -66,15 +106,17 @@ def _scores(values: Mapping[str, float], baseline: Mapping[str, float]) -> str:
 
 
 class Loop:
-    def __init__(self, setup: Setup, replica: Replica, team: Team, stop: stopping.Request, progress: Progress) -> None:
-        self._setup, self._replica, self._team, self._stop, self._progress = setup, replica, team, stop, progress
+    def __init__(
+        self, setup: Setup, replica: Replica, group: ProcessGroup, stop: stopping.Request, progress: Progress
+    ) -> None:
+        self._setup, self._replica, self._group, self._stop, self._progress = setup, replica, group, stop, progress
         self._digests = setup.backend.framework.fingerprint.digests
-        self._keeper: Keeper | None = None
-        self._step, self._carried = 0, _Carried()
+        self._storage: RunStorage | None = None
+        self._step, self._state = 0, _LoopState()
         self._best: dict[str, Any] | None = None
         job, self._evaluation, self._valid = setup.job, None, ""
         if job.valid is not None:
-            self._evaluation = Evaluation(job, job.valid, setup.plan, setup.feed, replica, team)
+            self._evaluation = Evaluation(job, job.valid, setup.plan, setup.feed, replica, group)
             self._valid = identity.of_data(job.valid, setup.feed)
 
     def run(self, out: Path, start: Start) -> Result:
@@ -84,45 +126,45 @@ class Loop:
                 self._evaluate_if_due()
                 began = time.monotonic()
                 outcome = self._train()
-                self._carried.seconds += time.monotonic() - began
-                if stop := next(filter(None, (news.stop for news in outcome.news)), None):
+                self._state.seconds += time.monotonic() - began
+                if stop := next(filter(None, (status.stop for status in outcome.statuses)), None):
                     self._halt(stop)
-                if self._keeper is not None and self._keeper.is_due(self._step):
+                if self._storage is not None and self._storage.is_due(self._step):
                     began = time.monotonic()
-                    self._keeper.save(self._step, asdict(self._carried))
-                    self._carried.seconds += time.monotonic() - began
+                    self._storage.save(self._step, asdict(self._state))
+                    self._state.seconds += time.monotonic() - began
             return self._finish()
 
-    def _with_keeper(self, work: Callable[[Keeper], T]) -> T:
+    def _with_storage(self, work: Callable[[RunStorage], T]) -> T:
         """The others wait for rank 0 to do it."""
-        return self._team.first(lambda: work(self._keeper))  # type: ignore[arg-type]
+        return self._group.on_rank_zero(lambda: work(self._storage))  # type: ignore[arg-type]
 
     def _say(self, text: str) -> None:
-        if self._team.rank == 0:
+        if self._group.rank == 0:
             self._progress.say(text)
 
     def _start(self, stack: contextlib.ExitStack, out: Path, start: Start) -> None:
-        setup, replica, team = self._setup, self._replica, self._team
+        setup, replica, group = self._setup, self._replica, self._group
         dense = {name: tensor for name, tensor in replica.weights().items() if name not in replica.sparse}
         settings = {"weights": identity.of_model(dense, replica.parameters)} | setup.deciding()
         if replica.sparse:
             settings["sparse buffers"] = {name: list(part.shape) for name, part in replica.sparse.items()}
-        facts = identity.Facts(settings, identity.environment(setup.backend), team.size)
-        for rank, theirs in enumerate(everyones := team.share(facts)):
+        facts = identity.Facts(settings, identity.environment(setup.backend), group.size)
+        for rank, theirs in enumerate(everyones := group.all_gather(facts)):
             if changes := identity.changes(everyones[0].settings, theirs.settings):
                 raise ConfigError(f"From process 0 to process {rank}, this changes:{changes}\nGive all the same.")
             if changes := identity.changes(everyones[0].environment, theirs.environment):
                 self._say(f"warning: the bits may depend on the hosts. From process 0 to process {rank}:{changes}")
-        if team.rank == 0:
-            self._keeper = Keeper(setup, replica, out, self._progress.say)
-        self._step, carried = self._with_keeper(lambda keeper: keeper.open(stack, facts, start))
-        self._carried = _Carried(**carried)
-        if team.size > 1:
+        if group.rank == 0:
+            self._storage = RunStorage(setup, replica, out, self._progress.say)
+        self._step, saved_state = self._with_storage(lambda storage: storage.open(stack, facts, start))
+        self._state = _LoopState(**saved_state)
+        if group.size > 1:
             ours = replica.files()
-            files = {name: team.spread(ours.get(name, {})) for name in team.share(list(ours))[0]}
-            if team.rank > 0:
+            files = {name: group.broadcast(ours.get(name, {})) for name in group.all_gather(list(ours))[0]}
+            if group.rank > 0:
                 replica.restore(files)
-        if self._keeper is not None:
+        if self._storage is not None:
             self._progress.begin(self._step, setup.steps)
 
     def _fingerprint(self) -> str:
@@ -136,38 +178,38 @@ class Loop:
                 "and leave the parameters to the optimizer."
             )
 
-    def _train(self) -> Outcome[_News]:
+    def _train(self) -> StepResult[_RankStatus]:
         setup, replica, index = self._setup, self._replica, self._step
-        compared = self._fingerprint() if self._team.size > 1 and index % _COMPARE_REPLICAS_EVERY == 1 else None
-        step = Step(setup.job, setup.plan, setup.feed, replica, self._team, index)
-        outcome = step.compute(lambda: _News(self._stop.by, compared))
+        compared = self._fingerprint() if self._group.size > 1 and index % _COMPARE_REPLICAS_EVERY == 1 else None
+        step = StepComputation(setup.job, setup.plan, setup.feed, replica, self._group, index)
+        outcome = step.compute(lambda: _RankStatus(self._stop.by, compared))
         if index % _COMPARE_REPLICAS_EVERY == 0:
             replica.require_same_tensors()
-        self._require_equal([news.weights for news in outcome.news])
-        per_tensor = self._digests_before_update(outcome) if self._keeper is not None else {}
-        guard = State.from_plain(self._carried.guard)
-        done = update.apply(setup, replica, outcome, index, guard, self._carried.updates)
+        self._require_equal([status.weights for status in outcome.statuses])
+        per_tensor = self._digests_before_update(outcome) if self._storage is not None else {}
+        guard = State.from_plain(self._state.guard)
+        done = _apply_update(setup, replica, outcome, index, guard, self._state.updates)
         self._step += 1
-        self._carried.count(outcome, done)
-        if self._keeper is not None:
+        self._state.count(outcome, done)
+        if self._storage is not None:
             weights, hash_name = replica.weights(), setup.backend.framework.fingerprint.hash_name
             layout = Layout(tuple(weights), (hash_name(next(iter(replica.parameters.values()))),))
             per_tensor[Part.WEIGHTS] = self._digests(list(weights.values()))
-            self._keeper.history.write(
+            self._storage.history.write(
                 step_entry(index, outcome.batch, outcome.loss, layout, per_tensor, skipped=done.skipped)
             )
-            self._show(self._keeper, outcome, done)
+            self._show(self._storage, outcome, done)
         return outcome
 
-    def _show(self, keeper: Keeper, outcome: Outcome[_News], done: update.Update) -> None:
+    def _show(self, storage: RunStorage, outcome: StepResult[_RankStatus], done: _Update) -> None:
         rate = self._setup.optimizer.lr * self._setup.schedule.factor(self._step - 1)
-        keeper.plot("train", self._step, {"loss": outcome.loss, "gradient_norm": done.norm, "lr": rate})
+        storage.plot("train", self._step, {"loss": outcome.loss, "gradient_norm": done.norm, "lr": rate})
         if done.event is not None:
             self._progress.say(f"guard: {done.event.message}")
-            keeper.plot("guard", self._step, self._carried.actions)
+            storage.plot("guard", self._step, self._state.actions)
         self._progress.advance(self._step, outcome.loss, outcome.samples)
 
-    def _digests_before_update(self, outcome: Outcome[_News]) -> dict[Part, list[int]]:
+    def _digests_before_update(self, outcome: StepResult[_RankStatus]) -> dict[Part, list[int]]:
         weights = self._replica.weights()
         per_tensor = {Part.GRADIENTS: self._digests([outcome.gradients.get(name) for name in weights])}
         if self._step == 0:
@@ -175,29 +217,29 @@ class Loop:
         return per_tensor
 
     def _halt(self, cause: str) -> NoReturn:
-        self._with_keeper(lambda keeper: keeper.save(self._step, asdict(self._carried)))
+        self._with_storage(lambda storage: storage.save(self._step, asdict(self._state)))
         saved = "and saved" if self._step else "with nothing to save"
         raise Stopped(f"stopped by {cause} after step {self._step:,}, {saved}. To go on, add --resume.")
 
     def _baseline(self) -> Mapping[str, float]:
         metrics = self._setup.job.metrics
         if not metrics or metrics.baseline is None:
-            return self._carried.untrained.get(self._valid, {})
+            return self._state.untrained.get(self._valid, {})
         return {name: float(value) for name, value in metrics.baseline.items()}
 
     def _is_baseline_unknown(self) -> bool:
         metrics = self._setup.job.metrics
-        return (metrics is None or metrics.baseline is None) and self._valid not in self._carried.untrained
+        return (metrics is None or metrics.baseline is None) and self._valid not in self._state.untrained
 
     def _evaluate(self, evaluation: Evaluation) -> Scores:
         scores = evaluation.run(lambda: self._stop.by is not None)
         if scores is None:
-            self._halt(next(filter(None, self._team.share(self._stop.by))))
-        if self._keeper is not None:
-            self._keeper.plot("valid", self._step, scores.values)
+            self._halt(next(filter(None, self._group.all_gather(self._stop.by))))
+        if self._storage is not None:
+            self._storage.plot("valid", self._step, scores.values)
             if self._step and scores.values:
                 self._progress.say(f"step {self._step:,}: {_scores(scores.values, self._baseline())}")
-                self._best = self._keeper.offer_best(self._step, scores.values, self._valid)
+                self._best = self._storage.offer_best(self._step, scores.values, self._valid)
         return scores
 
     def _evaluate_if_due(self) -> None:
@@ -207,38 +249,38 @@ class Loop:
         setup, metrics = self._setup, self._setup.job.metrics
         every = setup.plan.steps_per_epoch if setup.train.eval_every is None else setup.train.eval_every
         if self._step == 0 and (metrics is None or metrics.baseline is None):
-            self._carried.untrained[self._valid] = self._evaluate(self._evaluation).values
+            self._state.untrained[self._valid] = self._evaluate(self._evaluation).values
         elif every and (since := self._step - setup.train.eval_from) > 0 and since % every == 0:
             self._evaluate(self._evaluation)
 
     def _finish(self) -> Result:
-        self._require_equal(list(self._team.share(self._fingerprint())))
+        self._require_equal(list(self._group.all_gather(self._fingerprint())))
         self._replica.require_same_tensors()
         if self._setup.backend.framework.fingerprint.has_nan(list(self._replica.parameters.values())):
             raise NonFinite("The last update left NaN in the weights. Lower optimizer.lr, or set optimizer.clip.")
-        if self._carried.skipping == (taken := self._step - self._carried.inherited):
+        if self._state.skipping == (taken := self._step - self._state.inherited):
             raise NonFinite("No step was finite, so nothing was learnt. Check the data, the model and the loss.")
-        if self._carried.updates == 0:
+        if self._state.updates == 0:
             raise DataError("No step had anything to learn from: the loss counted no item in any. Check the data.")
-        self._with_keeper(lambda keeper: keeper.save(self._step, asdict(self._carried)))
+        self._with_storage(lambda storage: storage.save(self._step, asdict(self._state)))
         scores = Scores({}, ()) if self._evaluation is None else self._evaluate(self._evaluation)
         baseline, warnings = dict(self._baseline()) if scores.values else {}, list(scores.doubts)
         if (main := next(iter(scores.values), None)) in baseline and not beats(scores.values, baseline, main):
             warnings.append(f"the model does not beat the baseline: {_scores({main: scores.values[main]}, baseline)}")
         if scores.values and self._is_baseline_unknown():
             warnings.append("there is no baseline, since the untrained model was not scored on this validation data")
-        if self._carried.skipping:
-            warnings.append(f"the last {self._carried.skipping} steps were not finite, so the weights may be broken")
-        if (idle := taken - self._carried.updates) > taken * _MOST_IDLE:
+        if self._state.skipping:
+            warnings.append(f"the last {self._state.skipping} steps were not finite, so the weights may be broken")
+        if (idle := taken - self._state.updates) > taken * _MOST_IDLE:
             warnings.append(f"{idle:,} of {taken:,} steps were skipped, or had nothing to learn from")
         self._replica.finish()
-        speed = self._carried.samples / self._carried.seconds
-        outcome = scores.values, baseline, self._best, tuple(warnings), self._carried.actions, self._carried.tallies
+        speed = self._state.samples / self._state.seconds
+        outcome = scores.values, baseline, self._best, tuple(warnings), self._state.actions, self._state.tallies
         result = Result(self._step, self._fingerprint(), speed, *outcome)
 
-        def write(keeper: Keeper) -> Result:
-            keeper.write_model()
-            keeper.folder.write_result(result)
+        def write(storage: RunStorage) -> Result:
+            storage.write_model()
+            storage.folder.write_result(result)
             return result
 
-        return self._with_keeper(write)
+        return self._with_storage(write)

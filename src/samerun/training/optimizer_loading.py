@@ -12,14 +12,14 @@ from samerun.checkpoints import moments, optimizers, owners, powers, slots
 from samerun.checkpoints.layout import Route, Weights
 from samerun.checkpoints.moments import Keys, OptimizerState, Slots
 from samerun.checkpoints.saved import Saved
-from samerun.checkpoints.stored import Array, Inert, some
+from samerun.checkpoints.stored import Array, UnknownObject, some
 from samerun.errors import CheckpointError
-from samerun.training.live import Live
+from samerun.training.live import LiveModel
 
 _SHAPED_AS_THE_WEIGHT = {slot for names in slots.PADDLE_SLOTS.values() for slot in names}
 
 
-def require_kind(checkpoint: Saved, live: Live, optimizer: Any) -> None:
+def require_kind(checkpoint: Saved, live: LiveModel, optimizer: Any) -> None:
     """Refuse the state of another kind of optimizer, which the frameworks accept and then trip over."""
     if not live.adapter.is_optimizer(optimizer):
         raise TypeError(f"The model is {live.framework}'s, and a {type(optimizer).__name__} is not its optimizer.")
@@ -57,7 +57,11 @@ def _by_position(state: OptimizerState, groups: Sequence[Sequence[str]], model: 
 
 
 def _owners(
-    state: OptimizerState, weights: Weights, routes: Mapping[str, Route], groups: Sequence[Sequence[str]], live: Live
+    state: OptimizerState,
+    weights: Weights,
+    routes: Mapping[str, Route],
+    groups: Sequence[Sequence[str]],
+    live: LiveModel,
 ) -> dict[str, str]:
     """The name among the saved weights for each key of the state."""
     if state.keys is not Keys.POSITION:
@@ -72,19 +76,19 @@ def _owners(
     positional = placed and {key: routes[name].sources[0] for key, name in placed.items()}
     try:
         named = owners.owners(state, weights, idle if as_many else ())
-    except owners.Unowned:
+    except owners.UnmatchedState:
         if not positional:
             raise
         return positional
     if positional and any(named[key] != positional[key] for key in state.slots):
-        raise owners.Unowned(
+        raise owners.UnmatchedState(
             "torch saved it by position, and this optimizer lists equally shaped parameters in another order than the "
             "model. If the run's did too, use optimizer.load_state_dict; if not, list them in the model's order"
         )
     return named
 
 
-def _groups(live: Live, optimizer: Any) -> list[list[str]]:
+def _groups(live: LiveModel, optimizer: Any) -> list[list[str]]:
     names = {id(tensor): name for name, tensor in reversed(live.state.items())}
     groups = [parameters for parameters, _ in live.adapter.groups(optimizer)]
     if strangers := sum(id(parameter) not in names for group in groups for parameter in group):
@@ -108,11 +112,13 @@ def _saved_settings(
                 f"{some(group)} are one group of the optimizer, but were saved in groups with different settings. "
                 "Group the parameters as that run did."
             )
-        result.append({key: value for key, value in found[0].items() if not isinstance(value, Inert)} if found else {})
+        result.append(
+            {key: value for key, value in found[0].items() if not isinstance(value, UnknownObject)} if found else {}
+        )
     return result
 
 
-def _checked(held: Slots, needed: Collection[str], name: str, live: Live) -> dict[str, Array]:
+def _checked(held: Slots, needed: Collection[str], name: str, live: LiveModel) -> dict[str, Array]:
     if lacking := [slot for slot in needed if slot not in held]:
         raise CheckpointError(f"the optimizer needs {some(lacking)} for {name}, which the saved one did not keep.")
     for slot in held.keys() & {*needed, *_SHAPED_AS_THE_WEIGHT}:
@@ -135,11 +141,13 @@ def _loading_from(checkpoint: Saved) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        reason = f"its state cannot be matched to the weights: {error}." if type(error) is owners.Unowned else error
+        reason = (
+            f"its state cannot be matched to the weights: {error}." if type(error) is owners.UnmatchedState else error
+        )
         raise CheckpointError(f"nothing was loaded from {checkpoint.optimizer_file.path}: {reason}") from error
 
 
-def _with_internal_names(weights: Weights, routes: Mapping[str, Route], live: Live) -> Weights:
+def _with_internal_names(weights: Weights, routes: Mapping[str, Route], live: LiveModel) -> Weights:
     """Where a file has lost its table of names, the model's own stand in."""
     tensors = dict(weights.tensors)
     for name, route in routes.items():
@@ -149,7 +157,7 @@ def _with_internal_names(weights: Weights, routes: Mapping[str, Route], live: Li
 
 
 def read_slots(
-    checkpoint: Saved, routes: Mapping[str, Route], live: Live, settings: Mapping[str, Any]
+    checkpoint: Saved, routes: Mapping[str, Route], live: LiveModel, settings: Mapping[str, Any]
 ) -> dict[str, dict[str, Array]]:
     """By the model's names, and in its framework's terms."""
     state, weights = checkpoint.optimizer, checkpoint.weights
@@ -165,7 +173,7 @@ def read_slots(
 
 
 def restore(
-    checkpoint: Saved, routes: Mapping[str, Route], arrays: Mapping[str, Array], live: Live, optimizer: Any
+    checkpoint: Saved, routes: Mapping[str, Route], arrays: Mapping[str, Array], live: LiveModel, optimizer: Any
 ) -> list[str]:
     """`routes` and `arrays` are those of the weights. Raises before it changes anything. Returns notes."""
     with _loading_from(checkpoint):
@@ -173,7 +181,7 @@ def restore(
 
 
 def _restore(
-    checkpoint: Saved, routes: Mapping[str, Route], arrays: Mapping[str, Array], live: Live, optimizer: Any
+    checkpoint: Saved, routes: Mapping[str, Route], arrays: Mapping[str, Array], live: LiveModel, optimizer: Any
 ) -> list[str]:
     state, weights, groups = checkpoint.optimizer, checkpoint.weights, _groups(live, optimizer)
     assert state is not None
@@ -213,7 +221,7 @@ def _restore(
 
 
 def _notes(
-    state: OptimizerState, own: Sequence[Mapping[str, Any]], given: Sequence[Mapping[str, Any]], live: Live
+    state: OptimizerState, own: Sequence[Mapping[str, Any]], given: Sequence[Mapping[str, Any]], live: LiveModel
 ) -> list[str]:
     if state.framework != live.framework:
         return [f"the state is {state.framework}'s, so the optimizer keeps its own learning rate and other settings"]

@@ -12,7 +12,7 @@ from typing import Any
 from samerun import frameworks
 from samerun.errors import ConfigError, DataError
 from samerun.frameworks.backend import Backend, DeviceType
-from samerun.guard import error_clipping
+from samerun.guard import screening
 from samerun.training import identity
 from samerun.training.feed import Feed, seed_host_generators
 from samerun.training.job import Job, Model, Samples
@@ -126,6 +126,6 @@ def prepared(job: Job) -> Iterator[Setup]:
         for parameter in model.parameters():
             backend.tensors.set_gradient(parameter, None)
         if guard is not None and (limit := guard.clip_error):
-            for handle in error_clipping.install(backend, model, lambda: limit):
+            for handle in screening.clip_errors(backend, model, lambda: limit):
                 hooks.callback(handle.remove)
         yield Setup(job, train, optimizer, guard, model, feed, plan, Schedule.of(optimizer, steps))

@@ -21,15 +21,15 @@ from samerun.training.buffers import Buffers, Undone
 from samerun.training.feed import Feed
 from samerun.training.job import Coupled, Job, Sum
 from samerun.training.plan import BatchPlan
+from samerun.training.process_group import ProcessGroup
 from samerun.training.replica import Replica, is_real
-from samerun.training.team import Team
 from samerun.training.tree import Terms, Tree, add_terms, fold
 
 N = TypeVar("N")
 
 
 @dataclass
-class _Report:
+class _MicroBatchReport:
     """The small results of a micro-batch, which every process gets."""
 
     batch: int = 0
@@ -41,7 +41,7 @@ class _Report:
 
 
 @dataclass(frozen=True)
-class Outcome(Generic[N]):
+class StepResult(Generic[N]):
     samples: int
     batch: int
     """A digest."""
@@ -51,7 +51,7 @@ class Outcome(Generic[N]):
     changes: dict[str, Tensor]
     """To the buffers."""
     move_statistics: Callable[[], None]
-    news: list[N]
+    statuses: list[N]
     """What each process had to tell the others."""
     tallies: list[dict[str, int]]
     """Of each micro-batch."""
@@ -70,19 +70,21 @@ def as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(outputs) if isinstance(outputs, list | tuple) else (outputs,)
 
 
-class Step:
+class StepComputation:
     """Slots number the sums: first the parameters' gradients, then the buffers' changes."""
 
-    def __init__(self, job: Job, plan: BatchPlan, feed: Feed, replica: Replica, team: Team, index: int) -> None:
-        self._job, self._feed, self._replica, self._team = job, feed, replica, team
+    def __init__(
+        self, job: Job, plan: BatchPlan, feed: Feed, replica: Replica, group: ProcessGroup, index: int
+    ) -> None:
+        self._job, self._feed, self._replica, self._group = job, feed, replica, group
         self._tensors, self._framework = feed.backend.tensors, feed.backend.framework
         self._micro, self._spare_seed = plan.micro_batches(index), plan.seed_for(index, plan.most_micro_batches)
         self._samples = sum(len(micro.samples) for micro in self._micro)
-        self._tree = Tree(len(self._micro), team.size)
-        self._reports = {leaf: _Report() for node in self._tree.subtrees(team.rank) for leaf in node}
+        self._tree = Tree(len(self._micro), group.size)
+        self._reports = {leaf: _MicroBatchReport() for node in self._tree.subtrees(group.rank) for leaf in node}
         self._parameters, self._buffers = list(replica.parameters.values()), Buffers(feed.backend, replica)
 
-    def compute(self, news: Callable[[], N]) -> Outcome[N]:
+    def compute(self, status: Callable[[], N]) -> StepResult[N]:
         loss = self._job.loss
         differentiate = self._coupled(loss) if isinstance(loss, Coupled) else functools.partial(self._separate, loss)
 
@@ -91,12 +93,12 @@ class Step:
             self._reports[index].slots = list(terms)
             return terms
 
-        sums = {node: fold(node, leaf, add_terms) for node in self._tree.subtrees(self._team.rank)}
-        shared = self._team.share((list(self._reports.values()), news()))
+        sums = {node: fold(node, leaf, add_terms) for node in self._tree.subtrees(self._group.rank)}
+        shared = self._group.all_gather((list(self._reports.values()), status()))
         reports = [report for theirs, _ in shared for report in theirs]
         shapes = [*self._parameters, *self._buffers.initial]
         used = sorted({slot for report in reports for slot in report.slots})
-        totals = self._team.total(self._tree, sums, {slot: shapes[slot] for slot in used})
+        totals = self._group.all_reduce(self._tree, sums, {slot: shapes[slot] for slot in used})
         count, times = math.fsum(report.count for report in reports), self._tensors.times
         slots = (pair for pair in enumerate(self._replica.parameters) if pair[0] in totals)
         gradients = {name: times(totals.pop(slot), 1 / (count or 1)) for slot, name in slots}
@@ -104,14 +106,14 @@ class Step:
             raise SamerunError("The loss depends on no trainable parameter. Look for a detach() or a no_grad().")
         changes = {slot - len(self._parameters): times(totals[slot], 1) for slot in sorted(totals)}
         counters = {slot: value for report in reversed(reports) for slot, value in report.counters.items()}
-        return Outcome(
+        return StepResult(
             samples=self._samples,
             batch=combine([report.batch for report in reports]),
             loss=functools.reduce(float.__add__, (report.total for report in reports)) / (count or 1),
             gradients=gradients,
             changes={self._buffers.names[slot]: change for slot, change in changes.items()},
             move_statistics=functools.partial(self._buffers.apply, changes, counters),
-            news=[theirs for _, theirs in shared],
+            statuses=[theirs for _, theirs in shared],
             tallies=[report.tallies for report in reports],
         )
 
@@ -152,7 +154,9 @@ class Step:
                 kept[index] = as_tuple(self._forward(coupled.outputs, index))
             changes[index] = self._take_changes(index, None if coupled.recompute else undone[index])
         ours = [[self._tensors.to_numpy(output) for output in outputs] for outputs in kept.values()]
-        loss, slopes = self._couple(coupled, [outputs for theirs in self._team.share(ours) for outputs in theirs])
+        loss, output_gradients = self._couple(
+            coupled, [outputs for theirs in self._group.all_gather(ours) for outputs in theirs]
+        )
         # The loss itself may use a parameter, such as a temperature, or move a buffer. That goes with the first leaf.
         own_changes, own_counters = self._buffers.collect(1)
         own_terms = self._take_gradients() | self._renumbered(own_changes)
@@ -163,9 +167,9 @@ class Step:
                 outputs = as_tuple(self._forward(coupled.outputs, index))
             self._feed.seed(self._spare_seed)
             live = [
-                (output, slope.to(output.dtype))
-                for output, slope in zip(outputs, slopes[index], strict=True)
-                if slope is not None and self._framework.state.is_trainable(output)
+                (output, gradient.to(output.dtype))
+                for output, gradient in zip(outputs, output_gradients[index], strict=True)
+                if gradient is not None and self._framework.state.is_trainable(output)
             ]
             if live:
                 with self._buffers.redone(undone.pop(index)):
@@ -200,8 +204,8 @@ class Step:
             self._tensors.backward([mean])
         whole = [self._tensors.take_gradient(tensor) if is_real(tensor) else None for tensor in inputs]
         ends = numpy.cumsum([[0] * len(inputs)] + [[len(array) for array in arrays] for arrays in outputs], 0).tolist()
-        slopes = [
-            [None if slope is None else slope[a:b] for slope, a, b in zip(whole, starts, stops, strict=True)]
+        output_gradients = [
+            [None if gradient is None else gradient[a:b] for gradient, a, b in zip(whole, starts, stops, strict=True)]
             for starts, stops in itertools.pairwise(ends)
         ]
-        return float(mean.item()), slopes
+        return float(mean.item()), output_gradients

@@ -70,9 +70,9 @@ class Tree:
             if self.owner(node[0]) == self.owner(node[-1]):
                 return sums.get(node)
             halves = _halves(node)
-            (left, right), (keeper, giver) = map(visit, halves), (self.owner(half[0]) for half in halves)
-            if giver != keeper:
-                right = carry(right, giver, keeper)
+            (left, right), (receiver, sender) = map(visit, halves), (self.owner(half[0]) for half in halves)
+            if sender != receiver:
+                right = carry(right, sender, receiver)
             return None if left is None or right is None else add(left, right)
 
         return visit(range(self.leaves))

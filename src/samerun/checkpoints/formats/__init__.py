@@ -1,4 +1,4 @@
-"""One module for each format. A new one is a `Reader`, and has its line in `_MODULES`."""
+"""One module for each format. A new one is a `FormatReader`, and has its line in `_MODULES`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Protocol, cast
 from samerun.checkpoints.stored import Damage, Document, Unreadable, guarded
 
 
-class Reader(Protocol):
+class FormatReader(Protocol):
     ENDINGS: tuple[str, ...]
     """Of the names by which its files are found in a folder. A file that is named directly may have any."""
 
@@ -30,7 +30,7 @@ _MODULES = (
     "paddle_static",
     "json_files",
 )
-READERS = tuple(cast(Reader, importlib.import_module(f"{__name__}.{name}")) for name in _MODULES)
+READERS = tuple(cast(FormatReader, importlib.import_module(f"{__name__}.{name}")) for name in _MODULES)
 _SHARD_OF_DCP = "__0_0.distcp"
 """No reader takes it, but it is found in order to be refused by name."""
 

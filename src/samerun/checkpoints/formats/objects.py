@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 
 from samerun.checkpoints.formats.pickles import PERSISTENT, Call, Global, Parsed, Span, as_key
-from samerun.checkpoints.stored import Array, Inert, OverLimit, Stored, guarded, sizes
+from samerun.checkpoints.stored import Array, OverLimit, Stored, UnknownObject, guarded, sizes
 
 Meaning = Callable[["Interpreter", Call], Any]
 
@@ -52,7 +52,7 @@ class Interpreter:
         if not isinstance(node, dict | list | tuple | Call):
             if isinstance(node, Span):
                 return self.inert(f"{node.length:,} bytes", node)
-            return Inert(node.name) if isinstance(node, Global) else node
+            return UnknownObject(node.name) if isinstance(node, Global) else node
         if id(node) in self._open:
             raise ValueError("it contains itself")
         if len(self._open) >= _DEEPEST:
@@ -67,8 +67,8 @@ class Interpreter:
         finally:
             self._open.discard(id(node))
 
-    def inert(self, name: str, node: Any, fields: Mapping[str, Any] | None = None) -> Inert:
-        return Inert(name, fields or {}, guarded(self.path)(lambda: list(self._values_in(node))))
+    def inert(self, name: str, node: Any, fields: Mapping[str, Any] | None = None) -> UnknownObject:
+        return UnknownObject(name, fields or {}, guarded(self.path)(lambda: list(self._values_in(node))))
 
     def _values_in(self, root: Any) -> Iterator[object]:
         waiting, seen = [root], set()
@@ -118,7 +118,7 @@ class Interpreter:
         return range(len(data), len(data) + 1), lambda: data
 
 
-def _array(interpreter: Interpreter, data: Any, dtype: Call, claimed: Any, fortran: bool) -> Stored | Inert:
+def _array(interpreter: Interpreter, data: Any, dtype: Call, claimed: Any, fortran: bool) -> Stored | UnknownObject:
     code = dtype.args[0]
     if not (isinstance(code, str) and _NUMERIC.fullmatch(code)):
         return interpreter.inert("numpy.ndarray", (code, claimed, data))
@@ -135,12 +135,12 @@ def _array(interpreter: Interpreter, data: Any, dtype: Call, claimed: Any, fortr
     return Stored(native.name, shape, read)
 
 
-def _reconstructed(interpreter: Interpreter, call: Call) -> Stored | Inert:
+def _reconstructed(interpreter: Interpreter, call: Call) -> Stored | UnknownObject:
     _, shape, dtype, fortran, data = call.state[:5]
     return _array(interpreter, data, dtype, shape, fortran is True)
 
 
-def _from_buffer(interpreter: Interpreter, call: Call) -> Stored | Inert:
+def _from_buffer(interpreter: Interpreter, call: Call) -> Stored | UnknownObject:
     data, dtype, shape, order = call.args[:4]
     if order not in ("C", "F"):
         return interpreter.inert("numpy.ndarray", call.args)
@@ -171,7 +171,7 @@ def _eval(interpreter: Interpreter, call: Call) -> Any:
     match call.args:
         case ("data", {"data": array}):
             return interpreter.value(array)
-    return Inert(call.name)
+    return UnknownObject(call.name)
 
 
 def _unknown(interpreter: Interpreter, call: Call) -> Any:

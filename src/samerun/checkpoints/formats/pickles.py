@@ -82,7 +82,7 @@ class _Parser:
         self.globals: dict[str, None] = {}
         self.references: list[Call] = []
 
-    def _makers(self) -> dict[bytes, Callable[[Any], Any]]:
+    def _value_operations(self) -> dict[bytes, Callable[[Any], Any]]:
         """The operations that push a value."""
         return {
             **dict.fromkeys(_NUMBERS, lambda code: self.number(_NUMBERS[code])),
@@ -129,7 +129,7 @@ class _Parser:
         }
 
     def parse(self) -> Parsed:
-        makers, actions = self._makers(), self._actions()
+        makers, actions = self._value_operations(), self._actions()
         for operations in range(_MOST_OPERATIONS):
             code = self.take(1)
             if maker := makers.get(code):

@@ -12,7 +12,7 @@ import numpy
 from samerun.checkpoints import stored
 from samerun.checkpoints.formats.objects import Interpreter, Meaning
 from samerun.checkpoints.formats.pickles import PERSISTENT, Call, Global
-from samerun.checkpoints.stored import Array, Inert, Stored, guarded, sizes
+from samerun.checkpoints.stored import Array, Stored, UnknownObject, guarded, sizes
 
 ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar", ".pt.tar")
 _STORAGES = {
@@ -57,7 +57,7 @@ def meanings(reader: Callable[[Storage], Callable[[int, int], bytes]], *, swappe
         storage = storage_of(call.args[0])
         dtype = call.args[6].name.removeprefix("torch.") if call.name.endswith("v3") else storage.dtype
         if dtype not in (*_UNTYPED, *_STORAGES.values()):
-            return Inert(call.name)
+            return UnknownObject(call.name)
         (offset,), shape, strides = sizes(call.args[1:2]), sizes(call.args[2]), sizes(call.args[3])
         width, count = stored.width(dtype), math.prod(shape)
         extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if count else 0
@@ -91,7 +91,7 @@ def meanings(reader: Callable[[Storage], Callable[[int, int], bytes]], *, swappe
         """As saved from a TPU. By way of numpy, bfloat16 has become float32."""
         held, dtype = wrapped(interpreter, call), call.args[1].name.removeprefix("torch.")
         if not isinstance(held, Stored) or dtype not in _STORAGES.values():
-            return Inert(call.name)
+            return UnknownObject(call.name)
         return dataclasses.replace(held, dtype=dtype, read=lambda: held.read().astype(stored.numpy_type(dtype)))
 
     def subclassed(interpreter: Interpreter, call: Call) -> Any:

@@ -16,7 +16,7 @@ from samerun.data.labelled_images import LabelledImage, listed
 from samerun.errors import DataError
 from samerun.models.sast import loss
 from samerun.models.sast.network import SAST
-from samerun.tasks.detect import baseline, samples, scores
+from samerun.tasks.detect import samples, scores
 from samerun.tasks.detect.config import Config, ImageData
 from samerun.tasks.detect.detector import Detector
 from samerun.training.job import Coupled, Job, Metrics
@@ -35,8 +35,11 @@ def _summary(found: Sequence[LabelledImage]) -> str:
 def _read(data: ImageData, say: Say) -> tuple[Files, Files]:
     """Every fault of every file is told at once."""
     sets = {
-        "training": (data.train, regions.Reader(data.images, (), data.encoding)),
-        "validation": (data.valid or (), regions.Reader(data.valid_images, [data.images or Path()], data.encoding)),
+        "training": (data.train, regions.LabelReader(data.images, (), data.encoding)),
+        "validation": (
+            data.valid or (),
+            regions.LabelReader(data.valid_images, [data.images or Path()], data.encoding),
+        ),
     }
     checked = {
         name: [labelled_images.check(reader.read(path), exif=data.exif) for path in paths]
@@ -84,7 +87,7 @@ def _metrics(config: Config, valid: Sequence[LabelledImage], detector: Callable[
     return Metrics(
         lambda model, pages: counts(pages, lambda pixels: [text.points for text in detector(model).find(pixels)]),
         lambda results: scores.scores(itertools.chain.from_iterable(results), config.metric),
-        scores.scores(counts(valid, baseline.find), config.metric),
+        scores.scores(counts(valid, scores.baseline_outlines), config.metric),
     )
 
 
@@ -131,7 +134,7 @@ def prepare(config: Config, say: Say) -> Job:
         Coupled(_sums, loss.loss, config.recompute),
         collate=_collate,
         tally=_tally,
-        valid=samples.Pages(valid, (config.detection.model_dump(), data.exif)) if valid else None,
+        valid=samples.WholeImages(valid, (config.detection.model_dump(), data.exif)) if valid else None,
         metrics=_metrics(config, valid, detector) if valid else None,
         guard=config.guard,
         save=lambda model, folder: detector(model).save(folder),

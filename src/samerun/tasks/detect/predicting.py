@@ -46,7 +46,7 @@ def _unlabelled(image: Path, name: str) -> Entry:
 
 
 def _entries(path: Path, source: ImageSource) -> Sequence[Entry | Fault]:
-    reader = regions.Reader(source.images, (), source.encoding)
+    reader = regions.LabelReader(source.images, (), source.encoding)
     if not path.is_dir():
         return [_unlabelled(path, str(path))] if path.suffix.lower() in images.SUFFIXES else reader.read(path)
     labelled = reader.read(path) if any(path.glob("gt_*.txt")) else []

@@ -54,7 +54,7 @@ class Crops:
         return {"image": canvas, "rejected": rejected, **maps._asdict()}
 
 
-class Pages(list[LabelledImage]):
+class WholeImages(list[LabelledImage]):
     """Whole images, which are read only as they are scored. `scoring` is whatever else decides the scores."""
 
     def __init__(self, found: Choices, scoring: object) -> None:

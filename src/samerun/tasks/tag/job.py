@@ -24,7 +24,7 @@ from samerun.tasks import saved
 from samerun.tasks.encoders import Encoder
 from samerun.tasks.tag import lexicon, scores, tagger
 from samerun.tasks.tag.config import Config, TagData
-from samerun.tasks.tag.reading import Batch, Reader, Sample
+from samerun.tasks.tag.reading import Batch, Sample, TokenReader
 from samerun.tasks.tag.subwords import Subwords
 from samerun.tasks.tag.tagger import Tagging
 from samerun.tasks.tokens import padded
@@ -34,8 +34,8 @@ from samerun.training.sections import validated
 Say = Callable[[str], None]
 
 
-class _Design(NamedTuple):
-    reader: Reader
+class _JobParts(NamedTuple):
+    reader: TokenReader
     build: Callable[[], Any]
     facts: dict[str, Any]
     packed: bool = False
@@ -60,7 +60,7 @@ def _kinds(sentences: Sequence[Sentence]) -> collections.Counter[str]:
     return collections.Counter(entity.kind for sentence in sentences for entity in sentence.entities)
 
 
-def _lstm(config: Config, texts: Sequence[Sequence[str]], tags: int, characters: bool, say: Say) -> _Design:
+def _lstm(config: Config, texts: Sequence[Sequence[str]], tags: int, characters: bool, say: Say) -> _JobParts:
     architecture = validated(Architecture, config.architecture or {}, "architecture").resolved(characters=characters)
     if "max_length" in config.data.model_fields_set:
         say(f"data.max_length has no effect: {lexicon.NAME} reads every sentence whole")
@@ -68,12 +68,12 @@ def _lstm(config: Config, texts: Sequence[Sequence[str]], tags: int, characters:
         say(f"pretrained has no effect: {lexicon.NAME} learns from data.train alone")
     reader = lexicon.Lexicon.of(texts, architecture)
     vocabulary = xxhash.xxh3_64_hexdigest(json.dumps(reader.entries).encode())
-    return _Design(
+    return _JobParts(
         reader, lambda: reader.build(tags), {"architecture": architecture.model_dump(), "vocabulary": vocabulary}
     )
 
 
-def _encoder(config: Config, texts: Sequence[Sequence[str]], tags: tuple[str, ...], say: Say) -> _Design:
+def _encoder(config: Config, texts: Sequence[Sequence[str]], tags: tuple[str, ...], say: Say) -> _JobParts:
     card = saved.card_in(Path(config.model))
     folder = card.parent if card is not None and card.name == saved.TAGGER_FILE else None
     if folder is not None and (folder / lexicon.VOCABULARY_FILE).is_file():
@@ -95,7 +95,7 @@ def _encoder(config: Config, texts: Sequence[Sequence[str]], tags: tuple[str, ..
             model.crf = earlier.model.crf
         return model
 
-    return _Design(reader, build, reader.encoder.facts(), packing.can_pack(encoder.config))
+    return _JobParts(reader, build, reader.encoder.facts(), packing.can_pack(encoder.config))
 
 
 def _training_samples(tagging: Tagging, sentences: Sequence[Sentence]) -> list[Sample]:
@@ -143,22 +143,22 @@ def prepare(config: Config, say: Say) -> Job:
     # Some files of characters keep a number or a Latin word in one token.
     characters = sum(len(token) == 1 for tokens in texts for token in tokens) > 0.95 * sum(map(len, texts))
     if config.model == lexicon.NAME:
-        design = _lstm(config, texts, len(tags), characters, say)
+        parts = _lstm(config, texts, len(tags), characters, say)
     else:
-        design = _encoder(config, texts, tags, say)
-    tagging = Tagging(design.reader, scheme, tags, characters)
+        parts = _encoder(config, texts, tags, say)
+    tagging = Tagging(parts.reader, scheme, tags, characters)
     return Job(
-        design.build,
+        parts.build,
         _training_samples(tagging, train),
         functools.partial(_loss, tagging),
         collate=functools.partial(_collate, tagging),
         length=lambda samples, index: int(samples[index]["length"]),
-        packed=design.packed,
+        packed=parts.packed,
         valid=_validation_samples(tagging, valid) if valid else None,
         metrics=_metrics(tagging, train, valid) if valid else None,
         train=config.train,
         optimizer=config.optimizer,
         guard=config.guard,
         save=tagging.save,
-        facts=tagging.settings() | design.facts,
+        facts=tagging.settings() | parts.facts,
     )

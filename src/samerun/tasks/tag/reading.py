@@ -12,7 +12,7 @@ Sample = dict[str, Any]
 Batch = dict[str, Any]
 
 
-class Reader(Protocol):
+class TokenReader(Protocol):
     """It goes with a model whose attribute `crf` is the CRF."""
 
     def encode(self, sentences: Sequence[Sequence[str]]) -> list[Sample]: ...

@@ -17,14 +17,14 @@ from samerun.errors import DataError
 from samerun.models.crf import Allowed
 from samerun.tasks import saved
 from samerun.tasks.tag import lexicon, subwords
-from samerun.tasks.tag.reading import Batch, Reader, Sample
+from samerun.tasks.tag.reading import Batch, Sample, TokenReader
 
 
 @dataclass(frozen=True)
 class Tagging:
     """All but the weights."""
 
-    reader: Reader
+    reader: TokenReader
     scheme: Scheme
     tags: tuple[str, ...]
     characters: bool
@@ -83,7 +83,7 @@ def load(path: str | os.PathLike[str]) -> Tagger:
     with saved.reading(folder):
         settings = json.loads((folder / saved.TAGGER_FILE).read_bytes())
         tags = tuple(settings["tags"])
-        reader: Reader
+        reader: TokenReader
         if settings["model"] == lexicon.NAME:
             reader, model = lexicon.Lexicon.load(folder, len(tags))
         else:

@@ -29,7 +29,7 @@ class _Window(NamedTuple):
     """The places of those that this window answers."""
 
 
-class Filler:
+class MaskFiller:
     def __init__(
         self, encoder: Encoder, logits_at: Callable[[tokens.Batch, torch.Tensor], Any], device: Any, max_length: int
     ) -> None:

@@ -1,4 +1,4 @@
-"""All that a run reads from and writes to its folder. Only rank 0 has a keeper, so hosts need share no disk."""
+"""All that a run reads from and writes to its folder. Only rank 0 does so, so hosts need share no disk."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from typing import Any
 from samerun.checkpoints import own
 from samerun.errors import CheckpointError, NonFinite, Stopped
 from samerun.record.run import Ending
-from samerun.training import continuing, identity
-from samerun.training.board import Board
+from samerun.training import identity, resume_from
 from samerun.training.evaluation import beats
 from samerun.training.folder import BOARD_FOLDER, RunFolder
 from samerun.training.history import History
@@ -35,14 +34,43 @@ class Start:
     resume_from: Path | None = None
 
     def resumes_in(self, out: Path) -> bool:
-        return self.resume or (self.resume_from is not None and continuing.belongs_to(self.resume_from, out))
+        return self.resume or (self.resume_from is not None and resume_from.belongs_to(self.resume_from, out))
 
 
-class Keeper:
+class TensorBoardWriter:
+    """Writes the events itself: TensorBoard's own writer has a thread, which hangs the run when the disk is full."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        folder.mkdir(exist_ok=True)
+        self._event = event_pb2.Event
+        self._writer = RecordWriter((folder / f"events.out.tfevents.{time.time():.6f}.samerun").open("wb", buffering=0))
+        self._write(self._event(file_version="brain.Event:2"))
+        # This makes TensorBoard forget the points that a killed run logged after its last checkpoint.
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self._write(self._event(step=step + 1, session_log=restart))
+
+    def _write(self, event: Any) -> None:
+        event.wall_time = time.time()
+        self._writer.write(event.SerializeToString())
+
+    def add(self, section: str, step: int, values: Mapping[str, float]) -> None:
+        event = self._event(step=step)
+        for name, value in values.items():
+            event.summary.value.add(tag=f"{section}/{name}", simple_value=value)
+        self._write(event)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class RunStorage:
     def __init__(self, setup: Setup, replica: Replica, out: Path, say: Callable[[str], None]) -> None:
         self._setup, self._replica, self._say = setup, replica, say
         self.folder = RunFolder(out, say)
-        self._board: Board | None = None
+        self._board: TensorBoardWriter | None = None
         self._saved_step, self._saved_at = 0, time.monotonic()
 
     def open(self, stack: contextlib.ExitStack, facts: identity.Facts, start: Start) -> tuple[int, dict[str, Any]]:
@@ -53,7 +81,7 @@ class Keeper:
         if checkpoint is not None:
             step, state = self._restore(checkpoint, self.folder.path)
             unread = start.init_from or start.resume_from
-            itself = unread is None or continuing.own_folder(unread) == self.folder.path
+            itself = unread is None or resume_from.own_folder(unread) == self.folder.path
             self._say(f"resuming after step {step:,}" + f", so {unread} is not read" * (not itself))
             self._saved_step = step
         elif start.resume_from is not None:
@@ -78,12 +106,12 @@ class Keeper:
             self._replica.restart_average()
 
     def _go_on_from(self, path: Path) -> tuple[int, dict[str, Any]]:
-        if (source := continuing.own_folder(path)) is None:
-            step, description = continuing.take_over(path, self._setup, self._replica)
+        if (source := resume_from.own_folder(path)) is None:
+            step, description = resume_from.take_over(path, self._setup, self._replica)
             self._say(description)
             return step, {"inherited": step}
-        step, state = self._restore(continuing.read_own(source, self._say), source)
-        continuing.copy_results(source, self.folder, step)
+        step, state = self._restore(resume_from.read_own(source, self._say), source)
+        resume_from.copy_results(source, self.folder, step)
         self._say(f"resuming after step {step:,} of {source}")
         return step, state
 
@@ -94,7 +122,7 @@ class Keeper:
 
     def _check(self, manifest: own.Manifest, path: Path) -> None:
         if path != self.folder.path:
-            continuing.require_optimizer(manifest, path, self._setup.optimizer)
+            resume_from.require_optimizer(manifest, path, self._setup.optimizer)
         settings, environment = manifest.settings, manifest.environment
         if environment.get("samerun") != self._environment["samerun"]:  # no setting could bring its bits back
             settings = identity.as_in_this_release(settings, self._settings)
@@ -117,7 +145,9 @@ class Keeper:
         if self.history.lost:
             self._say("warning: the record of the earlier steps is missing, so samerun diff cannot compare this run")
         try:
-            self._board = stack.enter_context(contextlib.closing(Board(self.folder.path / BOARD_FOLDER, step)))
+            self._board = stack.enter_context(
+                contextlib.closing(TensorBoardWriter(self.folder.path / BOARD_FOLDER, step))
+            )
         except ImportError:
             self._say("no curves are written, since TensorBoard is missing: pip install tensorboard")
 

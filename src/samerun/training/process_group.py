@@ -13,23 +13,23 @@ from samerun.errors import SamerunError
 from samerun.frameworks.backend import Channel, Tensors
 from samerun.frameworks.protocols import Tensor
 from samerun.training.pipes import Pipes
-from samerun.training.sharing import SharedSums
+from samerun.training.shared_sums import SharedSums
 from samerun.training.tree import Terms, Tree
 
 T = TypeVar("T")
 
 
-class Forks(NamedTuple):
+class ForkLinks(NamedTuple):
     """The short cuts of processes that come from one parent. A launcher's send everything through their channel."""
 
     pipes: Pipes
     sums: SharedSums
 
 
-class Team:
+class ProcessGroup:
     """All its methods must be called by every process, in the same order."""
 
-    def __init__(self, tensors: Tensors, channel: Channel | None, forks: Forks | None = None) -> None:
+    def __init__(self, tensors: Tensors, channel: Channel | None, forks: ForkLinks | None = None) -> None:
         self._tensors, self._channel, self._forks = tensors, channel, forks
         self.rank, self.size = (0, 1) if channel is None else (channel.rank, channel.size)
 
@@ -54,30 +54,30 @@ class Team:
             everyones = self._carry_bytes(channel, everyones, 0, rank)
         return list(pickle.loads(everyones))
 
-    def share(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every process's value, by rank. For small things."""
         if self._channel is None:
             return [value]
         return [pickle.loads(payload) for payload in self._exchange(self._channel, pickle.dumps(value))]
 
-    def first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. All get its result, or its error."""
         result: Any = None
         try:
             result = work() if self.rank == 0 else None
         except (SamerunError, OSError) as error:
-            self.share((None, error))
+            self.all_gather((None, error))
             raise
-        result, failure = self.share((result, None))[0]
+        result, failure = self.all_gather((result, None))[0]
         if failure is not None:
             raise failure
         return result  # type: ignore[no-any-return]
 
-    def spread(self, arrays: Arrays) -> Arrays:
+    def broadcast(self, arrays: Arrays) -> Arrays:
         """Rank 0's arrays."""
         if (channel := self._channel) is None:
             return arrays
-        layout = self.share({name: (array.shape, array.dtype) for name, array in arrays.items()})[0]
+        layout = self.all_gather({name: (array.shape, array.dtype) for name, array in arrays.items()})[0]
         received = {}
         for name, (shape, dtype) in layout.items():
             array = numpy.require(arrays[name], requirements="C") if self.rank == 0 else numpy.empty(shape, dtype)
@@ -88,7 +88,7 @@ class Team:
             received[name] = array
         return received
 
-    def total(self, tree: Tree, sums: Mapping[range, Terms], shapes: Mapping[int, Tensor]) -> Terms:
+    def all_reduce(self, tree: Tree, sums: Mapping[range, Terms], shapes: Mapping[int, Tensor]) -> Terms:
         """Finish the sums that `shapes` lists, and give them to every process. It uses `sums` up.
 
         Copy the results: how they lie in memory depends on the number of processes, and so may a kernel's rounding.
@@ -99,7 +99,7 @@ class Team:
         totals: Terms = {}
         if self._forks is not None:
             slots = [slot for slot in shapes if slot in self._forks.sums.slots]
-            totals = self._forks.sums.total(tree, self.rank, sums, slots, lambda: self.share(None))
+            totals = self._forks.sums.total(tree, self.rank, sums, slots, lambda: self.all_gather(None))
         by_type: dict[object, dict[int, Tensor]] = {}
         for slot, like in shapes.items():
             if slot not in totals:
