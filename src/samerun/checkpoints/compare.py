@@ -245,7 +245,8 @@ def _optimizers(collected: _Differences, first: Saved, second: Saved, a: Optimiz
             collected.skipped.append(f"the optimizer: {error}")
             return
         ours, theirs = _by_key(a), _by_key(b)
-    collected.compared += not ours and not theirs
+    if not ours and not theirs:
+        collected.compared += 1
     collected.values(_flat(ours), _flat(theirs))
     if a.groups and b.groups:
         collected.value("optimizer: number of groups", len(a.groups), len(b.groups))

@@ -159,7 +159,7 @@ def _describe(path: Path, document: Document, key: str | None) -> Contents:
     scan = _TreeScan(document.layout)
     tree = document.tree if isinstance(document.tree, dict | list | tuple) else {"value": document.tree}
     scan.visit("", tree, expected=path.suffix == ".pdopt", plain=path.suffix == ".states")
-    chosen = scan.weight_sets() if key is None else [key] * (key in scan.tensors)
+    chosen = scan.weight_sets() if key is None else [name for name in scan.tensors if name == key]
     tensors = {}
     for holder in chosen:
         for name, tensor in scan.tensors[holder].items():

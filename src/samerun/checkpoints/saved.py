@@ -158,7 +158,7 @@ def _in_folder(folder: Path, key: str | None, weights_only: bool) -> Saved:
         if numbered := sorted(inner, key=lambda path: int(path.name.rpartition("-")[2])):
             latest = _in_folder(numbered[-1], key, weights_only)
             note = f"{numbered[-1].name} is the latest of {len(numbered)} checkpoints in {parent}."
-            return Saved(latest.path, latest.members, (note,) * (len(numbered) > 1))
+            return Saved(latest.path, latest.members, (note,) if len(numbered) > 1 else ())
     for name in ("model", own.FOLDER):
         if (folder / name).is_dir() and not (folder / name).is_symlink():
             return _in_folder(folder / name, key, weights_only)

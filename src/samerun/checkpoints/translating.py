@@ -82,7 +82,7 @@ def _kind(leaves: Mapping[str, Stored], linear: bool | None, axes: int) -> str:
         return "create_parameter"
     if len(weight.shape) > 2:
         transposed = bias is not None and bias.shape != weight.shape[:1]
-        return f"conv{len(weight.shape) - 2}d" + "_transpose" * transposed
+        return f"conv{len(weight.shape) - 2}d" + ("_transpose" if transposed else "")
     if len(weight.shape) == 2:
         return layout.LINEAR if linear else layout.EMBEDDING
     return "group_norm" if axes else "layer_norm"

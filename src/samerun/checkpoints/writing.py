@@ -184,7 +184,8 @@ def convert_file(src: Path, dst: Path, hints: Hints, *, force: bool = False) -> 
     with_weights = own.weights is not None and suffix != ".pdopt"
     holder = source if suffix == ".pdopt" else own
     if not with_weights and holder.optimizer is None:
-        what = "optimizer state" if suffix == ".pdopt" else "weights" + f" under {hints.key}" * bool(hints.key)
+        wanted = f"weights under {hints.key}" if hints.key else "weights"
+        what = "optimizer state" if suffix == ".pdopt" else wanted
         raise CheckpointError(f"{src} holds no {what}. `samerun ckpt inspect` shows what it holds.")
     if not with_weights and suffix == ".pdparams":
         raise CheckpointError(f"{src} holds optimizer state and no weights. Name the output .pdopt.")

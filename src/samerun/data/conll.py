@@ -135,7 +135,7 @@ def _number(path: Path, key: str, column: str | int, header: Sequence[str], widt
 def _choose(path: Path, sample: list[Line], text: str | int | None, label: str | int | None) -> _Columns:
     """If a column is named, the sample begins with the header."""
     header = sample[0].cells if sample and (isinstance(text, str) or isinstance(label, str)) else []
-    if not (sample := sample[bool(header) :]):
+    if not (sample := sample[1:] if header else sample):
         raise DataError(f"{path} holds no tokens. {_LAYOUT}")
     widths = collections.Counter(len(line.cells) for line in sample)
     width = max(widths, key=lambda width: (widths[width], width > 1))
@@ -167,7 +167,7 @@ def _sentences(lines: Iterable[Line], columns: _Columns, comments: list[int]) ->
         elif not tokens and _COMMENT.match(line.text):  # "#" is a token too, so only what is no data is a comment
             comments.append(line.number)
         else:
-            hint = " If this is a header, name its columns as data.text and data.label." * first
+            hint = " If this is a header, name its columns as data.text and data.label." if first else ""
             raise DataError(f"{columns.path}, line {line.number}: {fault}{hint}")
 
 

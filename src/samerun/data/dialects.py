@@ -119,7 +119,8 @@ def _tsv_quoting(file: TextFile, dialect: Dialect) -> tuple[bool, str | None]:
     with closing(file.numbered()) as numbered:
         lines = islice(numbered, dialect.skip_lines, None)
         for number, line in lines:
-            rows += not line.isspace()
+            if not line.isspace():
+                rows += 1
             if '"' not in line:
                 bare_comma = bare_comma or "," in line
                 continue

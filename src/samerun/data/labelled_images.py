@@ -51,8 +51,8 @@ class Checked:
 def _lines(faults: Iterable[Fault]) -> str:
     numbers = sorted({fault.place.line for fault in faults} - {0})
     runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    spans = ", ".join(str(run[0]) + f"-{run[-1]}" * (len(run) > 1) for run in runs)
-    return f", {plural(len(numbers), 'line')} {spans}" * bool(numbers)
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f", {plural(len(numbers), 'line')} {spans}" if numbers else ""
 
 
 def listed(faults: Sequence[Fault]) -> str:
@@ -60,7 +60,7 @@ def listed(faults: Sequence[Fault]) -> str:
     shown, others = list(map(str, faults[:_FAULTS_SHOWN])), faults[_FAULTS_SHOWN:]
     files = [file + _lines(its) for file, its in itertools.groupby(others, lambda fault: fault.place.file)]
     if files:
-        further = f"; and {len(files) - _FAULTS_SHOWN:,} further files" * (len(files) > _FAULTS_SHOWN)
+        further = f"; and {len(files) - _FAULTS_SHOWN:,} further files" if len(files) > _FAULTS_SHOWN else ""
         shown.append(f"and {len(others):,} more, in {'; '.join(files[:_FAULTS_SHOWN])}{further}")
     return "".join(f"\n  {line}" for line in shown)
 
@@ -77,7 +77,9 @@ def _mended(region: Region, probe: images.ImageInfo) -> tuple[Region | None, str
         return None, "degenerate: it has no area"
     if not (polygon := shapely.Polygon(points)).is_valid:
         return None, "degenerate: its edges cross"
-    frame = f"the image, which is {width} wide and {height} high" + " once turned as its EXIF data says" * probe.turned
+    frame = f"the image, which is {width} wide and {height} high"
+    if probe.turned:
+        frame += " once turned as its EXIF data says"
     if shapely.clip_by_rect(polygon, 0, 0, width, height).area < 1:
         return None, f"it lies outside {frame}"
     remark = None
@@ -114,6 +116,7 @@ def check(entries: Sequence[Entry | Fault], *, exif: bool = True) -> Checked:
             for given in entry.regions or ():
                 region, remark = _mended(given, probe)
                 usable += [region] if region else []
-                checked.remarks += [Fault(given.place, remark + ". It is left out" * (not region))] if remark else []
+                if remark:
+                    checked.remarks.append(Fault(given.place, remark if region else f"{remark}. It is left out"))
             checked.images.append(LabelledImage(entry.path, probe.digest, tuple(usable)))
     return checked

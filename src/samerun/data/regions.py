@@ -40,7 +40,9 @@ class Place(NamedTuple):
     """Both count from 1, and 0 is the whole."""
 
     def __str__(self) -> str:
-        return self.file + f", line {self.line}" * bool(self.line) + f", polygon {self.polygon}" * bool(self.polygon)
+        line = f", line {self.line}" if self.line else ""
+        polygon = f", polygon {self.polygon}" if self.polygon else ""
+        return self.file + line + polygon
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def _regions(text: str, place: Place) -> tuple[Region, ...]:
         if text[end:] and (not text[end:].lstrip(" ").startswith("\t") or '"points"' in text[end:]):
             raise json.JSONDecodeError("more follows the list", text, end)  # a further column is passed over
     except json.JSONDecodeError as error:
-        hint = ". JSON needs double quotes" * ("{'" in text)
+        hint = ". JSON needs double quotes" if "{'" in text else ""
         where = f"at {excerpt(text[error.pos :])}" if text[error.pos :].strip() else "at the end of the line"
         raise ValueError(f"broken JSON {where} ({error.msg.removesuffix(' at')}){hint}") from None
     except RecursionError:

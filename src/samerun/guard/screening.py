@@ -37,7 +37,7 @@ class Measured:
 
 def _not_finite(named: Mapping[str, Tensor], norms: Sequence[float]) -> str:
     names = [name for name, norm in zip(named, norms, strict=True) if not math.isfinite(norm)]
-    more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[-_NAMES_SHOWN:]) + more if names else "a tensor in another process"
 
 

@@ -79,7 +79,7 @@ def _named(source: TableColumns) -> str:
 
 
 def listed(labels: Sequence[str], form: Callable[[str], str] = excerpt) -> str:
-    more = f" and {len(labels) - _LABELS_SHOWN:,} more" * (len(labels) > _LABELS_SHOWN)
+    more = f" and {len(labels) - _LABELS_SHOWN:,} more" if len(labels) > _LABELS_SHOWN else ""
     return ", ".join(map(form, labels[:_LABELS_SHOWN])) + more
 
 

@@ -65,7 +65,7 @@ def _not_a_model(path: Path) -> CheckpointError:
     if not path.is_dir():
         return CheckpointError(f"{path} is no folder. Give the folder of a run of samerun train, or its model folder.")
     if (path / own.FOLDER).is_dir() and not (path / MODEL_FOLDER).exists():
-        best = f", or give {path / BEST_FOLDER}, its best model so far" * (path / BEST_FOLDER).is_dir()
+        best = f", or give {path / BEST_FOLDER}, its best model so far" if (path / BEST_FOLDER).is_dir() else ""
         return CheckpointError(f"{path} holds a run that has not finished. Finish it with train --resume{best}.")
     return CheckpointError(f"{path} holds no {CARD_FILE}, so it is not a model that samerun train has saved.")
 

@@ -130,7 +130,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         roles = zip(data.text, ("the anchor", "its match", "a hard negative"), strict=False)
         say("supervised: " + ", ".join(f"column {column!r} is {role}" for column, role in roles))
     else:
-        say(f"unsupervised, on {len(train):,} sentences" + ", each taken alone" * (len(source.columns) > 1))
+        say(f"unsupervised, on {len(train):,} sentences" + (", each taken alone" if len(source.columns) > 1 else ""))
     valid = _validation(data, data.valid, embedder, train, supervised) if data.valid else _Validation()
     projection = (embedder.pooling == "cls" and not supervised) if config.projection is None else config.projection
     columns = list(dict.fromkeys(tuple(text[:2]) for text in (data.text, valid.text) if text))

@@ -40,7 +40,7 @@ def _announce(setup: Setup, processes: int, progress: Progress) -> None:
     plan, leaves = setup.plan, setup.plan.most_micro_batches
     progress.say(
         f"{setup.steps:,} steps of {plan.batch_size} from {plan.size:,} samples, in micro-batches of "
-        f"{plan.micro_batch}, on {processes} {setup.feed.device.upper()} process{'es' * (processes > 1)}"
+        f"{plan.micro_batch}, on {processes} {setup.feed.device.upper()} {'processes' if processes > 1 else 'process'}"
     )
     if processes > leaves:
         progress.say(f"only {leaves} of them can work at once. A smaller train.micro_batch would occupy more.")

@@ -90,7 +90,8 @@ class _LoopState:
         for tallies in outcome.tallies:
             self.tallies |= {name: self.tallies.get(name, 0) + count for name, count in tallies.items()}
         self.guard, self.skipping = done.guard.to_plain(), self.skipping + 1 if done.skipped else 0
-        self.updates += done.had_gradients and not done.skipped
+        if done.had_gradients and not done.skipped:
+            self.updates += 1
         if done.event is not None:
             self.actions[done.event.action.value] = self.actions.get(done.event.action.value, 0) + 1
 

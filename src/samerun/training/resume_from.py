@@ -104,7 +104,9 @@ def take_over(path: Path, setup: Setup, replica: Replica) -> tuple[int, str]:
     assert checkpoint.optimizer is not None
     family, total = optimizers.title(checkpoint.optimizer.family or "sgd"), len(replica.parameters)
     bare = [name for name in replica.parameters if name not in slots]
-    notes = [*loaded.notes, *[f"the optimizer starts afresh for {some(bare, 3)}"] * bool(bare and slots)]
+    notes = list(loaded.notes)
+    if bare and slots:
+        notes.append(f"the optimizer starts afresh for {some(bare, 3)}")
     lines = [
         f"resuming {path}, which was saved {where}: {step:,} of {setup.steps:,} steps count as done",
         f"{len(loaded.loaded)} tensors, and {family} state for {total - len(bare)} of {total} parameters",

@@ -93,7 +93,10 @@ class OptimizerSettings(Section):
 
     def resolved(self) -> OptimizerSettings:
         """With the defaults that depend on the optimizer filled in."""
-        defaults = {"weight_decay": 0.01 * (self.name == "adamw"), "momentum": 0.9 * (self.name == "sgd")}
+        defaults = {
+            "weight_decay": 0.01 if self.name == "adamw" else 0.0,
+            "momentum": 0.9 if self.name == "sgd" else 0.0,
+        }
         return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
 
 

@@ -82,7 +82,7 @@ class RunStorage:
             step, state = self._restore(checkpoint, self.folder.path)
             unread = start.init_from or start.resume_from
             itself = unread is None or resume_from.own_folder(unread) == self.folder.path
-            self._say(f"resuming after step {step:,}" + f", so {unread} is not read" * (not itself))
+            self._say(f"resuming after step {step:,}" + ("" if itself else f", so {unread} is not read"))
             self._saved_step = step
         elif start.resume_from is not None:
             step, state = self._go_on_from(start.resume_from)

@@ -88,7 +88,7 @@ def _draw(pixels: images.Pixels, texts: Sequence[Text], path: Path) -> None:
 
 
 def _picture_name(image: Path, taken: set[str]) -> str:
-    names = (f"{image.stem}{f'_{number}' * (number > 1)}.jpg" for number in itertools.count(1))
+    names = (f"{image.stem}_{number}.jpg" if number > 1 else f"{image.stem}.jpg" for number in itertools.count(1))
     taken.add((name := next(name for name in names if name.lower() not in taken)).lower())
     return name
 
@@ -128,7 +128,7 @@ def _scored(done: Sequence[tuple[Entry, list[Text]]], *, exif: bool) -> str:
         for image in labelled_images.check([entry], exif=exif).images
     ]
     values = ", ".join(f"{name} {value:.4f}" for name, value in scores.scores(counts).items())
-    return f"\n  against the labels of {len(counts):,} images: {values}" * any(each.wanted for each in counts)
+    return f"\n  against the labels of {len(counts):,} images: {values}" if any(each.wanted for each in counts) else ""
 
 
 def _predict(
