@@ -70,7 +70,7 @@ def _blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
 
 
 def _non_finite(name: str, a: Array, b: Array) -> str | None:
-    """A mask or a best loss so far may be infinite, if it is so on both sides."""
+    """Describe the values that are not finite. A mask or a best loss may be infinite, if it is so on both sides."""
     with numpy.errstate(invalid="ignore"):
         counts = [int(array.size - numpy.isfinite(array).sum()) for array in (a, b)]
         if not any(counts):
@@ -141,7 +141,7 @@ class _Differences:
             self.notes.append(f"{name} ({first.name}) was compared only by its class and the values that it holds")
 
     def _objects(self, name: str, first: list[Any], second: list[Any]) -> None:
-        """By what their pickles hold, in order."""
+        """Compare two objects of unknown classes by the values that their pickles hold, in order."""
         tensors = ([value for value in side if isinstance(value, Stored)] for side in (first, second))
         self.values(*({f"{name}[{at}]": tensor for at, tensor in enumerate(side)} for side in tensors))
         plain = ([repr(value) for value in side if not isinstance(value, Stored)] for side in (first, second))
@@ -211,7 +211,10 @@ def _named_slots(state: OptimizerState, weights: Weights) -> dict[str, Slots]:
 
 
 def _by_weights(first: Saved, second: Saved, a: OptimizerState, b: OptimizerState) -> tuple[dict[str, Slots], ...]:
-    """Both states under the first's names. Across frameworks they meet in Paddle's terms, which need no guess."""
+    """Both optimizer states, keyed by the first checkpoint's weight names.
+
+    States of different frameworks are both converted to Paddle's form, since that direction needs no guess.
+    """
     ours, theirs = first.weights, second.weights
     if ours is None or theirs is None:
         if a.keys is not Keys.INTERNAL or b.keys is not Keys.INTERNAL:
@@ -259,7 +262,7 @@ def _optimizers(collected: _Differences, first: Saved, second: Saved, a: Optimiz
 
 
 def _by_key(state: OptimizerState) -> dict[str, Slots]:
-    """Old torch keys the state by memory address, so a position is counted anew."""
+    """The state by its own keys. Old torch uses memory addresses as keys, so positions are numbered afresh."""
     if state.keys is not Keys.POSITION:
         return dict(state.slots)
     keys = (key for group in state.groups for key in group.members)
@@ -267,7 +270,10 @@ def _by_key(state: OptimizerState) -> dict[str, Slots]:
 
 
 def _rest(side: Saved, *, by_file: bool) -> dict[str, dict[str, Any]]:
-    """Each key's values by label. Those of several files are told apart by their suffixes, or else by their names."""
+    """The values outside the weights and optimizers, by key and then by label.
+
+    Where several files have a key, the label includes the file's suffix, or else its name.
+    """
     keys = collections.Counter(key for member in side.members for key in member.rest)
     suffixes_tell = len({member.path.suffix for member in side.members}) == len(side.members) and not by_file
     found: dict[str, dict[str, Any]] = {key: {} for key in keys}
@@ -293,7 +299,7 @@ def _shared_key(collected: _Differences, key: str, ours: dict[str, Any], theirs:
 
 
 def _others(collected: _Differences, first: Saved, second: Saved) -> None:
-    """Epochs, metrics, schedulers, generators and further tensors."""
+    """Compare everything else: epochs, metrics, schedulers, generators and further tensors."""
     names = [{member.path.name for member in side.members} for side in (first, second)]
     by_file = len(names[0] & names[1]) > 1 and (names[0] <= names[1] or names[1] <= names[0])
     ours, theirs = (_rest(side, by_file=by_file) for side in (first, second))

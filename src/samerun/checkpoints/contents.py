@@ -43,7 +43,7 @@ class Contents:
     optimizers: tuple[OptimizerState, ...]
     scheduler: Mapping[str, Any] | None
     generators: tuple[str, ...]
-    """Of python, numpy, torch, cuda and paddle."""
+    """The RNGs whose state the file holds: any of python, numpy, torch, cuda and paddle."""
     scaler: bool
     rest: Mapping[str, Any]
     """Every value outside the weights and the optimizers, by dotted key."""
@@ -90,7 +90,7 @@ class _TreeScan:
     generators: dict[str, None] = field(default_factory=dict)
     scaler: bool = False
     tensors: dict[str, dict[str, Stored]] = field(default_factory=dict)
-    """By the key of the container that holds them."""
+    """The tensors found, by the key of the container that holds them."""
     leaves: dict[str, Any] = field(default_factory=dict)
     letters: int = 0
 

@@ -32,10 +32,10 @@ class Hints:
     embedding: Sequence[str] = ()
     rename: Sequence[tuple[str, str]] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """The optimizer's, as torch names them."""
+    """The optimizer's settings, as torch names them."""
     key: str | None = None
     layout: str | None = None
-    """Of a safetensors output, which can hold either."""
+    """The layout of a safetensors output, which can hold torch's or Paddle's."""
     source_layout: str | None = None
 
 
@@ -48,7 +48,7 @@ class PortedWeights:
 
 
 def hinted(weights: Weights, hints: Hints) -> Weights:
-    """With the kinds of layer that the user has stated."""
+    """The weights, with those marked that the user has said belong to a Linear or an Embedding."""
     tensors = dict(weights.tensors)
     for kind, patterns in ((layout.EMBEDDING, hints.embedding), (layout.LINEAR, hints.linear)):
         for pattern in patterns:
@@ -70,7 +70,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _new_names(weights: Weights, hints: Hints) -> dict[str, str]:
-    """The old name by the new."""
+    """Maps each new name to the old one."""
     names = {name: layout.unwrapped(name) for name in weights.tensors}
     for old, new in hints.rename:
         if not any(old in name for name in names.values()):
@@ -169,7 +169,7 @@ def _target(like: Path, to: str | None) -> Weights:
 
 
 def implied_weights(state: OptimizerState, *, ordered: bool = True) -> Weights | None:
-    """Paddle's internal names show the layers well enough to move an optimizer without its weights."""
+    """Placeholder weights for an optimizer's file that comes alone. Paddle's internal names show its layers."""
     if state.keys is Keys.POSITION:
         return None
     tensors = {}
@@ -216,7 +216,7 @@ def port_optimizer(source: Saved, ported: PortedWeights, hints: Hints) -> tuple[
 
 
 def _in_target_order(ported: PortedWeights) -> Weights:
-    """A source that has lost its order borrows that of the target, if both are of one framework."""
+    """The source weights. If their order is lost, they take the target's order, provided both are of one framework."""
     source = ported.source
     if source.ordered or not ported.result.ordered or source.layout != ported.result.layout:
         return source

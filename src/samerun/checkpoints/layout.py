@@ -13,7 +13,7 @@ import numpy
 from samerun.checkpoints.stored import Array, Shape, Stored
 
 PADDLE_LEAVES = {"running_mean": "_mean", "running_var": "_variance"}
-"""By torch's name."""
+"""Paddle's names for batch norm's statistics, by torch's name."""
 COUNTER = "num_batches_tracked"
 """torch's batch norm has it, and Paddle's does not."""
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
@@ -96,7 +96,7 @@ def told_by(tensors: Mapping[str, Stored]) -> str | None:
 
 
 def unwrapped(name: str) -> str:
-    """Without what DataParallel, DDP, FSDP and `torch.compile` add."""
+    """The name without the parts that DataParallel, DDP, FSDP and `torch.compile` add."""
     return _WRAPPERS.sub("", name)
 
 
@@ -135,7 +135,7 @@ def common_names(names: Mapping[str, object]) -> dict[str, str]:
 
 
 def is_buffer(name: str, tensor: Stored) -> bool:
-    """As far as a file shows."""
+    """Whether a tensor is a buffer and not a parameter, as far as its names and dtype show."""
     if split(name)[1] in (*PADDLE_LEAVES, *PADDLE_LEAVES.values(), COUNTER):
         return True
     if "float" not in tensor.dtype and "complex" not in tensor.dtype:
@@ -148,7 +148,7 @@ class Route:
     """How a tensor is made from those of another checkpoint. It serves for a weight and for its moments alike."""
 
     sources: tuple[str, ...]
-    """Several are stacked, each after its transposition."""
+    """The tensors that it is made from. If there are several, each is transposed first, and then they are stacked."""
     third: int | None = None
     transposed: bool = False
     reshaped: Shape | None = None

@@ -17,21 +17,21 @@ _DEEPEST_PREFIX = 3
 _MOST_NAMESAKES = 64
 
 Prefixes = tuple[str, str]
-"""The source's, and what the target has in its place."""
+"""A prefix of the source's names, and the prefix that the target has in its place."""
 
 
 @dataclass(frozen=True)
 class Match:
     routes: Mapping[str, Route]
-    """By the target's name."""
+    """How each matched tensor is made from the source, by the target's name."""
     misfits: Mapping[str, Route]
-    """Namesakes whose shapes differ."""
+    """Tensors whose names match but whose shapes differ."""
     undecided: tuple[str, ...]
     """Among the routes: square matrices that may or may not need transposing."""
     missing: tuple[str, ...]
-    """The target's tensors that have no namesake."""
+    """The target's tensors that no name in the source matches."""
     unused: tuple[str, ...]
-    """The source's."""
+    """The source's tensors that nothing in the target matches."""
     notes: tuple[str, ...]
 
 
@@ -64,7 +64,7 @@ def _prefixes(offered: Mapping[str, Shape], wanted: Mapping[str, Shape], swap: b
         return "", ""
 
     def plausible(prefixes: Prefixes, pairs: set[tuple[str, str]]) -> bool:
-        """One name for another needs most of a model behind it: two unrelated layers may happen to fit."""
+        """Swapping one prefix for another must pair most of the model, since two unrelated layers may happen to fit."""
         if not all(prefixes):
             return True
         renumbered = all(prefix[-2:-1].isdigit() for prefix in prefixes)
@@ -84,7 +84,7 @@ def _prefixes(offered: Mapping[str, Shape], wanted: Mapping[str, Shape], swap: b
 
 
 def _offers(source: Weights) -> dict[str, Route]:
-    """By common name, all that the source can supply."""
+    """Every tensor that the source can supply, by its framework-neutral name."""
     offers: dict[str, Route] = {}
     for name, common in layout.common_names(source.tensors).items():
         offers.setdefault(common, Route((name,)))
@@ -95,7 +95,7 @@ def _offers(source: Weights) -> dict[str, Route]:
 
 
 def _paired(offers: Mapping[str, Route], wanted: Mapping[str, str], prefixes: Prefixes) -> dict[str, Route]:
-    """A head outside the base model has only a part of the prefix, or none of it."""
+    """Pair the names under these prefixes, and then under shorter ones: a head outside the base model has those."""
     shorter = ([prefix for prefix, _ in _cuts(whole)][::-1] for whole in prefixes)
     pairs: dict[str, Route] = {}
     for ours, theirs in itertools.product(*shorter):
@@ -109,7 +109,10 @@ def _paired(offers: Mapping[str, Route], wanted: Mapping[str, str], prefixes: Pr
 
 
 def _by_internal_name(source: Weights, pairs: Mapping[str, Route]) -> dict[str, Route]:
-    """Those not yet paired. A generated name, such as linear_0.w_0, counts only where it is all that there is."""
+    """The source's unpaired tensors, by Paddle's internal name.
+
+    A generated name, such as linear_0.w_0, counts only for a tensor that has no other name.
+    """
     taken = {name for route in pairs.values() for name in route.sources}
     return {
         tensor.internal or name: Route((name,))
@@ -140,7 +143,10 @@ def _fitted(route: Route, source: Weights, shape: Shape, across: bool) -> Route 
 
 
 def match(source: Weights, target: Weights, *, swap: bool = True) -> Match:
-    """With `swap`, one prefix may stand for another, as `bert.` for `nezha.`. One may always be absent on one side."""
+    """Pair the target's tensors with the source's. One side's names may have a prefix that the other's lack.
+
+    With `swap`, one prefix may also stand for another, as `bert.` for `nezha.`.
+    """
     offers, wanted = _offers(source), layout.common_names(target.tensors)
     prefixes = _prefixes(
         {common: route.carry(source.tensors).shape for common, route in offers.items()},

@@ -19,7 +19,7 @@ POWERS = ("beta1_pow_acc", "beta2_pow_acc")
 MASTER = "master_weight"
 PADDLE_SCHEDULER = "LR_Scheduler"
 SETTINGS = "settings"
-"""Beside the slots of an optimizer that is keyed `<parameter>/<slot>`."""
+"""The key of the settings, in an optimizer state whose other keys are `<parameter>/<slot>`."""
 _COUNTERS = (*POWERS, "step", "mu_product", "momentum_decay_pow", "beta1_pow", "beta2_pow", "rho", "eta", "mu")
 
 
@@ -47,7 +47,7 @@ class OptimizerState:
     groups: tuple[Group, ...] = ()
     """torch's parameter groups."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Of the first group."""
+    """The settings of the first parameter group."""
     step: int | None = None
     scheduler: Mapping[str, Any] | None = None
     odd: Mapping[str, Any] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class OptimizerState:
         return None
 
     def shape_of(self, key: str) -> Shape | None:
-        """That of the parameter, where its slots show it."""
+        """The shape of the parameter with this key, if its slots show it."""
         shapes = (tensor.shape for slot, tensor in self.slots.get(key, {}).items() if slot not in _COUNTERS)
         return None if self.family in ("adafactor", "lbfgs") else next(shapes, None)
 
@@ -89,7 +89,7 @@ def powers_in(slots: Slots) -> list[float]:
 
 
 def smallest_powers(slots: Mapping[str, Slots]) -> list[float]:
-    """Those of the parameter that was updated most often."""
+    """The beta powers of the parameter that was updated most often."""
     return min(filter(None, map(powers_in, slots.values())), key=lambda values: values[::-1], default=[])
 
 
@@ -174,7 +174,10 @@ def _from_names(tree: Mapping[Any, Any], framework: str | None) -> OptimizerStat
 
 
 def recognise(tree: Mapping[Any, Any], framework: str | None, *, expected: bool) -> OptimizerState | None:
-    """`expected` says that its name promises an optimizer: the state of Paddle's SGD is empty."""
+    """The optimizer state that a node holds, if any.
+
+    `expected` says that the node's name promises an optimizer. Without it, the empty state of Paddle's SGD is missed.
+    """
     if optimizers.is_torch_state(tree):
         return _from_torch(tree)
     if named := _from_names(tree, framework):

@@ -32,7 +32,7 @@ AVERAGE_FILE = "average.safetensors"
 GOOD_STATE_FILE = "guard.safetensors"
 """The other files as they were at the step that the guard would roll back to, keyed `<file>/<name>`."""
 FOLDER = "checkpoints"
-"""Within a run's folder."""
+"""The folder of the checkpoints, within a run's folder."""
 EXTRA = "samerun.1"
 """Metadata for what safetensors loses: the order of the tensors, Paddle's names, and an optimizer's settings."""
 
@@ -68,7 +68,7 @@ def _seal(fields: Mapping[str, Any]) -> str:
 
 @contextlib.contextmanager
 def writing_safetensors(path: Path) -> Iterator[None]:
-    """Around the writing of a file, or of a folder of them."""
+    """Wraps the writing of safetensors files: I/O errors become OSError, and the files get the folder's mode."""
     try:
         yield
     except safetensors.SafetensorError as error:
@@ -111,7 +111,7 @@ def write(folder: Path, checkpoint: Checkpoint) -> None:
 
 
 class NewerFormat(CheckpointError):
-    """It is not damaged, so no older checkpoint may take its place."""
+    """A checkpoint from a newer release. It is not damaged, so no older checkpoint may take its place."""
 
 
 def read_manifest(folder: Path) -> tuple[Manifest, dict[str, str]]:

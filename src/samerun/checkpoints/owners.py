@@ -22,7 +22,7 @@ class UnmatchedState(CheckpointError):
 
 
 def parameters(weights: Weights, buffers: Collection[str] = ()) -> list[str]:
-    """As `model.parameters()` lists them: without buffers, and tied weights once."""
+    """The names of the parameters, as `model.parameters()` lists them: without buffers, and tied weights once."""
     first: dict[Hashable, str] = {}
     for name, tensor in weights.tensors.items():
         if name not in buffers and not layout.is_buffer(name, tensor):
@@ -104,7 +104,10 @@ def _numbers(names: Iterable[str]) -> dict[str, list[int]]:
 
 
 def _by_position(state: OptimizerState, weights: Weights, names: list[str]) -> dict[str, str]:
-    """Each group is taken to list its parameters in the model's order. The shapes must leave just one way to do so."""
+    """Match state to weights, assuming that each group lists its parameters in the model's order.
+
+    The shapes must allow exactly one such match.
+    """
     groups = [group.members for group in state.groups if group.members]
     keys = [key for group in groups for key in group]
     by_shape = {weights.tensors[name].shape: name for name in names}
@@ -137,7 +140,10 @@ def _by_position(state: OptimizerState, weights: Weights, names: list[str]) -> d
 def _by_elimination(
     state: OptimizerState, weights: Weights, groups: list[tuple[str, ...]], names: list[str]
 ) -> dict[str, str] | None:
-    """For frozen layers and unknown buffers: a group is placed once it fits among the free weights in only one way."""
+    """Match state to weights when some weights have none, such as frozen layers and unknown buffers.
+
+    A group is placed once it fits the unmatched weights in only one way.
+    """
 
     def earliest(keys: Sequence[str], free: Sequence[str]) -> list[str | None]:
         ahead = iter(free)

@@ -11,7 +11,7 @@ import numpy
 DEFAULT_BETAS = (0.9, 0.999)
 _USUAL_BETAS = ((0.9, 0.5, 0.8, 0.85, 0.95, 0.98, 0.99, 0.0), (0.999, 0.99, 0.98, 0.95, 0.9, 0.995, 0.998, 0.9999))
 _SMALLEST = 1e-37
-"""Below this a float32 loses precision, and at last sticks."""
+"""Below this a float32 loses precision, and finally stops changing when multiplied by a beta."""
 _MOST_STEPS = 10_000_000
 
 

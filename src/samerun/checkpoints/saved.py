@@ -81,7 +81,10 @@ def _stem(path: Path) -> str:
 
 
 def _candidates(folder: Path) -> dict[str, list[Path]]:
-    """By stem. safetensors come first, as the ecosystem's loaders prefer them to a `.bin` of the same weights."""
+    """The folder's checkpoint files, by stem.
+
+    safetensors come first, as the ecosystem's loaders prefer them to a `.bin` of the same weights.
+    """
     with guarded(folder):
         files = [path for path in folder.iterdir() if formats.may_be_one(path) and not path.is_dir()]
     if any(path.name.endswith(".index.json") for path in files):
@@ -110,7 +113,11 @@ def _with_suffixes(prefix: Path) -> list[Path]:
 
 
 def _with_siblings(first: Contents) -> Saved:
-    """A sibling joins only if it adds something and has no rival. One that cannot be read is just noted."""
+    """A file together with the files beside it that complete it.
+
+    A sibling is used only if it adds weights, an optimizer or metadata. If several offer the same, or one cannot be
+    read, a note says so.
+    """
     if first.role is Role.BUNDLE and first.optimizers:
         return Saved(first.path, (first,))
     siblings, notes = [], []
@@ -175,7 +182,10 @@ def _weights_among(files: list[Path]) -> list[Path]:
 
 
 def find(path: Path, key: str | None = None, *, weights_only: bool = False) -> Saved:
-    """With `weights_only`, a damaged optimizer's file does not stand in the way of the weights beside it."""
+    """The checkpoint that a file, folder or prefix names.
+
+    With `weights_only`, a damaged optimizer's file does not stand in the way of the weights beside it.
+    """
     with guarded(path):
         is_file, is_dir, prefixed = path.is_file(), path.is_dir(), _with_suffixes(path)
     if prefixed and not is_file:
@@ -189,5 +199,5 @@ def find(path: Path, key: str | None = None, *, weights_only: bool = False) -> S
 
 
 def named(saved: Saved) -> Saved:
-    """Without the siblings of a file that was named."""
+    """If the user named one file, the checkpoint without that file's siblings."""
     return Saved(saved.path, saved.members[:1], saved.notes) if saved.members[0].path == saved.path else saved

@@ -24,7 +24,7 @@ PADDLE_SLOTS = {
     "adagrad": {"sum": "moment"},
     "adadelta": {"square_avg": "_avg_squared_grad", "acc_delta": "_avg_squared_update"},
 }
-"""For each family, by torch's name."""
+"""Paddle's name for each slot, by optimizer family and torch's name for the slot."""
 PADDLE_DEFAULTS: dict[str, dict[str, Any]] = {
     "sgd": {"lr": 0.001, "momentum": 0, "dampening": 0, "nesterov": False},
     "momentum": {"lr": 0.001, "momentum": 0.9, "dampening": 0, "nesterov": False},
@@ -41,7 +41,7 @@ _LONG_AGO = 1_000_000
 
 
 def carried(slots: Mapping[str, Slots], weights: Weights, routes: Mapping[str, Route]) -> dict[str, Slots]:
-    """From slots by the source's names, slots by the target's."""
+    """Move the slots from the source's weight names to the target's, along the same routes as the weights."""
     by_place = {weights.tensors[name].place or name: held for name, held in slots.items()}
     result: dict[str, Slots] = {}
     for name, route in routes.items():

@@ -44,7 +44,7 @@ class Stored:
     internal: str | None = None
     """Paddle's own name for it, such as `linear_0.w_0`."""
     place: Hashable = None
-    """Equal for tied tensors. None where the format cannot tie."""
+    """Identifies the tensor's memory, so it is equal for tied tensors. None where the format cannot tie tensors."""
     layer: str | None = None
     """`linear` or `embedding`, where the class of its layer is known."""
 
@@ -73,7 +73,7 @@ class UnknownObject:
 
     @property
     def is_tensor(self) -> bool:
-        """A sparse, quantized or sharded tensor, say."""
+        """Whether the object is a kind of tensor, such as a sparse, quantized or sharded one."""
         return self.name.startswith(("torch._utils._rebuild", "torch._tensor.", "torch.storage."))
 
 

@@ -28,7 +28,7 @@ class Use(enum.Enum):
 
 @dataclass(frozen=True)
 class Inventory:
-    """Of one file alone, or of all the files of a checkpoint."""
+    """What one file holds, or what all the files of a checkpoint hold together."""
 
     framework: str | None
     role: Role
@@ -39,12 +39,12 @@ class Inventory:
     size: int
     epoch: int | None
     tensors: int
-    """Among the weights; in a file without weights, those of the optimizer."""
+    """The number of weight tensors; in a file without weights, the number of optimizer tensors."""
     parameters: int
     dtype: str | None
-    """That of most values."""
+    """The dtype that most values have."""
     dtypes: Mapping[str, int]
-    """The number of tensors of each."""
+    """The number of tensors of each dtype."""
     layout: str | None
     prefix: str | None
     weights_key: str | None

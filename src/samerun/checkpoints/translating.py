@@ -13,7 +13,7 @@ from samerun.checkpoints.stored import Stored
 
 _TORCH_LEAVES = {**{paddle: torch for torch, paddle in layout.PADDLE_LEAVES.items()}, "_weight": "weight"}
 _CELLS = {1: "simple_rnn_cell", 3: "gru_cell", 4: "lstm_cell"}
-"""By the number of gates."""
+"""Paddle's name for a recurrent cell, by its number of gates."""
 
 
 def unsure(weights: Weights) -> list[str]:
@@ -22,7 +22,7 @@ def unsure(weights: Weights) -> list[str]:
 
 
 def routes_to(weights: Weights, to: str) -> dict[str, Route]:
-    """By the names that framework `to` gives the same layers."""
+    """The route to each tensor, keyed by the name that framework `to` gives it."""
     tensors = weights.tensors
     attention: dict[str, dict[str, Route]] = collections.defaultdict(dict)
     for name, route in layout.attention_routes(tensors).items():

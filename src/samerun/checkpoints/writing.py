@@ -35,7 +35,7 @@ class TargetContent:
 
     weights: Weights
     with_weights: bool = True
-    """If not, the weights only name the optimizer's state."""
+    """If False, the weights are not written, and serve only to name the optimizer's state."""
     optimizer: OptimizerState | None = None
     counts: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
@@ -153,7 +153,7 @@ def write(outputs: list[Output], *, keep: tuple[Path, ...] = (), force: bool = F
 
 
 def _weights_of(source: Saved, hints: Hints) -> tuple[Weights, tuple[Path, ...]]:
-    """With the files that they come from."""
+    """The weights that the conversion uses, and the files that they come from."""
     holder = saved.find(hints.weights, hints.key, weights_only=True) if hints.weights else source
     weights = holder.weights
     if weights is None and source.optimizer is not None and not hints.weights and not hints.key:

@@ -18,7 +18,7 @@ _GAPS = re.compile(r"[\s_\-\ufeff\u200b]+")
 
 
 def loosely(name: str) -> str:
-    """Without letter case, character width, spaces, underscores and hyphens."""
+    """A column's name without letter case, character width, spaces, underscores and hyphens."""
     return _GAPS.sub("", unicodedata.normalize("NFKC", name)).casefold() or name.strip()
 
 

@@ -28,7 +28,7 @@ class Line(NamedTuple):
     number: int
     text: str
     cells: list[str]
-    """A line without any ends a sentence."""
+    """The line's columns. A line without any ends a sentence."""
 
 
 def _cells(text: str) -> list[str]:

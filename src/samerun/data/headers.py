@@ -33,7 +33,7 @@ def is_number(cell: str) -> bool:
 
 
 def judge(row: list[str], below: Rows) -> RowKind:
-    """Stronger evidence is heard first, and evidence that points both ways settles nothing."""
+    """Whether a row is a header or data. Stronger evidence counts first, and conflicting evidence decides nothing."""
     below = [other for other in below if [cell.lstrip("\ufeff") for cell in other] != row]
     columns = [
         (cell.strip(), [other[at].strip() for other in below if at < len(other) and _has_value(other[at])])
@@ -70,7 +70,7 @@ def _are_numbers(values: list[str]) -> bool:
 
 
 def _are_prose(values: list[str]) -> bool:
-    """Enough of them, and all so long, that a single word among them is no accident."""
+    """Whether there are so many values, all so long, that a single word above them must be a header."""
     return len(values) >= 15 and all(_words(value) >= 5 for value in values)
 
 
@@ -96,7 +96,9 @@ def _is_usual_name(cell: str, values: list[str]) -> bool:
 
 
 def _is_phrase_like(cell: str, values: list[str]) -> bool:
-    """Several words, and about as long as what is below; or the same as that but for a number."""
+    """Whether a cell resembles the values below it: it is a phrase of similar length, or differs only in a final
+    number.
+    """
     if cell.rstrip("0123456789") in {value.rstrip("0123456789") for value in values}:
         return True
     lengths = sorted(map(len, values))

@@ -35,7 +35,7 @@ class ImageInfo:
     """The height and the width."""
     digest: int
     turned: bool
-    """Its EXIF data swaps the two sides."""
+    """Whether its EXIF data swaps the height and the width."""
 
 
 @contextlib.contextmanager
@@ -68,7 +68,7 @@ def probe(path: Path, *, exif: bool = True) -> ImageInfo:
 
 
 def _flattened(image: Image.Image) -> Pixels:
-    """On white, or on black where all that is drawn is light."""
+    """Draw a transparent image on white, or on black if all that it shows is light."""
     layers = numpy.asarray(image.convert("RGBA"), numpy.float32)
     colour, opacity = layers[..., :3], layers[..., 3:] / 255
     ground = 0 if (colour.min(2, keepdims=True) >= _LIGHT)[opacity > 0].all() else 255

@@ -39,14 +39,14 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class Input:
     names: tuple[str, ...]
-    """Of all columns. No two are alike."""
+    """The names of all columns. No two are alike."""
     text_names: tuple[str, ...]
     entries: Callable[[], Iterator[Entry]]
     description: str
 
 
 def unique(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
-    """A name that is taken gets a number: `label_2`."""
+    """Make the names distinct. A name that is taken gets a number: `label_2`."""
     names, used = list(names), set(taken)
     reserved = used | set(names)
     numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(2))
@@ -80,7 +80,7 @@ class _WholeTable(Table):
         return source.with_late_columns() if source.with_late_columns else source
 
     def _fit(self, layout: TableLayout) -> TableLayout:
-        """A last column without a name may be empty in all the first rows."""
+        """Widen the layout to the widest row. A last column without a name may be empty in all the first rows."""
         ragged = self._source.ragged_advice is None
         if self._source.names is not None or (not ragged and layout.width == layout.written_width):
             return layout
@@ -90,7 +90,10 @@ class _WholeTable(Table):
         return replace(layout, width=max(layout.width, used))
 
     def _objects(self) -> Iterator[dict[str, Any] | None]:
-        """One for each record. Unlike the cells, they have kept their types, and keys that only late rows have."""
+        """Each record's JSON object.
+
+        Unlike the cells, these keep their types, and the keys that only late rows have.
+        """
         for _, line in islice(read_lines(self.path, self._options.encoding), self._options.skip_rows, None):
             try:
                 value = json.loads(line.strip().removeprefix("\ufeff"), strict=False, parse_constant=lambda _: None)
@@ -104,7 +107,10 @@ class _WholeTable(Table):
         return tuple(self.keys)
 
     def _is_no_row(self, cells: list[str], value: object) -> bool:
-        """An empty line between rows is none. In a file of one column, it is a row with an empty text."""
+        """Whether to skip a record.
+
+        An empty line is skipped, except in a file of one column, where it is an empty text.
+        """
         if self._has_objects:
             return value is None
         return (len(cells) <= 1 < self._layout.width and is_blank(cells)) or cells in self._repeated_headers()

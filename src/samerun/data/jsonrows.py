@@ -124,7 +124,7 @@ class _CountedLines(io.TextIOBase):
 
 
 def _tokens(lines: _CountedLines) -> Iterator[tuple[Any, Any]]:
-    """Without a comma before a closing bracket, which is what deleting an array's last row leaves."""
+    """The JSON tokens, without any comma before a closing bracket, as deleting an array's last row leaves."""
     tokens = default_tokenizer(lines, buffering=_BLOCK)
     for token in tokens:
         if token == (TokenType.OPERATOR, ",") and (following := next(tokens, None)):

@@ -30,7 +30,7 @@ _MARGIN = 0.1
 class LabelledImage:
     path: Path
     digest: int
-    """Of the file."""
+    """A digest of the image file."""
     regions: tuple[Region, ...]
     """Each is a simple polygon, clockwise on a screen."""
 
@@ -45,7 +45,7 @@ class Checked:
     faults: list[Fault] = field(default_factory=list)
     """The lines that cannot be used."""
     remarks: list[Fault] = field(default_factory=list)
-    """On polygons that were left out or mended."""
+    """Remarks on polygons that were left out or mended."""
 
 
 def _lines(faults: Iterable[Fault]) -> str:
@@ -56,7 +56,7 @@ def _lines(faults: Iterable[Fault]) -> str:
 
 
 def listed(faults: Sequence[Fault]) -> str:
-    """The first with their causes, and the others by their lines alone."""
+    """List faults for a message: the first few with their causes, and the others by their lines alone."""
     shown, others = list(map(str, faults[:_FAULTS_SHOWN])), faults[_FAULTS_SHOWN:]
     files = [file + _lines(its) for file, its in itertools.groupby(others, lambda fault: fault.place.file)]
     if files:

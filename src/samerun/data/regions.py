@@ -37,7 +37,7 @@ class Place(NamedTuple):
     file: str
     line: int = 0
     polygon: int = 0
-    """Both count from 1, and 0 is the whole."""
+    """The line and the polygon count from 1. A 0 stands for the whole file, or the whole line."""
 
     def __str__(self) -> str:
         line = f", line {self.line}" if self.line else ""
@@ -140,7 +140,7 @@ def _label_file(path: Path, lines: Sequence[tuple[int, str]], roots: Sequence[Pa
 
 
 def _numbers(line: str) -> tuple[list[float], list[int]]:
-    """Those that the line begins with, and where each ends."""
+    """The numbers that the line begins with, and where each ends."""
     numbers, ends = [], [0]
     field = next((each for each in _FIELDS if each.match(line)), _FIELDS[0])
     while found := field.match(line, ends[-1]):

@@ -25,7 +25,7 @@ def is_tag(text: str) -> bool:
 
 
 def entities(tags: Sequence[str]) -> list[Entity]:
-    """In any scheme. As in conlleval, a tag that cannot continue an entity begins one."""
+    """The entities that tags of any scheme mark. As in conlleval, a tag that cannot continue an entity begins one."""
     found: list[Entity] = []
     unclosed = None
     for at, tag in enumerate(tags):

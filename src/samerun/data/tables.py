@@ -59,12 +59,15 @@ class Table:
         return open_source(self.path, columns, options)
 
     def _fit(self, layout: TableLayout) -> TableLayout:
-        """For a table that needs more than its first rows show."""
+        """A subclass may adjust the layout here, if it needs more than the first rows show."""
         return layout
 
     @contextmanager
     def _below_header(self) -> Iterator[Records]:
-        """In a JSON array, rows may follow on the header's own line."""
+        """The records after the header.
+
+        Line numbers would not do: in a JSON array, rows may share the header's line.
+        """
         with closing(self._source.records()) as records:
             if self._layout.header is not None:
                 next((record for record in records if record == self._layout.header), None)
@@ -124,7 +127,7 @@ class Table:
         self.dropped[reason] = Dropped(before.count + 1, (*before.lines, line)[:_LINES_KEPT])
 
     def _repeated_headers(self) -> tuple[list[str], ...]:
-        """As joining files leaves them. In a single column, the same word may well be data."""
+        """The forms in which the header recurs in joined files. In a single column, the same word may well be data."""
         if self._layout.header is None or self._layout.width == 1:
             return ()
         cells = self._layout.header[1]

@@ -18,7 +18,7 @@ from samerun.data.files import first_bytes, open_bytes
 from samerun.errors import DataError
 
 LONGEST_ROW = 1 << 27
-"""In characters. Without a limit, a large file that has no line breaks would be read into memory."""
+"""The longest row, in characters. Without a limit, a large file that has no line breaks would be read into memory."""
 _START_BYTES = 1 << 18
 _LONE_CR = re.compile(r"\r(?![\r\n])")
 _UNICODE_WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")
@@ -43,7 +43,7 @@ class TextFile:
 
     @contextmanager
     def open(self) -> Iterator[TextIO]:
-        """Past the byte-order mark, with line ends left as they are."""
+        """Open the file as text, after any byte-order mark. Line ends are left as they are."""
         with open_bytes(self.path) as file:
             text = io.TextIOWrapper(file, self.encoding, newline="" if self.cr_ends_lines else "\n")
             try:

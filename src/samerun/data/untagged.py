@@ -26,7 +26,10 @@ _Line = tuple[int, list[str]]
 
 
 def _lines(file: TextFile) -> Iterator[_Line]:
-    """Without the comments before a sentence. With no tag to go by, only their wording tells them from tokens."""
+    """The file's lines, without the comments before a sentence.
+
+    With no tag to go by, only their wording tells them from tokens.
+    """
     opening = True
     for number, text, cells in split_lines(file):
         if not (opening and cells and _COMMENT.match(text.rstrip(" \t")) and not schemes.is_tag(cells[-1])):

@@ -112,7 +112,7 @@ class Guard:
         statistics = {name: buffers[name] for name in self._finite}
         mean = functools.partial(self._backend.collectives.mean, like=next(iter(parameters.values())))
         measured = screening.measure(self._tensors, gradients, value, statistics, mean)
-        if self._is_the_scalers_business(measured):
+        if self._scaler_handles(measured):
             return True
         measured = dataclasses.replace(measured, norm=measured.norm / self._gradient_scale())
         try:
@@ -133,8 +133,11 @@ class Guard:
         self._buffers = self._copies(buffers)
         return True
 
-    def _is_the_scalers_business(self, measured: screening.Measured) -> bool:
-        """A scaler finds its scale by overflowing, and skips those steps itself. At a scale of 1 that is no excuse."""
+    def _scaler_handles(self, measured: screening.Measured) -> bool:
+        """Whether the gradient scaler handles this overflow: it finds its scale by overflowing, and skips such steps.
+
+        At a scale of 1 or less, the scale cannot be the cause.
+        """
         return not measured.forward_at_fault and not math.isfinite(measured.norm) and self._scale() > 1
 
     def _scale(self) -> float:
@@ -156,7 +159,7 @@ class Guard:
             self._buffers = self._copies(self._named(self._tensors.statistics))
 
     def use_scaler(self, scaler: Any) -> None:
-        """For a gradient scaler that is made later than the guard."""
+        """Tell the guard of a gradient scaler that was created after it."""
         self._scaler = scaler
 
     def close(self) -> None:

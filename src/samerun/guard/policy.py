@@ -8,17 +8,17 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 _MEMORY = 50
-"""Steps over which the statistics average. They are of the norm's logarithm, so they have no unit and no scale."""
+"""Steps over which the statistics average. They describe the logarithm of the norm, so its scale does not matter."""
 _SHORT_MEMORY = 5
 _SPIKE_DEVIATIONS = 4.0
 _SMALLEST_SPIKE = math.log(5)
 _SEVERE_SPIKE = math.log(1000)
 _RISING, _STEEP = math.log(2), math.log(3)
 _IN_A_ROW, _IN_A_WINDOW, _WINDOW = 5, 10, 20
-"""So many troubled steps make the weights the suspect, rather than a batch."""
+"""After this many bad steps, in a row or within the window, the weights are suspected rather than a batch."""
 _REMEMBER_EVERY = 100
 _MOST_ROLLBACKS = 3
-"""To one and the same state."""
+"""The most rollbacks to one and the same state."""
 _DAMPING = math.log(4)
 _RECOVERY = math.log(2) / _REMEMBER_EVERY
 """Each rollback from a runaway makes the largest update four times smaller. It doubles again in 100 steps."""
@@ -37,7 +37,7 @@ class Action(str, Enum):
 
 
 class Statistics(NamedTuple):
-    """Of the logarithm of the gradient norm."""
+    """Running statistics of the logarithm of the gradient norm."""
 
     seen: int = 0
     mean: float = 0.0
@@ -47,7 +47,7 @@ class Statistics(NamedTuple):
 
     @property
     def deviation(self) -> float:
-        """Generous while few steps have been seen."""
+        """The standard deviation, widened while few steps have been seen."""
         return math.sqrt(self.variance + 1 / self.seen**2) if self.seen else math.inf
 
     @property
@@ -73,9 +73,9 @@ class State:
     """The step before whose update the weights were last remembered."""
     good_statistics: Statistics = Statistics()  # noqa: RUF009
     rollbacks: int = 0
-    """To `good_step`."""
+    """How many rollbacks have gone to `good_step`."""
     careful_until: int = 0
-    """After a rollback, all that is above the usual is clipped."""
+    """After a rollback and until this step, every gradient norm above the usual is clipped."""
     ceiling: float | None = None
     """After a runaway, the logarithm of the largest norm that is applied. It rises until it no longer matters."""
 
@@ -93,7 +93,7 @@ class State:
 class Decision:
     action: Action
     scale: float = 1.0
-    """For the gradients."""
+    """The factor to multiply the gradients by."""
     remember: bool = False
     """The weights have just given a healthy step: keep them, before the update, to roll back to."""
 

@@ -29,9 +29,9 @@ class Event:
 @dataclass(frozen=True)
 class Measured:
     norm: float
-    """Of all gradients together."""
+    """The norm of all gradients together."""
     fault: str | None
-    """What is not finite."""
+    """Names the value that is not finite, if there is one."""
     forward_at_fault: bool = False
 
 

@@ -13,7 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _WIDEST_SPREAD = 40.0
-"""Of the transitions. exp(-40) and its inverse, which the backward pass meets, are far from float32's limits."""
+"""The widest range of transition scores for the fast path.
+
+exp(-40) and its inverse, which the backward pass meets, are far from float32's limits.
+"""
 
 
 class Allowed(NamedTuple):
@@ -29,7 +32,7 @@ def token_mask(lengths: Tensor, width: int) -> Tensor:
 
 
 def _with_ends(emissions: Tensor, lengths: Tensor, start: Tensor, end: Tensor) -> Tensor:
-    """Each sentence's first and last emissions take up the scores of starting and ending. Padding becomes 0."""
+    """Add the start and end scores to each sentence's first and last emissions. Padding becomes 0."""
     at, last = torch.arange(emissions.shape[1], device=lengths.device)[:, None], lengths[:, None, None] - 1
     scores = emissions.to(start.dtype) + torch.where(at == 0, start, 0) + torch.where(at == last, end, 0)
     return torch.where(at <= last, scores, 0)
@@ -78,7 +81,10 @@ class CRF(nn.Module):
 
 
 def _advancing(transitions: Tensor) -> Callable[[Tensor], Tensor]:
-    """From the log scores of one token's tags to the next one's, normalised on the way. No transition is above 0."""
+    """A function from one token's log scores to the next token's, which also normalises them.
+
+    No transition may be above 0.
+    """
     if transitions.min() > -_WIDEST_SPREAD:
         # The same log-sum-exp as a matrix product, which is several times faster. A softmax holds a value of at
         # least 1 / tags, so however large the emissions, no sum underflows.

@@ -42,7 +42,10 @@ def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Ten
 
 
 def speed_up(model: Any) -> Any:
-    """In place. What the model computes in evaluation, and what it saves, stay as they are."""
+    """Give the model the faster dropout, in place.
+
+    What the model computes in evaluation, and what it saves, stay as they are.
+    """
     for module in list(model.modules()):
         for name, child in module.named_children():
             if isinstance(child, nn.Dropout):

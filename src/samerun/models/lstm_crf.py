@@ -33,14 +33,14 @@ class Architecture(BaseModel):
     spelling_size: _SizeOrZero | None = None
     """Filters over a token's characters. By default only where tokens are words."""
     hidden_size: _Size = 128
-    """Of each LSTM's state."""
+    """The size of each LSTM's state."""
     layers: _Size | None = None
     """By default one for each direction: 1 if bidirectional, 2 if stacked."""
     dropout: _Share = 0.5
     token_dropout: _Share = 0.1
     """The share of tokens and bigrams that training takes for unknown."""
     min_count: _Size = 2
-    """What is rarer in the training data is unknown."""
+    """Anything that occurs less often in the training data counts as unknown."""
     candidate_activation: Activation = "tanh"
     gate_activation: Activation = "sigmoid"
     cell_activation: Activation = "tanh"
@@ -67,7 +67,7 @@ class Architecture(BaseModel):
 
 
 class Sizes(NamedTuple):
-    """Of the vocabularies, with padding and the unknown."""
+    """The sizes of the vocabularies, with their entries for padding and unknown tokens."""
 
     tokens: int
     bigrams: int
@@ -93,7 +93,7 @@ class Spelling(nn.Module):
 
 class LstmCrf(nn.Module):
     def __init__(self, architecture: Architecture, sizes: Sizes, tags: int) -> None:
-        """The architecture is a resolved one."""
+        """`architecture` must have its defaults filled in by `resolved`."""
         super().__init__()
         bigram, spelling = architecture.bigram_size or 0, architecture.spelling_size or 0
         self.tokens = _embedding(sizes.tokens, architecture.embedding_size)

@@ -17,15 +17,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _FROM_ZERO, _FROM_PADDING, _RELATIVE = ("bert", "electra", "ernie"), ("roberta", "xlm-roberta", "camembert"), ("nezha",)
-"""By how they count positions. Other kinds may mix tokens in ways that a mask does not stop."""
+"""The model types that can be packed, grouped by how they count positions.
+
+Other types may mix tokens in ways that a mask does not stop.
+"""
 _UNUSUAL = ("is_decoder", "chunk_size_feed_forward")
 _ROW_COUNTS_TRIED = 6
 _ATTENTION_COST = 0.4
-"""Of one more token in a row, for each of its tokens, in units of a token's dense layers over the model's width."""
+"""The cost of attention between two tokens of a row. The unit is a token's dense layers, divided by the model's width.
+"""
 _BEFORE_ATTENTION = 0.25
 """The share of the dense layers that makes queries, keys and values. The others can leave the gaps in a row out."""
 _FULL = 0.97
-"""Rows that are fuller gain nothing from that."""
+"""If tokens fill more than this share of the rows, leaving the gaps out gains nothing."""
 
 
 class _Layout(NamedTuple):
@@ -41,12 +45,12 @@ def can_pack(config: Any) -> bool:
 
 
 def applies_to(model: Any) -> bool:
-    """Activation checkpointing would run the layers again after our hooks are gone."""
+    """Whether the model can be packed now. Activation checkpointing would rerun its layers after our hooks are gone."""
     return can_pack(model.config) and not model.base_model.encoder.layer[-1].gradient_checkpointing
 
 
 def _spread(lengths: Sequence[int], rows: int) -> _Layout:
-    """The longest text first, each into the emptiest row."""
+    """Place the texts in rows: the longest text first, each into the emptiest row."""
     ends, places = [(0, row) for row in range(rows)], [(0, 0)] * len(lengths)
     for text in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         end, row = ends[0]
@@ -62,7 +66,7 @@ def _cheapest(lengths: Sequence[int], per_place: float) -> _Layout:
 
 
 class _Tokens(NamedTuple):
-    """The real ones, and where each lies in a flattened batch."""
+    """The tokens that are not padding, and where each lies in a flattened batch."""
 
     shape: Sequence[int]
     places: Tensor
@@ -71,7 +75,7 @@ class _Tokens(NamedTuple):
         return values.flatten(0, 1).index_select(0, self.places)
 
     def put(self, values: Tensor) -> Tensor:
-        """With zeros in between. On a CPU, `index_copy` is slower."""
+        """Put the values at the tokens' places, with zeros in between. On a CPU, `index_copy` is slower."""
         zeros = values.new_zeros([math.prod(self.shape), *values.shape[1:]])
         return zeros.index_add_(0, self.places, values).unflatten(0, self.shape)
 

@@ -70,7 +70,10 @@ def _logits(model: Any, batch: Batch) -> torch.Tensor:
 
 
 def _loss(weights: torch.Tensor, model: Any, batch: Batch) -> Sum:
-    """Counting by weight makes the step's loss torch's weighted mean, however the step is divided."""
+    """The count is the sum of the class weights.
+
+    The step's loss is then torch's weighted mean, however it is divided.
+    """
     logits, targets = _logits(model, batch), batch["labels"]
     weights = weights.to(logits.device)
     return Sum(torch.nn.functional.cross_entropy(logits, targets, weights, reduction="sum"), weights[targets].sum())

@@ -85,7 +85,7 @@ class TextData(DataFiles):
     text: TextColumns
     label: Column | None = None
     max_length: Annotated[Whole, Field(ge=4)] = 128
-    """In tokens, the special ones included."""
+    """The longest input, in tokens, the special ones included."""
 
 
 class SentenceData(TextData):
@@ -102,7 +102,7 @@ class SentenceData(TextData):
 
 class TaskConfig(Section):
     defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {"train": {}, "optimizer": {}}
-    """By section, where a task's differ from the trainer's."""
+    """The task's defaults that differ from the trainer's, by section."""
 
     task: str
     train: TrainSettings

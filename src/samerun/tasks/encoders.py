@@ -53,7 +53,7 @@ class EncoderConfig(TaskConfig):
 
 @contextlib.contextmanager
 def _loading(key: str, source: str) -> Iterator[None]:
-    """transformers and the hub raise errors of many unrelated types."""
+    """Explain any failure to load. transformers and the hub raise errors of many unrelated types."""
     try:
         yield
     except ConfigError:
@@ -106,7 +106,7 @@ class Encoder:
 
     @classmethod
     def open(cls, config: EncoderConfig, max_length: int, say: Callable[[str], None]) -> Encoder:
-        """Reads no weights yet."""
+        """Find the model's config and tokenizer. No weights are read yet."""
         _quieten()
         source = config.model
         if (Path(source) / RESULT_FILE).is_file() and (Path(source) / MODEL_FOLDER).is_dir():  # a whole run's folder

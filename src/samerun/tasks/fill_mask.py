@@ -16,7 +16,7 @@ from samerun.tasks.masking import Masking
 from samerun.tasks.predictor import Answer, Fields, Texts, number
 
 MASK = "[MASK]"
-"""It works with every model, beside the model's own mask token."""
+"""Users may write this with any model, as well as the model's own mask token."""
 _CANDIDATES = 5
 _FILLED = ("filled", "filled_second")
 
@@ -26,7 +26,7 @@ class _Window(NamedTuple):
     ids: NDArray[Any]
     types: NDArray[Any]
     masks: NDArray[Any]
-    """The places of those that this window answers."""
+    """The positions of the masks that this window predicts."""
 
 
 class MaskFiller:
@@ -42,7 +42,10 @@ class MaskFiller:
         return dict.fromkeys((*_FILLED[:columns], "candidates"), ())
 
     def _windows(self, row: int, texts: Texts) -> Iterator[_Window]:
-        """In a text that is too long, each mask gets the tokens around it."""
+        """The model's inputs for one row.
+
+        In a text that is too long, each mask gets a window of the tokens around it.
+        """
         given = [text.replace(MASK, self._tokenizer.mask_token) for text in texts if text.strip()]
         encoded = self._tokenizer(*given, return_token_type_ids=True, split_special_tokens=False)
         ids, types = numpy.array(encoded["input_ids"]), numpy.array(encoded["token_type_ids"])

@@ -42,7 +42,7 @@ def refusal(table: Table, row: Row, cause: str) -> DataError:
 
 
 def score_fault(table: Table, row: Row, advice: str = "") -> str | None:
-    """The score is the row's last cell."""
+    """Why a row's score cannot be used, or None. The score is the row's last cell."""
     if (cell := row.cells[-1].strip()).lower() in _NOT_AVAILABLE:
         return "no score"
     if number_of(cell) is None:
@@ -68,7 +68,10 @@ def count_labels(source: TableColumns, text_fault: Callable[[Sequence[str]], str
 
 
 def _gaps(labels: Iterable[str]) -> set[str]:
-    """Among numbers, `NA` marks a gap. Among words it may be a class, such as North America."""
+    """The labels that mean a missing value.
+
+    Among numbers, `NA` is one. Among words it may be a class, such as North America.
+    """
     labels = set(labels)
     marks = {label for label in labels if label.lower() in _NOT_AVAILABLE}
     return marks if all(number_of(label) is not None for label in labels - marks) else {""}
@@ -87,11 +90,11 @@ def listed(labels: Sequence[str], form: Callable[[str], str] = excerpt) -> str:
 class Classes:
     numbers: Mapping[str, int]
     counts: tuple[int, ...]
-    """In the training data."""
+    """How often each class occurs in the training data."""
 
     @classmethod
     def of(cls, counts: Mapping[str, int], source: TableColumns, say: Callable[[str], None]) -> Classes:
-        """Sorted, so that the order of the rows does not decide which number a label gets."""
+        """The classes are sorted, so that the order of the rows does not decide which number a label gets."""
         numeric = all(number_of(label) is not None for label in counts)
         names = sorted(counts, key=lambda label: (number_of(label) if numeric else 0, label))
         if len(names) == 1:
@@ -122,7 +125,7 @@ class Classes:
         return f"The labels there are {listed(self.names)}."
 
     def fault(self, table: Table, row: Row) -> str | None:
-        """The label is the row's last cell."""
+        """Why a row's label cannot be used, or None. The label is the row's last cell."""
         if (label := label_of(row.cells[-1])) in self.numbers:
             return None
         if label in _gaps([label, *self.numbers]):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 _HAN_WORD = re.compile(r"[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f]{2,}")
 _HIDDEN, _REPLACED = 0.8, 0.1
-"""Shares of the chosen tokens. The rest stay as they are."""
+"""The shares of the chosen tokens that become the mask token, and a random token. The rest stay as they are."""
 
 
 def _inside_chinese_words(text: str) -> set[int]:
@@ -40,7 +40,7 @@ class Masking:
     rate: float
     mask_id: int
     ordinary: NDArray[numpy.bool_]
-    """By token id: it is in the vocabulary, and not special."""
+    """For each token id, whether it is in the vocabulary and not special."""
     ordinary_ids: NDArray[numpy.intp]
 
     @classmethod

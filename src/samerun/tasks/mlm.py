@@ -39,7 +39,10 @@ class Config(EncoderConfig):
 
 
 def logits_at(model: Any, inputs: Batch, positions: torch.Tensor) -> torch.Tensor:
-    """At the flat `positions` only. Most of a small model's time would go into the logits that nobody looks at."""
+    """The logits at these positions of the flattened batch.
+
+    Otherwise most of a small model's time would go into the logits that nobody looks at.
+    """
     if packing.applies_to(model):
         return packing.call(model, inputs, only_at=positions).logits[0]
 

@@ -44,7 +44,7 @@ class Config(SentenceConfig):
     data: Data
     objective: Objective | None = None
     temperature: Positive = 0.05
-    """Of `cosent`."""
+    """The temperature of the objective `cosent`."""
 
 
 class _JobParts(NamedTuple):

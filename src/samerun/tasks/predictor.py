@@ -20,7 +20,7 @@ Fields = Mapping[str, Sequence[str]]
 @dataclass(frozen=True)
 class Predictor:
     fields: Callable[[int], Fields]
-    """For so many text columns."""
+    """The fields of an answer, given the number of text columns."""
     predict: Callable[[Sequence[Texts]], Sequence[Answer]]
     """Called on some hundred rows at a time, each of which has some text."""
     most_columns: int = 2
@@ -33,13 +33,13 @@ class FilePredictor:
     """For a task whose input is not rows of text. It reads and writes the files itself."""
 
     reads: str
-    """Such as "images"."""
+    """What the task reads, for messages, such as "images"."""
     predict: Callable[[Path, Path, Mapping[str, Any], Callable[[str], None]], None]
     """Gets the input, the output, the values of `--set`, and a function that tells the user something."""
 
 
 def number(value: float) -> float:
-    """With the digits that a float32 has, so that a file holds 0.1 and not 0.10000000149011612."""
+    """Round to the digits that a float32 has, so that a file holds 0.1 and not 0.10000000149011612."""
     return float(f"{value:.8g}")
 
 

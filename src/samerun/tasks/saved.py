@@ -82,7 +82,7 @@ class Saved:
 
     @classmethod
     def open(cls, path: Path) -> Saved:
-        """From a run's folder, or from its `model` or `best`. Reads no weights."""
+        """Open a run's folder, or its `model` or `best` folder. Reads no weights."""
         if (file := card_in(path)) is None:
             raise _not_a_model(path)
         with reading(file.parent):

@@ -22,7 +22,7 @@ _ANCHORS_AT_ONCE = 256
 
 
 def key_of(ids: Array) -> int:
-    """Equal for texts that are equal as the model sees them. It fits a signed 64-bit tensor."""
+    """A hash that is equal for texts that the model sees as equal. It fits a signed 64-bit tensor."""
     return xxhash.xxh3_64_intdigest(ids.tobytes()) >> 1
 
 

@@ -33,7 +33,7 @@ Sample = Mapping[str, NDArray[Any]]
 
 class SentenceConfig(EncoderConfig):
     pooling: Pooling | None = None
-    """By default that of the run which made `model`, else mean."""
+    """By default the pooling that `model` was trained with, else mean."""
 
 
 def pooled(states: torch.Tensor, mask: torch.Tensor, pooling: Pooling) -> torch.Tensor:
@@ -53,7 +53,7 @@ def features(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def _describe_modules(folder: Path, card: Card, width: int) -> None:
-    """In the oldest layout of sentence-transformers, which all its releases read."""
+    """Write the files that sentence-transformers needs, in its oldest layout, which all its releases read."""
     modules = enumerate((("", "Transformer"), (_POOLING_FOLDER, "Pooling")))
     modes = {key: pooling == card.pooling for pooling, key in _POOLING_KEYS.items()}
     files = {
@@ -120,7 +120,7 @@ class Embedder:
         value: Callable[[str], Any],
         settings: Mapping[str, Any],
     ) -> tokens.Conversion:
-        """For rows of two sentences and a label or score, which `fault` checks and `value` makes a number of."""
+        """Converts rows of two sentences and a label or score. `fault` checks that cell; `value` makes it a number."""
 
         def convert(rows: list[Row]) -> cache.Chunk:
             first, second, cells = zip(*(row.cells for row in rows), strict=True)
@@ -149,7 +149,7 @@ class Embedder:
 
 
 def pair_keys(rows: cache.Rows) -> Iterator[frozenset[int]]:
-    """The order of the two sentences makes no other pair."""
+    """A key for each pair, which does not depend on the order of its two sentences."""
     return (frozenset(map(scoring.key_of, pair)) for pair in zip(rows.each("first"), rows.each("second"), strict=True))
 
 

@@ -51,7 +51,10 @@ class Views(NamedTuple):
 
 
 def contrastive_loss(views: Views, temperature: float) -> Tensor:
-    """A copy of the anchor or of its positive is no negative, and neither is what matches a copy of the anchor."""
+    """Cross-entropy of each anchor's positive against the step's other sentences.
+
+    False negatives are left out: copies of the anchor or of its positive, and the positives of the anchor's copies.
+    """
     keys, anchor_keys = torch.cat([views.positive_keys, views.negative_keys]), views.anchor_keys
     false = (keys == anchor_keys[:, None]) | (keys == views.positive_keys[:, None])
     false[:, : len(anchor_keys)] |= anchor_keys == anchor_keys[:, None]
@@ -61,7 +64,7 @@ def contrastive_loss(views: Views, temperature: float) -> Tensor:
 
 
 def _collate(embedder: Embedder, samples: Sequence[Sample]) -> Batch:
-    """A sentence without a match is its own: it goes in twice, and gets two masks of dropout."""
+    """A sentence without a match serves as its own positive: it is encoded twice, with different dropout masks."""
     if "label" in samples[0]:
         return embedder.collate_pairs(samples)
     ids = [sample["first"] for sample in samples] + [sample.get("second", sample["first"]) for sample in samples]

@@ -60,7 +60,7 @@ def _sentence_columns(data: Data) -> Sequence[str | int]:
 
 
 def sentences(data: Data, embedder: Embedder) -> tuple[tokens.TableColumns, tokens.Conversion]:
-    """Each cell is a sample."""
+    """How to read the data for unsupervised training, where each cell is a sample."""
 
     def usable(row: Row) -> list[str]:
         return [cell for cell in row.cells if data.pair_fault([cell]) is None]
@@ -83,7 +83,7 @@ def _mismatch(table: Table, row: Row) -> str | None:
 
 
 def matches(data: Data, embedder: Embedder) -> tuple[tokens.TableColumns, tokens.Conversion]:
-    """Each row is a sample. It may lack its hard negative."""
+    """How to read the data for supervised training, where each row is a sample. Its hard negative may be missing."""
     label = [data.label] if data.label is not None and len(data.text) == 2 else []
 
     def fault(table: Table, row: Row) -> str | None:

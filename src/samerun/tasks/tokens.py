@@ -30,7 +30,7 @@ _MOST_PADDING = 0.25
 Batch = dict[str, torch.Tensor]
 _FEWEST_TOKENS = 256
 _TOKENS_PER_IDLE_WEIGHT = 80
-"""So many tokens take several times as long to pass through a weight as its gradient takes to be added up."""
+"""Passing this many tokens through a weight takes several times as long as adding up that weight's gradient."""
 
 
 @dataclass(frozen=True)
@@ -166,8 +166,9 @@ def apply(
 
 
 def with_micro_batch(train: TrainSettings, config: Any, tokens_per_sample: float) -> TrainSettings:
-    """Each micro-batch pays for a gradient of every weight, so it should hold enough tokens to outweigh that.
+    """Choose the default micro-batch size for short texts on a CPU.
 
+    Each micro-batch pays for a gradient of every weight, so it should hold enough tokens to outweigh that.
     Nine in ten weights of a tiny model are its embeddings, which cost next to nothing else.
     Like the trainer's own default, this depends on nothing but the config, the data and the kind of device.
     """

@@ -16,7 +16,7 @@ Undone = dict[int, tuple[Tensor, Tensor]]
 
 
 class Buffers:
-    """For one step. Real numbers move by the micro-batches' mean change.
+    """The model's buffers during one step. A floating-point buffer moves by the micro-batches' mean change.
 
     Counters, and values that start infinite, take the first micro-batch's value.
     """
@@ -49,7 +49,7 @@ class Buffers:
 
     @contextlib.contextmanager
     def redone(self, undone: Undone) -> Iterator[None]:
-        """For a late backward pass, whose graph may have saved a buffer as its forward pass left it."""
+        """Put the buffers back as a forward pass left them, since its delayed backward pass may read them."""
         for tensor, values in undone.values():
             self._tensors.assign(tensor, values)
         yield

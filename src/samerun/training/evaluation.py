@@ -15,7 +15,7 @@ from samerun.training.replica import Replica
 from samerun.training.step import as_sum, as_tuple
 
 _SMALLEST_BATCH = 16
-"""Without a backward pass, more samples fit."""
+"""Evaluation has no backward pass, so a smaller micro-batch is doubled, up to this size."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Evaluation:
         return changed(measured, self._is_tensor, lambda tensor: _widened(tensors.to_numpy(tensor)))
 
     def run(self, interrupted: Callable[[], bool]) -> Scores | None:
-        """None if any process was interrupted."""
+        """The model's scores, or None if any process was interrupted."""
         ours, group = {}, self._group
         with self._replica.finished() as model:
             for index in range(group.rank, len(self._batches), group.size):

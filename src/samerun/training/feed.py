@@ -49,7 +49,10 @@ def _refilled(mapping: MutableMapping[Any, Any], visit: Callable[[Any], Any]) ->
 
 
 def _moves_itself(part: object) -> bool:
-    """A PackedSequence keeps its sizes on the CPU, and a batch of graphs is no container that could be walked."""
+    """Whether to move a part with its own `to`.
+
+    A PackedSequence must keep its sizes on the CPU, and a batch of graphs is not a container that can be walked.
+    """
     return hasattr(part, "to") and not isinstance(part, MutableMapping) and not dataclasses.is_dataclass(part)
 
 
@@ -65,7 +68,7 @@ class Feed:
         self.backend.runtime.seed(seed, self.device)
 
     def batch(self, data: Samples, micro: MicroBatch) -> Batch:
-        """The generators are left where the data stopped drawing, and the model goes on from there."""
+        """Seed the RNGs and load a micro-batch. The forward pass then continues the same random streams."""
         self.seed(micro.seed)
         batch = self.collate([data[index] for index in micro.samples])
         if self.device == "cpu":

@@ -59,7 +59,7 @@ class Metrics:
 @dataclass
 class Job:
     model: Model | Callable[[], Model]
-    """Given as a function, it is built under `train.seed`."""
+    """A model, or a function that builds one. The function is called under `train.seed`."""
     data: Samples
     loss: Loss
     """Returns a micro-batch's mean loss, or a `Sum`."""
@@ -73,7 +73,7 @@ class Job:
     """Counts something in a micro-batch, such as rejected crops. The sums over the whole run are reported."""
     valid: Samples | None = None
     metrics: Metrics | None = None
-    """By default, the loss."""
+    """How the model is scored on `valid`. By default, by its loss."""
     train: TrainSettings | Mapping[str, Any] = field(default_factory=dict)
     optimizer: OptimizerSettings | Mapping[str, Any] = field(default_factory=dict)
     guard: bool | GuardSettings | Mapping[str, Any] | None = False
@@ -88,7 +88,7 @@ class Job:
 class Result:
     steps: int
     fingerprint: str
-    """Of the final weights."""
+    """A digest of the final weights."""
     samples_per_second: float
     metrics: dict[str, float]
     baseline: dict[str, float]
@@ -96,10 +96,10 @@ class Result:
     """The step and the metrics of the model in the folder `best`."""
     warnings: tuple[str, ...] = ()
     guard: dict[str, int] = field(default_factory=dict)
-    """How often it took each action."""
+    """How often the guard took each action."""
     tallies: dict[str, int] = field(default_factory=dict)
     model: Model = field(default=None, repr=False, compare=False)
-    """With the final weights, in evaluation mode."""
+    """The model, with the final weights and in evaluation mode."""
 
 
 class Progress(Protocol):

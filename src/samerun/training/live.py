@@ -14,7 +14,7 @@ from samerun.frameworks.protocols import Module, Tensor
 
 
 class Adapter(Protocol):
-    """`frameworks/*/loading.py`."""
+    """What loading needs from a framework. Each `frameworks/*/loading.py` implements it."""
 
     def layers(self, model: Module) -> dict[str, str]:
         """`linear` or `embedding`, for the weight of each such layer."""
@@ -28,7 +28,7 @@ class Adapter(Protocol):
         """Each group's parameters, and its settings as torch names them."""
 
     def needed_slots(self, optimizer: Any, settings: Mapping[str, Any]) -> Collection[str]:
-        """Those that a step would miss, at least where its family does not imply them."""
+        """The slots that the optimizer needs for a step. Slots that its family implies may be left out."""
 
     def restore(
         self,

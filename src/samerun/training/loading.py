@@ -54,7 +54,10 @@ class Loaded:
 
 
 def _condensed(names: Sequence[str]) -> list[str]:
-    """A long list by its branches, as `encoder.* (192)`: by the deepest that keep it short."""
+    """Shorten a long list of names to their prefixes, as in `encoder.* (192)`.
+
+    The longest prefixes that fit are used.
+    """
     for depth in (None, 3, 2, 1):
         branches: dict[str, list[str]] = {}
         for name in names:

@@ -32,7 +32,7 @@ _GUARD_ADVICE = "To go on past such steps at the same rate, start again with gua
 @dataclass(frozen=True)
 class _Update:
     norm: float
-    """Of the gradients, before clipping."""
+    """The norm of all gradients together, before clipping."""
     guard: State
     event: screening.Event | None
     had_gradients: bool
@@ -45,7 +45,10 @@ class _Update:
 def _apply_update(
     setup: Setup, replica: Replica, outcome: StepResult[Any], step: int, guard: State, updates: int
 ) -> _Update:
-    """Every process has the same loss and gradients, and so comes to the same decision. `updates` came before."""
+    """Apply a step's gradients, or do what the guard decides instead. `updates` counts the earlier updates.
+
+    Every process has the same loss and gradients, and so comes to the same decision.
+    """
     tensors, decision, event = setup.backend.tensors, Decision(Action.APPLY), None
     measured = screening.measure(tensors, outcome.gradients, outcome.loss, outcome.changes)
     if setup.guard is not None:
@@ -77,7 +80,7 @@ class _LoopState:
     """The scores before the first step, by the digest of the validation data."""
     guard: dict[str, Any] = field(default_factory=lambda: State().to_plain())
     actions: dict[str, int] = field(default_factory=dict)
-    """How often the guard took each."""
+    """How often the guard took each action."""
     skipping: int = 0
     """Steps since the last update."""
     updates: int = 0
@@ -137,7 +140,7 @@ class Loop:
             return self._finish()
 
     def _with_storage(self, work: Callable[[RunStorage], T]) -> T:
-        """The others wait for rank 0 to do it."""
+        """Run `work` on rank 0. The other processes wait for its result."""
         return self._group.on_rank_zero(lambda: work(self._storage))  # type: ignore[arg-type]
 
     def _say(self, text: str) -> None:
@@ -244,7 +247,7 @@ class Loop:
         return scores
 
     def _evaluate_if_due(self) -> None:
-        """Before a step and not after it, so that an evaluation that a kill cut short is made up for."""
+        """Called before a step and not after it, so that a resumed run repeats an evaluation that a kill cut short."""
         if self._evaluation is None:
             return
         setup, metrics = self._setup, self._setup.job.metrics

@@ -101,7 +101,7 @@ def _groups(live: LiveModel, optimizer: Any) -> list[list[str]]:
 def _saved_settings(
     state: OptimizerState, owned: Mapping[str, str], routes: Mapping[str, Route], groups: Sequence[Sequence[str]]
 ) -> list[Mapping[str, Any]]:
-    """For each live group, those of the saved group that its parameters were in."""
+    """For each group of the live optimizer, the settings of the saved group that its parameters were in."""
     number = {owned[key]: n for n, group in enumerate(state.groups) for key in group.members if key in owned}
     result: list[Mapping[str, Any]] = []
     for group in groups:
@@ -128,7 +128,7 @@ def _checked(held: Slots, needed: Collection[str], name: str, live: LiveModel) -
 
 
 def _require_betas(state: OptimizerState, settings: Mapping[str, Any]) -> None:
-    """Paddle goes on multiplying the saved powers, whatever its own betas are."""
+    """Refuse betas that do not fit the saved beta powers. Paddle would go on multiplying those powers regardless."""
     stored = moments.smallest_powers(state.slots)
     known = powers.DEFAULT_BETAS if state.step is not None else powers.usual_betas(stored)
     if len(stored) == 2 and known and powers.steps_from(stored, settings.get("betas", known)) is None:
@@ -148,7 +148,7 @@ def _loading_from(checkpoint: Saved) -> Iterator[None]:
 
 
 def _with_internal_names(weights: Weights, routes: Mapping[str, Route], live: LiveModel) -> Weights:
-    """Where a file has lost its table of names, the model's own stand in."""
+    """Use the model's internal Paddle names where the file has lost its table of them."""
     tensors = dict(weights.tensors)
     for name, route in routes.items():
         if not tensors[source := route.sources[0]].internal:
@@ -159,7 +159,7 @@ def _with_internal_names(weights: Weights, routes: Mapping[str, Route], live: Li
 def read_slots(
     checkpoint: Saved, routes: Mapping[str, Route], live: LiveModel, settings: Mapping[str, Any]
 ) -> dict[str, dict[str, Array]]:
-    """By the model's names, and in its framework's terms."""
+    """The saved optimizer state, keyed by the model's parameter names and converted for the model's framework."""
     state, weights = checkpoint.optimizer, checkpoint.weights
     assert state is not None and weights is not None
     with _loading_from(checkpoint):
@@ -175,7 +175,10 @@ def read_slots(
 def restore(
     checkpoint: Saved, routes: Mapping[str, Route], arrays: Mapping[str, Array], live: LiveModel, optimizer: Any
 ) -> list[str]:
-    """`routes` and `arrays` are those of the weights. Raises before it changes anything. Returns notes."""
+    """Restore the optimizer's state, and return notes for the user. Any error is raised before anything changes.
+
+    `routes` and `arrays` describe how the weights were loaded.
+    """
     with _loading_from(checkpoint):
         return _restore(checkpoint, routes, arrays, live, optimizer)
 

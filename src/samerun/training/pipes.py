@@ -13,13 +13,13 @@ _LONGEST_POLL_SECONDS = 2**31 // 1000
 
 
 class Pipes:
-    """Rank 0 has one to each of the others. They close with their process, so a death is noticed at once."""
+    """Rank 0 has a pipe to each other process. A pipe closes with its process, so a crash is noticed at once."""
 
     def __init__(self, rank: int, ends: Sequence[Connection], patience: float) -> None:
         self._rank, self._ends, self._patience = rank, list(ends), patience
 
     def branch(self) -> Pipes:
-        """For the next rank. After the fork, each side closes what is the other's."""
+        """Make the pipe for the next rank. After the fork, each side must close the other's ends."""
         ours, theirs = multiprocessing.Pipe()
         self._ends.append(ours)
         return Pipes(len(self._ends), [theirs], self._patience)

@@ -53,13 +53,13 @@ def shuffled(positions: range, size: int, order_key: int) -> list[int]:
 
 
 def cut(samples: Sequence[int], most: int) -> list[tuple[int, ...]]:
-    """Into as few parts of at most `most` samples as possible, of equal size give or take one."""
+    """Split the samples into the fewest parts of at most `most` samples. Their sizes differ by one at most."""
     count = math.ceil(len(samples) / most)
     return [tuple(samples[len(samples) * at // count : len(samples) * (at + 1) // count]) for at in range(count)]
 
 
 def _balanced(parts: list[tuple[int, ...]], cost: Callable[[tuple[int, ...]], int]) -> list[tuple[int, ...]]:
-    """Ordered so that the two halves, and theirs in turn, take about equally long."""
+    """Order the parts so that the two halves take about equally long, and likewise the halves of each half."""
     if len(parts) <= 2:
         return parts
     halves: tuple[list[tuple[int, ...]], ...] = ([], [])
@@ -72,7 +72,10 @@ def _balanced(parts: list[tuple[int, ...]], cost: Callable[[tuple[int, ...]], in
 
 
 def _dealt(lengths: Mapping[int, int], sizes: Sequence[int]) -> list[tuple[int, ...]]:
-    """Into parts of these sizes with about equal sums: the longest sample first, each to the lightest part."""
+    """Split the samples into parts of these sizes, with about equal total lengths.
+
+    The longest sample is placed first, and each goes to the part with the lowest total.
+    """
     parts: list[list[int]] = [[] for _ in sizes]
     unfilled = [(0, at) for at in range(len(sizes))]
     for sample in sorted(lengths, key=lengths.__getitem__, reverse=True):
@@ -104,7 +107,7 @@ class BatchPlan:
 
     @property
     def last_micro_batches(self) -> int:
-        """Of an epoch's last step."""
+        """The number of micro-batches in an epoch's last step."""
         return math.ceil(len(self.samples(self.steps_per_epoch - 1)) / self.micro_batch)
 
     def samples(self, step: int) -> list[int]:
@@ -113,7 +116,10 @@ class BatchPlan:
         return shuffled(positions, self.size, key("order", self.seed, epoch))
 
     def seed_for(self, step: int, index: int) -> int:
-        """torch keeps only 32 bits of a seed, so these are counted, not hashed: no two in a run are equal."""
+        """A micro-batch's seed.
+
+        torch keeps only 32 bits, so seeds come from a counter: hashes could collide in a run.
+        """
         number = step * (self.most_micro_batches + 1) + index
         return (number * _ODD + key("draws", self.seed)) % 2**32
 

@@ -1,4 +1,4 @@
-"""The processes of a run, and the few things that they do together."""
+"""The processes of a run, and their collective operations."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class ForkLinks(NamedTuple):
-    """The short cuts of processes that come from one parent. A launcher's send everything through their channel."""
+    """Faster links between processes forked from one parent. Processes that a launcher started use only the channel."""
 
     pipes: Pipes
     sums: SharedSums
@@ -39,7 +39,7 @@ class ProcessGroup:
         return self._tensors.to_numpy(tensor) if self.rank == target else array
 
     def _carry_bytes(self, channel: Channel, payload: bytes, source: int, target: int) -> bytes:
-        """The source's payload on the target; elsewhere, one's own."""
+        """Send the source's payload to the target, which returns it. Every other process returns its own payload."""
         (size,) = self._carry_array(channel, numpy.array([len(payload)], numpy.int64), source, target)
         array = numpy.empty(size, numpy.uint8) if self.rank == target else numpy.frombuffer(payload, numpy.uint8)
         return bytes(self._carry_array(channel, array, source, target).data)
@@ -55,7 +55,7 @@ class ProcessGroup:
         return list(pickle.loads(everyones))
 
     def all_gather(self, value: T) -> list[T]:
-        """Every process's value, by rank. For small things."""
+        """Every process's value, by rank. The values are pickled, so they should be small."""
         if self._channel is None:
             return [value]
         return [pickle.loads(payload) for payload in self._exchange(self._channel, pickle.dumps(value))]
@@ -74,7 +74,7 @@ class ProcessGroup:
         return result  # type: ignore[no-any-return]
 
     def broadcast(self, arrays: Arrays) -> Arrays:
-        """Rank 0's arrays."""
+        """Give every process the arrays of rank 0."""
         if (channel := self._channel) is None:
             return arrays
         layout = self.all_gather({name: (array.shape, array.dtype) for name, array in arrays.items()})[0]
@@ -89,7 +89,7 @@ class ProcessGroup:
         return received
 
     def all_reduce(self, tree: Tree, sums: Mapping[range, Terms], shapes: Mapping[int, Tensor]) -> Terms:
-        """Finish the sums that `shapes` lists, and give them to every process. It uses `sums` up.
+        """Finish the sums that `shapes` lists, and give them to every process. This consumes `sums`.
 
         Copy the results: how they lie in memory depends on the number of processes, and so may a kernel's rounding.
         """

@@ -34,7 +34,7 @@ class Schedule:
         return self._curve(step) * (self.milestones[passed - 1][1] if passed else 1)
 
     def _curve(self, step: int) -> float:
-        """Never 0: a first or last step at rate 0 would be wasted."""
+        """The schedule's factor on the rate. It is never 0: a first or last step at rate 0 would be wasted."""
         if step < self.warmup:
             return (step + 1) / self.warmup
         if self.shape == "constant":

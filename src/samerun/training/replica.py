@@ -18,7 +18,7 @@ CACHE_ADVICE = "Give it its final shape when the model is built; or, if it is on
 
 
 def distinct(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A tied tensor keeps only its first name."""
+    """The tensors without repeats: a tied tensor keeps only its first name."""
     first_names = {id(tensor): name for name, tensor in reversed(list(named.items()))}
     return {name: tensor for name, tensor in named.items() if first_names[id(tensor)] == name}
 
@@ -32,7 +32,10 @@ def is_real(tensor: Tensor) -> bool:
 
 
 def _holders(model: Module, buffers: Mapping[str, Tensor]) -> dict[str, tuple[Module, str]] | None:
-    """Each buffer's module and attribute, which are much faster to ask than the state_dict. None if it renames one."""
+    """Each buffer's module and attribute, which are much faster to read than the state_dict.
+
+    None if the state_dict gives some buffer another name than its attribute.
+    """
     holders = {}
     for name, tensor in buffers.items():
         *path, attribute = name.split(".")
@@ -70,7 +73,7 @@ class Replica:
         self._average = {n: self._tensors.widened(t) for n, t in self._weights.items() if n in changing and is_real(t)}
         finite = backend.framework.fingerprint.all_finite
         self._masks = {name for name, tensor in self._average.items() if not finite([tensor])}
-        """Infinities have no mean, so these take their latest values."""
+        """Tensors that hold infinities, such as masks. They cannot be averaged, so they keep their latest values."""
         self._good: own.Arrays = {}
 
     def weights(self) -> dict[str, Tensor]:
@@ -99,7 +102,10 @@ class Replica:
         self._assign(self._average, {name: weights[name] for name in self._average})
 
     def update_average(self, updates: int) -> None:
-        """After so many earlier updates. It starts as a plain mean, so that the initial weights do not linger."""
+        """Move the average of the weights. `updates` counts the earlier updates.
+
+        The average starts as a plain mean, so that the initial weights do not linger.
+        """
         if self._decay is None:
             return
         kept, weights = min(self._decay, updates / (updates + 1)), self.weights()
@@ -138,7 +144,7 @@ class Replica:
         return {file: {n: self._tensors.to_numpy(t) for n, t in tensors.items()} for file, tensors in named.items()}
 
     def files(self) -> dict[str, own.Arrays]:
-        """As a checkpoint holds them. The arrays may share memory with the tensors."""
+        """The tensors by file, as a checkpoint holds them. The arrays may share memory with the tensors."""
         return self._live_files() | ({own.GOOD_STATE_FILE: self._good} if self._good else {})
 
     def restore(self, files: Mapping[str, own.Arrays]) -> None:

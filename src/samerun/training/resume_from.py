@@ -37,7 +37,7 @@ def belongs_to(path: Path, run: Path) -> bool:
 
 
 def read_own(source: Path, say: Callable[[str], None]) -> own.Checkpoint:
-    """`source` is what `own_folder` gave."""
+    """The checkpoint at `source`, or the latest one if `source` is a run. `source` comes from `own_folder`."""
     checkpoint = RunFolder(source, say).latest()[0]
     return own.read(source) if checkpoint is None else checkpoint
 
@@ -49,7 +49,7 @@ def require_optimizer(manifest: own.Manifest, path: Path, settings: OptimizerSet
 
 
 def copy_results(source: Path, out: RunFolder, step: int) -> None:
-    """The record and the best model up to `step`, so that the folder ends as that of an unbroken run would."""
+    """Copy the record and the best model up to `step`, so that the folder ends as that of an unbroken run would."""
     run = _run_of(source)
     if (steps := run / history.STEPS_FILE).is_file():
         shutil.copyfile(steps, out.path / history.STEPS_FILE)
@@ -75,7 +75,10 @@ def _require_family(checkpoint: Saved, settings: OptimizerSettings) -> None:
 
 
 def _position(checkpoint: Saved, setup: Setup) -> tuple[int, str]:
-    """An epoch means the same with other data or another batch size, and a step does not."""
+    """The step to go on from, and its description.
+
+    The saved epoch is preferred: unlike a step, it means the same with other data or another batch size.
+    """
     if checkpoint.epoch is not None:
         step, where = checkpoint.epoch * setup.plan.steps_per_epoch, f"after epoch {checkpoint.epoch:,}"
     elif checkpoint.step is not None:

@@ -45,7 +45,10 @@ class TrainSettings(Section):
     """Seconds that one process waits for another."""
 
     def micro_batch_on(self, device: str) -> int:
-        """It decides the bits, so its default must not depend on the number of processes or cores."""
+        """The micro-batch size.
+
+        It decides the bits, so its default must not depend on the number of processes or cores.
+        """
         if self.micro_batch is not None:
             return min(self.micro_batch, self.batch_size)
         if device == "gpu":
@@ -92,7 +95,7 @@ class OptimizerSettings(Section):
         return self
 
     def resolved(self) -> OptimizerSettings:
-        """With the defaults that depend on the optimizer filled in."""
+        """A copy with the defaults that depend on the optimizer filled in."""
         defaults = {
             "weight_decay": 0.01 if self.name == "adamw" else 0.0,
             "momentum": 0.9 if self.name == "sgd" else 0.0,

@@ -42,7 +42,10 @@ class Setup:
         return self.schedule.steps
 
     def deciding(self) -> dict[str, Any]:
-        """The settings that decide the bits. With a constant rate the length is not among them, so a run can grow."""
+        """The settings that decide the bits.
+
+        With a constant rate, the number of steps is left out, so it can be raised.
+        """
         train = self.train.model_dump(include={"seed", "batch_size", "drop_last", "average", "precision"})
         train |= {"micro_batch": self.plan.micro_batch, "sorted by length": self.plan.length is not None}
         if self.plan.packed:

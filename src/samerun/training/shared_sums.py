@@ -20,7 +20,10 @@ def _room(nbytes: int) -> int:
 
 
 class SharedSums:
-    """Made before the fork. It has an area for each subtree of a step, with room for every parameter's gradient."""
+    """Must be created before the fork.
+
+    It has an area for each subtree of a step, with room for every parameter's gradient.
+    """
 
     def __init__(self, tensors: Tensors, parameters: Sequence[Tensor], trees: Iterable[Tree]) -> None:
         self._tensors = tensors
@@ -39,7 +42,7 @@ class SharedSums:
     def total(
         self, tree: Tree, rank: int, sums: Mapping[range, Terms], slots: Sequence[int], meet: Callable[[], object]
     ) -> Terms:
-        """Each process adds up its own stretch of every tensor. All must meet again before the next call."""
+        """Each process adds up its own slice of every tensor. All must pass a barrier again before the next call."""
         areas = dict(zip(tree.pieces(), self._areas, strict=False))
         for (node, terms), slot in itertools.product(sums.items(), slots):
             # Adding -0.0 changes no bit of any number, so it stands for a missing term.

@@ -44,17 +44,17 @@ class _MicroBatchReport:
 class StepResult(Generic[N]):
     samples: int
     batch: int
-    """A digest."""
+    """A digest of the step's micro-batches."""
     loss: float
     gradients: dict[str, Tensor]
-    """Of the step's mean loss. A parameter that no micro-batch used has none."""
+    """The gradients of the step's mean loss. A parameter that no micro-batch used has none."""
     changes: dict[str, Tensor]
-    """To the buffers."""
+    """The step's change to each buffer, by name."""
     move_statistics: Callable[[], None]
     statuses: list[N]
-    """What each process had to tell the others."""
+    """The status that each process sent with its results, by rank."""
     tallies: list[dict[str, int]]
-    """Of each micro-batch."""
+    """What the job's `tally` counted in each micro-batch."""
 
 
 def as_sum(loss: Any, samples: int, is_tensor: Callable[[object], bool]) -> Sum:
@@ -71,7 +71,10 @@ def as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 
 class StepComputation:
-    """Slots number the sums: first the parameters' gradients, then the buffers' changes."""
+    """Computes one step.
+
+    Each sum has a number, its slot: first the parameters' gradients, then the buffers' changes.
+    """
 
     def __init__(
         self, job: Job, plan: BatchPlan, feed: Feed, replica: Replica, group: ProcessGroup, index: int
@@ -147,7 +150,10 @@ class StepComputation:
         return self._take_gradients() | self._take_changes(index)
 
     def _coupled(self, coupled: Coupled) -> Callable[[int], Terms]:
-        """Phase one: all outputs, the loss, and its gradient at each output. Returns phase two."""
+        """Compute all outputs, the coupled loss, and its gradient at each output.
+
+        Returns a function that backpropagates those gradients through one micro-batch.
+        """
         kept, changes, undone = {}, {}, {index: Undone() for index in self._reports}
         for index in self._reports:
             with self._feed.backend.runtime.without_gradients() if coupled.recompute else contextlib.nullcontext():
@@ -185,7 +191,7 @@ class StepComputation:
         return differentiate
 
     def _couple(self, coupled: Coupled, outputs: list[list[Array]]) -> tuple[float, list[list[Tensor | None]]]:
-        """Every process computes this, on the same values."""
+        """The loss over all outputs, and its gradient at each of them. Every process computes the same."""
         try:
             joined = [numpy.concatenate(parts) for parts in zip(*outputs, strict=True)]
         except ValueError as error:

@@ -1,4 +1,4 @@
-"""All that a run reads from and writes to its folder. Only rank 0 does so, so hosts need share no disk."""
+"""Read and write a run's folder. Only rank 0 does this, so the hosts need no shared disk."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _left_half_trained: weakref.WeakSet[Any] = weakref.WeakSet()
 @dataclass(frozen=True)
 class Start:
     resume: bool = False
-    """From the last checkpoint in the run's own folder. If there is one, the other two are not read."""
+    """Resume from the last checkpoint in the run's own folder. If one exists, the two paths below are ignored."""
     init_from: Path | None = None
     resume_from: Path | None = None
 
@@ -192,7 +192,10 @@ class RunStorage:
         self.folder.write_model(write, best)
 
     def offer_best(self, step: int, metrics: dict[str, float], valid: str) -> dict[str, Any]:
-        """Keep the model if it is the best so far. A step that is taken again after a kill ties with itself."""
+        """Save the model if it is the best so far.
+
+        A step repeated after a kill has equal scores, and is not saved twice.
+        """
         best, name = self.folder.best(), next(iter(metrics))
         comparable = best is not None and best["valid"] == valid and name in best["metrics"]
         if best is None or not comparable or beats(metrics, best["metrics"], name):

@@ -14,7 +14,10 @@ Terms = dict[int, Tensor]
 
 
 def add_terms(left: Terms, right: Terms) -> Terms:
-    """Empties `right`. The sums are not made in place, since autograd may give two parameters the same memory."""
+    """Add two sets of terms, and empty `right`.
+
+    The sums are not made in place, since autograd may give two parameters the same memory.
+    """
     while right:
         slot, term = right.popitem()
         left[slot] = left[slot] + term if slot in left else term
@@ -27,7 +30,7 @@ def _halves(node: range) -> tuple[range, range]:
 
 
 def fold(node: range, leaf: Callable[[int], T], add: Callable[[T, T], T]) -> T:
-    """Depth first, so that only one value per level is alive."""
+    """Add up the leaves under a node. It goes depth first, so that only one value per level is alive."""
     if len(node) == 1:
         return leaf(node[0])
     left, right = _halves(node)

@@ -11,7 +11,7 @@ from samerun.checkpoints.stored import Damage, Document, Unreadable, guarded
 
 class FormatReader(Protocol):
     ENDINGS: tuple[str, ...]
-    """Of the names by which its files are found in a folder. A file that is named directly may have any."""
+    """The name endings by which its files are found in a folder. A file that is named directly may have any ending."""
 
     def recognises(self, path: Path, head: bytes) -> bool:
         """`head` is the start of a file, and empty for a folder."""
@@ -32,7 +32,7 @@ _MODULES = (
 )
 READERS = tuple(cast(FormatReader, importlib.import_module(f"{__name__}.{name}")) for name in _MODULES)
 _SHARD_OF_DCP = "__0_0.distcp"
-"""No reader takes it, but it is found in order to be refused by name."""
+"""A shard of torch's distributed checkpoint. No reader takes it, but it is found so that the error can name it."""
 
 _HEAD = 512
 _FOREIGN = {
@@ -57,7 +57,7 @@ def _head(path: Path) -> bytes:
 
 
 def may_be_one(path: Path) -> bool:
-    """By its name alone."""
+    """Whether a file may be a checkpoint, judged by its name alone."""
     return path.name.endswith(_SHARD_OF_DCP) or any(path.name.endswith(reader.ENDINGS) for reader in READERS)
 
 

@@ -88,7 +88,10 @@ def meanings(reader: Callable[[Storage], Callable[[int, int], bytes]], *, swappe
         return interpreter.value(call.args[0])
 
     def from_device(interpreter: Interpreter, call: Call) -> Any:
-        """As saved from a TPU. By way of numpy, bfloat16 has become float32."""
+        """A tensor saved from a TPU.
+
+        It went through numpy, which turned bfloat16 into float32, so its dtype is restored.
+        """
         held, dtype = wrapped(interpreter, call), call.args[1].name.removeprefix("torch.")
         if not isinstance(held, Stored) or dtype not in _STORAGES.values():
             return UnknownObject(call.name)

@@ -49,7 +49,7 @@ def _reader(path: Path, member: zipfile.ZipInfo) -> Callable[[int, int], bytes]:
 
 
 def _members(path: Path) -> dict[str, zipfile.ZipInfo]:
-    """By name within the top folder."""
+    """The archive's members, by their names within its top folder."""
     if not zipfile.is_zipfile(path):
         raise EOFError("the index at the end of its zip archive is missing")
     with zipfile.ZipFile(path) as archive:
@@ -114,7 +114,7 @@ def write(path: Path, tree: Any) -> None:
 
 
 def _add(archive: zipfile.ZipFile, tell: Callable[[], int], name: str, data: bytes | memoryview) -> None:
-    """Padded as torch pads, for `torch.load(mmap=True)` uses the bytes where they lie."""
+    """Add a member, aligned as torch aligns it, because `torch.load(mmap=True)` uses the bytes where they lie."""
     member = zipfile.ZipInfo(f"archive/{name}")
     large = len(data) * 1.05 > zipfile.ZIP64_LIMIT
     padding = -(tell() + _HEADER.size + len(member.filename) + 4 + (20 if large else 0)) % _ALIGNMENT

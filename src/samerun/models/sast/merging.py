@@ -10,7 +10,10 @@ import numpy
 from samerun.models.sast.outlines import Points
 
 _MOST_CANDIDATES = 5000
-"""Far more than a dense page gives. An untrained model can propose a different quad at every pixel."""
+"""The most quads that are compared, which is far more than a dense page gives.
+
+An untrained model can propose a different quad at every pixel.
+"""
 
 Corners = Sequence[Sequence[float]]
 
@@ -63,7 +66,10 @@ def overlap(first: Corners, second: Corners) -> float:
 
 
 def _runs(quads: Points, scores: Points, threshold: float) -> tuple[Points, Points]:
-    """A quad that overlaps the mean of the run before it joins that run. Scores weigh, and add up."""
+    """Merge each run of consecutive overlapping quads.
+
+    Returns their means, weighted by score, and their total scores.
+    """
     means: list[Corners] = []
     totals: list[float] = []
     for quad, score in zip(quads.tolist(), scores.tolist(), strict=True):
@@ -78,7 +84,7 @@ def _runs(quads: Points, scores: Points, threshold: float) -> tuple[Points, Poin
 
 
 def merged(quads: Points, scores: Points, threshold: float) -> Points:
-    """From quads in the order of their pixels, those that remain, the strongest first."""
+    """The quads that survive suppression, the strongest first. `quads` must be in the order of their pixels."""
     means, totals = _runs(quads, scores, threshold)
     means = means[numpy.argsort(-totals, kind="stable")[:_MOST_CANDIDATES]]
     (left, top), (right, bottom), corners = means.min(1).T, means.max(1).T, means.tolist()

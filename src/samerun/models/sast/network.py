@@ -32,7 +32,7 @@ class Maps(NamedTuple):
     """Each is (images, channels, rows, columns), at a quarter of the image's size and in its own pixels."""
 
     score: Tensor
-    """Of lying in the centre band of some text."""
+    """The probability that the pixel lies in the centre band of some text."""
     border: Tensor
     """(dy, dx) to the top edge, and to the bottom edge."""
     corners: Tensor

@@ -40,7 +40,7 @@ def sides(quad: Points) -> tuple[float, float]:
 
 
 def _rectangle(points: Points, corners: Points) -> Points:
-    """The smallest around the points, turned so that its first corners lie nearest to those given."""
+    """The smallest rectangle around the points, turned so that its first corners lie nearest to those given."""
     rectangle = cv2.boxPoints(cv2.minAreaRect(points.astype(numpy.int32)))
     turns = [numpy.roll(rectangle, -turn, 0) for turn in range(4)]
     nearest: Points = min(turns, key=lambda turned: float(length(turned[: len(corners)] - corners).sum()))

@@ -58,7 +58,7 @@ def _trimmed(top: Points, bottom: Points) -> list[tuple[int, Points]]:
 
 
 def _to_edges(quad: Points, rows: Points, columns: Points) -> list[Points]:
-    """From each pixel, along the mean direction of the quad's two ends."""
+    """The offsets from each pixel to the top and bottom edges, along the mean direction of the quad's two ends."""
     (ax, ay), (bx, by), (cx, cy), (dx, dy) = quad.tolist()
     angle = (math.atan2(ay - dy, ax - dx) + math.atan2(by - cy, bx - cx)) / 2
     across, down, offsets = math.cos(angle), math.sin(angle), []
@@ -102,7 +102,10 @@ def _mark_instance(targets: Targets, outline: Points) -> None:
 def make(
     polygons: Sequence[Points], ignored: Sequence[bool], shape: tuple[int, int], text_sizes: tuple[float, float]
 ) -> Targets:
-    """For an image of this height and width. A text whose short side is outside `text_sizes` gets no score."""
+    """The target maps for an image of this height and width.
+
+    A text whose short side is outside `text_sizes` gets no score.
+    """
     rows, columns = shape[0] // STRIDE, shape[1] // STRIDE
     targets = Targets(*(numpy.zeros((channels, rows, columns), numpy.float32) for channels in (1, 1, 5, 9, 3)))
     targets.mask[:] = 1

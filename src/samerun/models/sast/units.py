@@ -11,7 +11,7 @@ _NORM_LEAVES = {"weight": "scale", "bias": "offset", "running_mean": "mean", "ru
 
 
 def narrowed(channels: int, width: float) -> int:
-    """In whole vectors of a CPU, below which nothing gets faster."""
+    """Scale a number of channels by `width`, in multiples of a CPU's vector size. Fewer channels would be no faster."""
     return max(1, round(channels * width / _FEWEST_CHANNELS)) * _FEWEST_CHANNELS
 
 

@@ -27,7 +27,7 @@ _MOST_DRAWS = 100
 
 @dataclass(frozen=True)
 class View:
-    """All are (x, y)."""
+    """A crop of an image and its place on the canvas. Positions and sizes are (x, y)."""
 
     start: Points
     stop: Points
@@ -81,7 +81,7 @@ def _disturbed(rng: Generator, pixels: Points) -> Points:
 
 
 def normalised(pixels: Points, channels: str, scale: float, mean: Sequence[float], std: Sequence[float]) -> Points:
-    """From RGB. As in PaddleOCR, `mean` and `std` go by position, whichever colour is there."""
+    """Reorder and normalise RGB pixels. As in PaddleOCR, `mean` and `std` apply by channel position, not by colour."""
     ordered = (pixels if channels == "RGB" else pixels[..., ::-1]).astype(numpy.float32)
     ordered *= (scale / numpy.array(std)).astype(numpy.float32)
     ordered -= (numpy.array(mean) / std).astype(numpy.float32)

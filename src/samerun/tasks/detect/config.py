@@ -15,7 +15,7 @@ from samerun.tasks.config import Files, TaskConfig, nearby
 from samerun.training.sections import Count, NotNegative, Number, Positive, Section, Whole
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-"""ImageNet's."""
+"""The channel statistics of ImageNet."""
 _LONGEST_SIDE = 16384
 
 
@@ -48,7 +48,7 @@ Channels = Annotated[Literal["RGB", "BGR"], BeforeValidator(lambda name: str(nam
 
 class ImageSource(Section):
     images: Folder = None
-    """By default they are looked for near the labels."""
+    """The folder of the images. By default they are looked for near the labels."""
     encoding: Annotated[str | None, AfterValidator(_encoding)] = None
     exif: bool = True
     """Turn each image as its EXIF data says."""
@@ -100,7 +100,7 @@ class InEpochs(Section):
     save_every: Count | None = None
     warmup: NotNegative | None = None
     milestones: tuple[tuple[NotNegative, NotNegative], ...] | None = None
-    """They count from the end of the warm-up."""
+    """Pairs of an epoch and a factor on the rate. The epochs count from the end of the warm-up."""
 
 
 class Config(TaskConfig):
@@ -117,7 +117,7 @@ class Config(TaskConfig):
     augment: Augmentation
     detection: Detection
     metric: Literal["hmean", "precision", "recall"] = "hmean"
-    """The one that picks the best model."""
+    """The metric that picks the best model."""
     recompute: bool = False
     """Run each micro-batch twice, and hold the activations of only one at a time."""
     in_epochs: InEpochs = InEpochs()

@@ -48,7 +48,7 @@ class Detector:
     """Whether its images were turned as their EXIF data says."""
 
     def find(self, pixels: Pixels) -> list[Text]:
-        """In an RGB image of (rows, columns, 3)."""
+        """Find the texts in an RGB image of (rows, columns, 3)."""
         how = self.detection
         resized = cv2.resize(pixels, resized_shape(pixels.shape, how.resize_long)[::-1])
         image = torch.from_numpy(augment.normalised(resized, how.channels, how.scale, how.mean, how.std))
@@ -64,7 +64,7 @@ class Detector:
 
 
 def load(path: str | os.PathLike[str]) -> Detector:
-    """From a run's folder, or from its `model` or `best`."""
+    """Load a detector from a run's folder, or from its `model` or `best` folder."""
     found = saved.Saved.open(Path(path)).of_task("detect")
     with saved.reading(found.folder):
         card = _Card.model_validate_json((found.folder / saved.CARD_FILE).read_bytes())

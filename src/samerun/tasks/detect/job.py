@@ -33,7 +33,7 @@ def _summary(found: Sequence[LabelledImage]) -> str:
 
 
 def _read(data: ImageData, say: Say) -> tuple[Files, Files]:
-    """Every fault of every file is told at once."""
+    """Read and check the training and validation labels. One error lists the faults of all files."""
     sets = {
         "training": (data.train, regions.LabelReader(data.images, (), data.encoding)),
         "validation": (

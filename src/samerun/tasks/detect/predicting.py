@@ -30,7 +30,7 @@ from samerun.tasks.saved import Saved
 from samerun.training.sections import Section, validated
 
 _MARK = ".samerun-pictures"
-"""In a folder whose pictures are ours to replace."""
+"""This file marks a folder of pictures that samerun wrote, and so may replace."""
 _COLOUR, _RIM = (0, 255, 0), (0, 0, 0)
 _PIXELS_PER_THICKNESS = 700
 _LINE_EVERY_SECONDS = 10
@@ -57,7 +57,7 @@ def _entries(path: Path, source: ImageSource) -> Sequence[Entry | Fault]:
 
 
 def _holds_only_predictions(path: Path) -> bool:
-    """They look so much like labels that a slip in --out could go unnoticed."""
+    """Whether a file holds only earlier predictions. Labels look the same, and a wrong --out must not replace them."""
     try:
         with path.open(encoding="utf-8") as lines:
             items = itertools.chain.from_iterable(json.loads(line.partition("\t")[2]) for line in lines)
@@ -121,7 +121,7 @@ def _line(entry: Entry, texts: Sequence[Text]) -> str:
 
 
 def _scored(done: Sequence[tuple[Entry, list[Text]]], *, exif: bool) -> str:
-    """Against the labels, where the input has them."""
+    """A line with the scores against the input's labels. Empty if the input has none."""
     counts = [
         scores.count(image.regions, [text.points for text in texts])
         for entry, texts in done

@@ -18,7 +18,7 @@ Choices = Sequence[LabelledImage]
 
 
 def _digest(groups: Sequence[Choices], settings: object) -> str:
-    """By content, so that the files may move."""
+    """A digest of the images and their labels. It ignores paths, so that the files may move."""
     digest = xxhash.xxh3_64(repr(settings).encode())
     for group in groups:
         content = [(image.digest, [(r.points.tolist(), r.ignored) for r in image.regions]) for image in group]

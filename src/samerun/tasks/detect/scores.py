@@ -43,7 +43,7 @@ def count(regions: Sequence[Region], outlines: Sequence[Points]) -> Counts:
 
 
 def scores(counts: Iterable[Counts], first: str = "hmean") -> dict[str, float]:
-    """Pooled over the images."""
+    """The scores of all images' counts together. The metric `first` comes first."""
     matched, found, wanted = map(sum, zip(Counts(0, 0, 0), *counts, strict=True))
     values = {
         "hmean": 2 * matched / (found + wanted or 1),

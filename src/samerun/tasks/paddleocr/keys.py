@@ -52,7 +52,7 @@ class Keys:
             ) from None
 
     def choice(self, key: str, *supported: str, hint: str = "") -> str:
-        """The first is the default."""
+        """A key's value, which must be one of the choices. The first choice is the default."""
         value = self.take(key, supported[0])
         if found := next((name for name in supported if name.lower() == str(value).lower()), None):
             return found
@@ -66,12 +66,12 @@ class Keys:
             self.names[ours] = theirs
 
     def move(self, theirs: str, ours: str, default: Any = None) -> Any:
-        """Its value is checked later, as ours."""
+        """Copy a PaddleOCR key's value to one of our keys. The value is checked later, with the rest of our config."""
         self.put(ours, value := self.take(theirs, default), theirs)
         return value
 
     def explain(self, reason: str, *keys: str) -> None:
-        """Why these have no effect."""
+        """Record why these keys have no effect."""
         self._reasons |= dict.fromkeys(keys, reason)
 
     def unused(self, ours: tuple[str, ...]) -> str:

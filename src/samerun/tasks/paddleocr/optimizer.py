@@ -55,7 +55,7 @@ def _piecewise(keys: Keys) -> None:
 
 
 def _stepped(keys: Keys) -> None:
-    """Until the rate is as good as 0, and not until the last epoch: so a run can be made longer."""
+    """Turn a Step schedule into milestones. They go on until the rate is negligible, so that a run can be extended."""
     every, gamma = keys.checked("Optimizer.lr.step_size", Count), keys.checked("Optimizer.lr.gamma", Positive)
     if every is None or gamma is None or gamma >= 1:
         raise ConfigError("Optimizer.lr.name is Step, which needs step_size, and a gamma below 1.")

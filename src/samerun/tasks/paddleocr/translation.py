@@ -48,9 +48,9 @@ _OnePath = Annotated[str, BeforeValidator(lambda v: v[0] if isinstance(v, list) 
 @dataclass(frozen=True)
 class Translation:
     values: dict[str, Any]
-    """In our own form."""
+    """The config in samerun's form."""
     folder: Path
-    """Where its paths start."""
+    """The folder that its relative paths start from."""
     notes: tuple[str, ...] = ()
     names: Mapping[str, str] = field(default_factory=dict)
     """The file's key for each of ours."""
@@ -60,7 +60,7 @@ class Translation:
     wants_gpu: bool = False
 
     def reworded(self, message: str) -> str:
-        """In the keys that the user has written."""
+        """The message, with samerun's keys replaced by the PaddleOCR keys that the user wrote."""
         if not self.names:
             return message
         keys = "|".join(map(re.escape, sorted(self.names, key=len, reverse=True)))

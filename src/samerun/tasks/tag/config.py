@@ -19,9 +19,9 @@ _LSTM_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     "optimizer": {"lr": 8e-3, "warmup": 0.05, "schedule": "linear"},
 }
 _LSTM_DECAY = 0.1
-"""For AdamW only. As an L2 penalty it would be far too strong."""
+"""The LSTM's default weight decay, for AdamW only. As an L2 penalty it would be far too strong."""
 _CRF_RATE = 1e-2
-"""At an encoder's rate, the transitions would hardly leave zero."""
+"""The CRF's own learning rate. At an encoder's rate, the transitions would hardly leave zero."""
 _ENCODER_DEFAULTS = with_defaults(
     {"optimizer": {"groups": [{"match": "crf.*", "lr": _CRF_RATE}]}}, EncoderConfig.defaults
 )
@@ -35,9 +35,9 @@ class TagData(DataFiles):
     text: Annotated[Column | None, BeforeValidator(_only)] = None
     label: Column | None = None
     split_words: bool = False
-    """Into characters, each with a tag of its own."""
+    """Split words into characters, each with a tag of its own."""
     max_length: Annotated[Whole, Field(ge=4)] = 128
-    """Of an encoder's window, the special tokens included."""
+    """The length of an encoder's window, in tokens, the special ones included."""
 
     @model_validator(mode="after")
     def _no_keys_of_tables(self) -> TagData:

@@ -42,7 +42,7 @@ class _JobParts(NamedTuple):
 
 
 def _read(files: Sequence[Path], data: TagData, say: Say) -> tuple[list[Sentence], schemes.Scheme]:
-    """Files may differ in their schemes. The one returned is that of the first with an entity."""
+    """The sentences of all files, and the tagging scheme of the first file that has an entity. Others may differ."""
     corpora = [conll.read(path, data.text, data.label, data.encoding) for path in files]
     for corpus in corpora:
         say(corpus.description)
@@ -108,7 +108,7 @@ def _training_samples(tagging: Tagging, sentences: Sequence[Sentence]) -> list[S
 
 
 def _validation_samples(tagging: Tagging, sentences: Sequence[Sentence]) -> list[Sample]:
-    """With entities in place of tags, since the model may have no tags for some of them."""
+    """These samples hold entities and not tags, since the model may have no tags for some kinds of entity."""
     samples = tagging.encode([sentence.tokens for sentence in sentences])
     return [sample | {"entities": sentence.entities} for sample, sentence in zip(samples, sentences, strict=True)]
 

@@ -13,7 +13,7 @@ Batch = dict[str, Any]
 
 
 class TokenReader(Protocol):
-    """It goes with a model whose attribute `crf` is the CRF."""
+    """Turns tokens into a model's inputs and emissions. The model keeps its CRF in the attribute `crf`."""
 
     def encode(self, sentences: Sequence[Sequence[str]]) -> list[Sample]: ...
 
@@ -23,6 +23,6 @@ class TokenReader(Protocol):
         """One row of scores for every token. The batch has gained each sentence's number of tokens, as `lengths`."""
 
     def settings(self) -> Mapping[str, Any]:
-        """As JSON values, for the saved tagger."""
+        """The reader's settings as JSON values, for the saved tagger."""
 
     def save(self, model: Any, folder: Path) -> None: ...

@@ -18,13 +18,13 @@ class Counts(NamedTuple):
 
 
 def count(gold: Iterable[Sequence[Entity]], predicted: Iterable[Sequence[str]]) -> list[Counts]:
-    """By sentence. An entity is right if its kind and both its ends are."""
+    """The counts for each sentence. An entity is right if its kind and both its ends are."""
     pairs = zip(gold, map(schemes.entities, predicted), strict=True)
     return [Counts(len(set(theirs) & set(ours)), len(ours), len(theirs)) for theirs, ours in pairs]
 
 
 def scores(counts: Iterable[Counts]) -> dict[str, float]:
-    """Over all entities together. A share of nothing is 0."""
+    """The scores over all entities together. A score whose denominator is 0 is 0."""
     right, predicted, gold = map(sum, zip(*counts, strict=True))
     return {
         "f1": 2 * right / (predicted + gold or 1),

@@ -61,7 +61,7 @@ class Subwords:
         return model
 
     def pieces(self, tokens: Sequence[str]) -> dict[str, list[int]]:
-        """At least one for each distinct token, even for one that the tokenizer would drop."""
+        """The subword ids of each distinct token. Each gets at least one, even if the tokenizer would drop it."""
         tokenizer, distinct = self.encoder.tokenizer, list(dict.fromkeys(tokens))
         # After a space, as inside a sentence: byte-level vocabularies have other pieces for the start of a word.
         split = tokenizer([f" {token}" for token in distinct], add_special_tokens=False, split_special_tokens=True)

@@ -22,7 +22,7 @@ from samerun.tasks.tag.reading import Batch, Sample, TokenReader
 
 @dataclass(frozen=True)
 class Tagging:
-    """All but the weights."""
+    """All that a tagger consists of, except its weights."""
 
     reader: TokenReader
     scheme: Scheme
@@ -78,7 +78,7 @@ class Tagger:
 
 
 def load(path: str | os.PathLike[str]) -> Tagger:
-    """From a run's folder, or from its `model` or `best`."""
+    """Load a tagger from a run's folder, or from its `model` or `best` folder."""
     folder = saved.Saved.open(Path(path)).of_task("tag").folder
     with saved.reading(folder):
         settings = json.loads((folder / saved.TAGGER_FILE).read_bytes())
