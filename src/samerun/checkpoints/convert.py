@@ -32,15 +32,15 @@ class Hints:
     embedding: Sequence[str] = ()
     rename: Sequence[tuple[str, str]] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """The optimizer's, as torch names them."""
+    """The optimizer's settings, as torch names them."""
     key: str | None = None
     layout: str | None = None
-    """Of a safetensors output, which can hold either."""
+    """The layout of a safetensors output, which can hold torch's or Paddle's."""
     source_layout: str | None = None
 
 
 @dataclass(frozen=True)
-class Port:
+class PortedWeights:
     source: Weights
     routes: Mapping[str, Route]
     result: Weights
@@ -48,7 +48,7 @@ class Port:
 
 
 def hinted(weights: Weights, hints: Hints) -> Weights:
-    """With the kinds of layer that the user has stated."""
+    """The weights, with those marked that the user has said belong to a Linear or an Embedding."""
     tensors = dict(weights.tensors)
     for kind, patterns in ((layout.EMBEDDING, hints.embedding), (layout.LINEAR, hints.linear)):
         for pattern in patterns:
@@ -70,7 +70,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _new_names(weights: Weights, hints: Hints) -> dict[str, str]:
-    """The old name by the new."""
+    """Maps each new name to the old one."""
     names = {name: layout.unwrapped(name) for name in weights.tensors}
     for old, new in hints.rename:
         if not any(old in name for name in names.values()):
@@ -133,7 +133,7 @@ def _routes_alone(weights: Weights, to: str | None) -> tuple[dict[str, Route], l
     return routes, notes
 
 
-def port(weights: Weights, to: str | None, hints: Hints) -> Port:
+def port(weights: Weights, to: str | None, hints: Hints) -> PortedWeights:
     """The weights in the layout `to`, or in their own."""
     weights = hinted(weights, hints)
     old = _new_names(weights, hints)
@@ -156,7 +156,7 @@ def port(weights: Weights, to: str | None, hints: Hints) -> Port:
     if to == "paddle" and not any(tensor.internal for tensor in tensors.values()):
         linear = {name: bool(weights.is_linear(route.sources[0])) for name, route in routes.items()}
         tensors = translating.with_internal_names(tensors, linear)
-    return Port(weights, routes, Weights(tensors, to, (target or weights).ordered), tuple(notes))
+    return PortedWeights(weights, routes, Weights(tensors, to, (target or weights).ordered), tuple(notes))
 
 
 def _target(like: Path, to: str | None) -> Weights:
@@ -169,7 +169,7 @@ def _target(like: Path, to: str | None) -> Weights:
 
 
 def implied_weights(state: OptimizerState, *, ordered: bool = True) -> Weights | None:
-    """Paddle's internal names show the layers well enough to move an optimizer without its weights."""
+    """Placeholder weights for an optimizer's file that comes alone. Paddle's internal names show its layers."""
     if state.keys is Keys.POSITION:
         return None
     tensors = {}
@@ -180,7 +180,7 @@ def implied_weights(state: OptimizerState, *, ordered: bool = True) -> Weights |
     return Weights(tensors, state.framework, ordered)
 
 
-def port_optimizer(source: Saved, ported: Port, hints: Hints) -> tuple[OptimizerState, list[str]]:
+def port_optimizer(source: Saved, ported: PortedWeights, hints: Hints) -> tuple[OptimizerState, list[str]]:
     """The state by the names of the ported weights, with torch's groups in the order that `parameters()` gives."""
     state = source.optimizer
     assert state is not None
@@ -191,7 +191,7 @@ def port_optimizer(source: Saved, ported: Port, hints: Hints) -> tuple[Optimizer
         raise CheckpointError(f"{optimizers.title(state.family or '')} has no counterpart that samerun converts to.")
     try:
         owned = owners.owners(state, _in_target_order(ported))
-    except owners.Unowned as error:
+    except owners.UnmatchedState as error:
         advice = "" if ported.source.ordered else ". Give a checkpoint that keeps it with --like FILE"
         raise CheckpointError(f"the optimizer state cannot be matched to the weights: {error}{advice}.") from error
     carried = slots.carried({owned[key]: held for key, held in state.slots.items()}, ported.source, ported.routes)
@@ -215,8 +215,8 @@ def port_optimizer(source: Saved, ported: Port, hints: Hints) -> tuple[Optimizer
     return OptimizerState(to, state.family, Keys.NAME, result, tuple(groups), first, source.step, scheduler), notes
 
 
-def _in_target_order(ported: Port) -> Weights:
-    """A source that has lost its order borrows that of the target, if both are of one framework."""
+def _in_target_order(ported: PortedWeights) -> Weights:
+    """The source weights. If their order is lost, they take the target's order, provided both are of one framework."""
     source = ported.source
     if source.ordered or not ported.result.ordered or source.layout != ported.result.layout:
         return source
@@ -231,7 +231,12 @@ def _settings_text(settings: Mapping[str, Any], keys: Mapping[str, Any]) -> str:
 
 
 def _groups(
-    source: Saved, state: OptimizerState, owned: Mapping[str, str], ported: Port, names: list[str], hints: Hints
+    source: Saved,
+    state: OptimizerState,
+    owned: Mapping[str, str],
+    ported: PortedWeights,
+    names: list[str],
+    hints: Hints,
 ) -> tuple[list[Group], list[str]]:
     if state.groups:
         numbers = {owned.get(key): number for number, group in enumerate(state.groups) for key in group.members}

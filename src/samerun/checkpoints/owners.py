@@ -17,12 +17,12 @@ _MOST_GROUPS_PERMUTED = 5
 _DEEPEST_SUBMODULE = 16
 
 
-class Unowned(CheckpointError):
+class UnmatchedState(CheckpointError):
     """The message completes "its optimizer state cannot be matched to the weights: "."""
 
 
 def parameters(weights: Weights, buffers: Collection[str] = ()) -> list[str]:
-    """As `model.parameters()` lists them: without buffers, and tied weights once."""
+    """The names of the parameters, as `model.parameters()` lists them: without buffers, and tied weights once."""
     first: dict[Hashable, str] = {}
     for name, tensor in weights.tensors.items():
         if name not in buffers and not layout.is_buffer(name, tensor):
@@ -40,7 +40,9 @@ def owners(state: OptimizerState, weights: Weights, buffers: Collection[str] = (
         found = _by_position(state, weights, parameters(weights, buffers))
     for key, name in found.items():
         if not _fits(state, key, weights, name):
-            raise Unowned(f"the state of {key} does not have the shape of {name}. They come from different models")
+            raise UnmatchedState(
+                f"the state of {key} does not have the shape of {name}. They come from different models"
+            )
     return found
 
 
@@ -61,7 +63,7 @@ def _by_name(state: OptimizerState, weights: Weights) -> dict[str, str]:
     if state.groups and not found:  # the names are of some other scheme
         return _by_position(state, weights, parameters(weights))
     if lost := [key for key in state.slots if key not in found]:
-        raise Unowned(f"it has state for {some(lost)}, which the weights lack")
+        raise UnmatchedState(f"it has state for {some(lost)}, which the weights lack")
     return found
 
 
@@ -88,7 +90,7 @@ def _by_internal_name(state: OptimizerState, weights: Weights) -> dict[str, str]
         if parts and len(ours[parts[1]]) == len(theirs.get(parts[1], ())):
             shifted = f"{parts[1]}_{theirs[parts[1]][bisect.bisect_left(ours[parts[1]], int(parts[2]))]}.{parts[3]}"
         if shifted not in table:
-            raise Unowned(f"it has state for {key}, and no weight has that internal name or takes its place")
+            raise UnmatchedState(f"it has state for {key}, and no weight has that internal name or takes its place")
         found[key] = table[shifted]
     return found
 
@@ -102,7 +104,10 @@ def _numbers(names: Iterable[str]) -> dict[str, list[int]]:
 
 
 def _by_position(state: OptimizerState, weights: Weights, names: list[str]) -> dict[str, str]:
-    """Each group is taken to list its parameters in the model's order. The shapes must leave just one way to do so."""
+    """Match state to weights, assuming that each group lists its parameters in the model's order.
+
+    The shapes must allow exactly one such match.
+    """
     groups = [group.members for group in state.groups if group.members]
     keys = [key for group in groups for key in group]
     by_shape = {weights.tensors[name].shape: name for name in names}
@@ -112,7 +117,7 @@ def _by_position(state: OptimizerState, weights: Weights, names: list[str]) -> d
     if not state.slots:
         return dict(zip(keys, names, strict=False)) if len(groups) == 1 else {}
     if not weights.ordered:
-        raise Unowned("torch saves it by position, and this format does not keep the order of the weights")
+        raise UnmatchedState("torch saves it by position, and this format does not keep the order of the weights")
 
     ways = []
     if len(keys) == len(names):
@@ -126,7 +131,7 @@ def _by_position(state: OptimizerState, weights: Weights, names: list[str]) -> d
         return ways[0]
     if not ways and (found := _by_elimination(state, weights, groups, names)):
         return found
-    raise Unowned(
+    raise UnmatchedState(
         f"torch saves it by position, and the shapes do not show which of {len(names)} weights its {len(keys)} "
         "parameters are. Build the optimizer from named_parameters(), and torch saves the names"
     )
@@ -135,7 +140,10 @@ def _by_position(state: OptimizerState, weights: Weights, names: list[str]) -> d
 def _by_elimination(
     state: OptimizerState, weights: Weights, groups: list[tuple[str, ...]], names: list[str]
 ) -> dict[str, str] | None:
-    """For frozen layers and unknown buffers: a group is placed once it fits among the free weights in only one way."""
+    """Match state to weights when some weights have none, such as frozen layers and unknown buffers.
+
+    A group is placed once it fits the unmatched weights in only one way.
+    """
 
     def earliest(keys: Sequence[str], free: Sequence[str]) -> list[str | None]:
         ahead = iter(free)

@@ -67,7 +67,7 @@ class Saved:
         return tuple(file for member in self.members for file in member.files)
 
 
-class Several(CheckpointError):
+class SeveralCheckpoints(CheckpointError):
     def __init__(self, folder: Path, choices: list[Path]) -> None:
         names = some((choice.name for choice in choices), 8)
         super().__init__(f"{folder} holds {len(choices)} checkpoints: {names}. Name one of them.")
@@ -81,7 +81,10 @@ def _stem(path: Path) -> str:
 
 
 def _candidates(folder: Path) -> dict[str, list[Path]]:
-    """By stem. safetensors come first, as the ecosystem's loaders prefer them to a `.bin` of the same weights."""
+    """The folder's checkpoint files, by stem.
+
+    safetensors come first, as the ecosystem's loaders prefer them to a `.bin` of the same weights.
+    """
     with guarded(folder):
         files = [path for path in folder.iterdir() if formats.may_be_one(path) and not path.is_dir()]
     if any(path.name.endswith(".index.json") for path in files):
@@ -110,7 +113,11 @@ def _with_suffixes(prefix: Path) -> list[Path]:
 
 
 def _with_siblings(first: Contents) -> Saved:
-    """A sibling joins only if it adds something and has no rival. One that cannot be read is just noted."""
+    """A file together with the files beside it that complete it.
+
+    A sibling is used only if it adds weights, an optimizer or metadata. If several offer the same, or one cannot be
+    read, a note says so.
+    """
     if first.role is Role.BUNDLE and first.optimizers:
         return Saved(first.path, (first,))
     siblings, notes = [], []
@@ -140,7 +147,7 @@ def _together(path: Path, files: Iterable[Path], key: str | None) -> Saved:
     if [member.path.name.partition(".")[0] for member in holders] == ["model", "pytorch_model"]:
         members.remove(holders.pop())
     if len(holders) > 1 or sum(bool(member.optimizers) for member in members) > 1:
-        raise Several(path, [member.path for member in members if member.role is not Role.METADATA])
+        raise SeveralCheckpoints(path, [member.path for member in members if member.role is not Role.METADATA])
     return Saved(path, tuple(sorted(members, key=lambda member: list(Role).index(member.role))))
 
 
@@ -149,7 +156,7 @@ def _in_folder(folder: Path, key: str | None, weights_only: bool) -> Saved:
         return Saved(folder, (contents.read(folder, key),))
     stems = _candidates(folder)
     if len(stems) > 1:
-        raise Several(folder, [_name_of(files) for files in stems.values()])
+        raise SeveralCheckpoints(folder, [_name_of(files) for files in stems.values()])
     if stems:
         files = next(iter(stems.values()))
         return _together(folder, _weights_among(files) if weights_only else files, key)
@@ -158,7 +165,7 @@ def _in_folder(folder: Path, key: str | None, weights_only: bool) -> Saved:
         if numbered := sorted(inner, key=lambda path: int(path.name.rpartition("-")[2])):
             latest = _in_folder(numbered[-1], key, weights_only)
             note = f"{numbered[-1].name} is the latest of {len(numbered)} checkpoints in {parent}."
-            return Saved(latest.path, latest.members, (note,) * (len(numbered) > 1))
+            return Saved(latest.path, latest.members, (note,) if len(numbered) > 1 else ())
     for name in ("model", own.FOLDER):
         if (folder / name).is_dir() and not (folder / name).is_symlink():
             return _in_folder(folder / name, key, weights_only)
@@ -175,7 +182,10 @@ def _weights_among(files: list[Path]) -> list[Path]:
 
 
 def find(path: Path, key: str | None = None, *, weights_only: bool = False) -> Saved:
-    """With `weights_only`, a damaged optimizer's file does not stand in the way of the weights beside it."""
+    """The checkpoint that a file, folder or prefix names.
+
+    With `weights_only`, a damaged optimizer's file does not stand in the way of the weights beside it.
+    """
     with guarded(path):
         is_file, is_dir, prefixed = path.is_file(), path.is_dir(), _with_suffixes(path)
     if prefixed and not is_file:
@@ -189,5 +199,5 @@ def find(path: Path, key: str | None = None, *, weights_only: bool = False) -> S
 
 
 def named(saved: Saved) -> Saved:
-    """Without the siblings of a file that was named."""
+    """If the user named one file, the checkpoint without that file's siblings."""
     return Saved(saved.path, saved.members[:1], saved.notes) if saved.members[0].path == saved.path else saved

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from samerun.data import schemes
 from samerun.data.schemes import Entity, Scheme
-from samerun.data.token_lines import Line, split_lines
+from samerun.data.text import TextFile, open_text
 from samerun.errors import DataError
 from samerun.wording import counted
 
@@ -21,6 +21,30 @@ _LINES_SAMPLED = 2000
 _LONGEST_LIKELY = 2000
 _LAYOUT = "Each line should hold a token and its tag, separated by a tab or spaces, with a blank line after a sentence."
 _TAGS = "A tag is O, or one of B I M E S L U with a type, as in B-PER."
+_DOCUMENT_START = "-DOCSTART-"
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    cells: list[str]
+    """The line's columns. A line without any ends a sentence."""
+
+
+def _cells(text: str) -> list[str]:
+    """Only tabs and plain spaces separate: in Chinese text, other kinds of space are tokens."""
+    text = text.rstrip(" \t")
+    if "\t" in text:
+        return [cell.strip(" ") or cell for cell in text.split("\t")]
+    cells = [cell for cell in text.split(" ") if cell]
+    return [" ", *cells] if len(cells) == 1 and text.startswith(" ") and schemes.is_tag(cells[0]) else cells
+
+
+def split_lines(file: TextFile) -> Iterator[Line]:
+    for number, text in file.lines():
+        text = text.removeprefix("\ufeff")  # files that were joined keep each part's mark
+        cells = _cells(text) if text.strip() else []
+        yield Line(number, text, [] if _DOCUMENT_START in cells[:2] else cells)
 
 
 @dataclass(frozen=True)
@@ -111,7 +135,7 @@ def _number(path: Path, key: str, column: str | int, header: Sequence[str], widt
 def _choose(path: Path, sample: list[Line], text: str | int | None, label: str | int | None) -> _Columns:
     """If a column is named, the sample begins with the header."""
     header = sample[0].cells if sample and (isinstance(text, str) or isinstance(label, str)) else []
-    if not (sample := sample[bool(header) :]):
+    if not (sample := sample[1:] if header else sample):
         raise DataError(f"{path} holds no tokens. {_LAYOUT}")
     widths = collections.Counter(len(line.cells) for line in sample)
     width = max(widths, key=lambda width: (widths[width], width > 1))
@@ -143,7 +167,7 @@ def _sentences(lines: Iterable[Line], columns: _Columns, comments: list[int]) ->
         elif not tokens and _COMMENT.match(line.text):  # "#" is a token too, so only what is no data is a comment
             comments.append(line.number)
         else:
-            hint = " If this is a header, name its columns as data.text and data.label." * first
+            hint = " If this is a header, name its columns as data.text and data.label." if first else ""
             raise DataError(f"{columns.path}, line {line.number}: {fault}{hint}")
 
 
@@ -161,7 +185,8 @@ def _check_tags(path: Path, tokens: Iterable[_Token], scheme: Scheme) -> None:
             raise DataError(f"{path}, line {line}: {tag!r} has no type, unlike the other tags. {_TAGS}")
 
 
-def _corpus(path: Path, read: list[list[_Token]], comments: Sequence[int]) -> Corpus:
+def _corpus(file: TextFile, read: list[list[_Token]], comments: Sequence[int]) -> Corpus:
+    path = file.path
     scheme = schemes.detect([token.tag for token in tokens] for tokens in read)
     _check_tags(path, itertools.chain.from_iterable(read), scheme)
     sentences, slips = [], []
@@ -176,7 +201,7 @@ def _corpus(path: Path, read: list[list[_Token]], comments: Sequence[int]) -> Co
         counted(sum(map(len, read)), "token"),
         counted(sum(len(sentence.entities) for sentence in sentences), "entity", "entities"),
     ]
-    notes = [f"{path}: {', '.join(sizes)} ({scheme.name})"]
+    notes = [f"{path}: {', '.join(sizes)} ({scheme.name}, {file.encoding.upper()})"]
     if comments:
         notes.append(f"skipped {counted(len(comments), 'comment')} (the first on line {comments[0]})")
     if slips:
@@ -190,13 +215,14 @@ def read(
     path: Path, text: str | int | None = None, label: str | int | None = None, encoding: str | None = None
 ) -> Corpus:
     """By default the tokens are in the first column and the tags in the last. A column's name implies a header."""
-    filled = (line for line in split_lines(path, encoding) if line.cells)
+    file = open_text(path, encoding)
+    filled = (line for line in split_lines(file) if line.cells)
     sample = list(itertools.islice(filled, _LINES_SAMPLED))
     sample = [line for line in sample if not _COMMENT.match(line.text)] or sample
     columns = _choose(path, sample, text, label)
     header = sample[0].number if isinstance(text, str) or isinstance(label, str) else None
     comments: list[int] = []
-    lines = (line for line in split_lines(path, encoding) if line.number != header)
+    lines = (line for line in split_lines(file) if line.number != header)
     if not (sentences := list(_sentences(lines, columns, comments))):
         raise DataError(f"{path} holds nothing but comments. {_LAYOUT}")
-    return _corpus(path, sentences, comments)
+    return _corpus(file, sentences, comments)

@@ -22,7 +22,7 @@ _USUAL_NAMES = re.compile(
 )
 
 
-class Kind(enum.Enum):
+class RowKind(enum.Enum):
     HEADER = enum.auto()
     DATA = enum.auto()
     UNCLEAR = enum.auto()
@@ -32,8 +32,8 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(unicodedata.normalize("NFKC", cell).strip()) is not None
 
 
-def judge(row: list[str], below: Rows) -> Kind:
-    """Stronger evidence is heard first, and evidence that points both ways settles nothing."""
+def judge(row: list[str], below: Rows) -> RowKind:
+    """Whether a row is a header or data. Stronger evidence counts first, and conflicting evidence decides nothing."""
     below = [other for other in below if [cell.lstrip("\ufeff") for cell in other] != row]
     columns = [
         (cell.strip(), [other[at].strip() for other in below if at < len(other) and _has_value(other[at])])
@@ -41,24 +41,24 @@ def judge(row: list[str], below: Rows) -> Kind:
         if _has_value(cell)
     ]
     if _counts_columns(columns):
-        return Kind.HEADER
+        return RowKind.HEADER
     sentence = any(_is_sentence(cell) for cell, _ in columns)
     name_over_numbers = any(not is_number(cell) and _are_numbers(values) for cell, values in columns)
     like_below = any(cell in values or (is_number(cell) and _are_numbers(values)) for cell, values in columns)
     usual = sum(_is_usual_name(cell, values) for cell, values in columns)
     if name_over_numbers and not (sentence and like_below):
-        return Kind.UNCLEAR if (like_below or sentence) and usual < 2 else Kind.HEADER
+        return RowKind.UNCLEAR if (like_below or sentence) and usual < 2 else RowKind.HEADER
     if like_below:
-        return Kind.UNCLEAR if usual == len(columns) else Kind.DATA
+        return RowKind.UNCLEAR if usual == len(columns) else RowKind.DATA
     if sentence:
-        return Kind.DATA
+        return RowKind.DATA
     if usual and 2 * usual >= len(columns):
-        return Kind.HEADER
+        return RowKind.HEADER
     if all(cell.isascii() and cell.isidentifier() for cell, _ in columns) and any(_are_prose(v) for _, v in columns):
-        return Kind.HEADER
+        return RowKind.HEADER
     if not usual and any(_is_phrase_like(cell, values) for cell, values in columns):
-        return Kind.DATA
-    return Kind.UNCLEAR
+        return RowKind.DATA
+    return RowKind.UNCLEAR
 
 
 def _has_value(cell: str) -> bool:
@@ -70,7 +70,7 @@ def _are_numbers(values: list[str]) -> bool:
 
 
 def _are_prose(values: list[str]) -> bool:
-    """Enough of them, and all so long, that a single word among them is no accident."""
+    """Whether there are so many values, all so long, that a single word above them must be a header."""
     return len(values) >= 15 and all(_words(value) >= 5 for value in values)
 
 
@@ -96,7 +96,9 @@ def _is_usual_name(cell: str, values: list[str]) -> bool:
 
 
 def _is_phrase_like(cell: str, values: list[str]) -> bool:
-    """Several words, and about as long as what is below; or the same as that but for a number."""
+    """Whether a cell resembles the values below it: it is a phrase of similar length, or differs only in a final
+    number.
+    """
     if cell.rstrip("0123456789") in {value.rstrip("0123456789") for value in values}:
         return True
     lengths = sorted(map(len, values))

@@ -30,7 +30,7 @@ _MARGIN = 0.1
 class LabelledImage:
     path: Path
     digest: int
-    """Of the file."""
+    """A digest of the image file."""
     regions: tuple[Region, ...]
     """Each is a simple polygon, clockwise on a screen."""
 
@@ -45,27 +45,27 @@ class Checked:
     faults: list[Fault] = field(default_factory=list)
     """The lines that cannot be used."""
     remarks: list[Fault] = field(default_factory=list)
-    """On polygons that were left out or mended."""
+    """Remarks on polygons that were left out or mended."""
 
 
 def _lines(faults: Iterable[Fault]) -> str:
     numbers = sorted({fault.place.line for fault in faults} - {0})
     runs = ([n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
-    spans = ", ".join(str(run[0]) + f"-{run[-1]}" * (len(run) > 1) for run in runs)
-    return f", {plural(len(numbers), 'line')} {spans}" * bool(numbers)
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f", {plural(len(numbers), 'line')} {spans}" if numbers else ""
 
 
 def listed(faults: Sequence[Fault]) -> str:
-    """The first with their causes, and the others by their lines alone."""
+    """List faults for a message: the first few with their causes, and the others by their lines alone."""
     shown, others = list(map(str, faults[:_FAULTS_SHOWN])), faults[_FAULTS_SHOWN:]
     files = [file + _lines(its) for file, its in itertools.groupby(others, lambda fault: fault.place.file)]
     if files:
-        further = f"; and {len(files) - _FAULTS_SHOWN:,} further files" * (len(files) > _FAULTS_SHOWN)
+        further = f"; and {len(files) - _FAULTS_SHOWN:,} further files" if len(files) > _FAULTS_SHOWN else ""
         shown.append(f"and {len(others):,} more, in {'; '.join(files[:_FAULTS_SHOWN])}{further}")
     return "".join(f"\n  {line}" for line in shown)
 
 
-def _mended(region: Region, probe: images.Probe) -> tuple[Region | None, str | None]:
+def _mended(region: Region, probe: images.ImageInfo) -> tuple[Region | None, str | None]:
     """The region, if it can be used, and what there is to say about it."""
     points, (height, width) = region.points, probe.shape
     if len(points) > _MOST_POINTS:
@@ -77,7 +77,9 @@ def _mended(region: Region, probe: images.Probe) -> tuple[Region | None, str | N
         return None, "degenerate: it has no area"
     if not (polygon := shapely.Polygon(points)).is_valid:
         return None, "degenerate: its edges cross"
-    frame = f"the image, which is {width} wide and {height} high" + " once turned as its EXIF data says" * probe.turned
+    frame = f"the image, which is {width} wide and {height} high"
+    if probe.turned:
+        frame += " once turned as its EXIF data says"
     if shapely.clip_by_rect(polygon, 0, 0, width, height).area < 1:
         return None, f"it lies outside {frame}"
     remark = None
@@ -88,7 +90,7 @@ def _mended(region: Region, probe: images.Probe) -> tuple[Region | None, str | N
     return dataclasses.replace(region, points=points), remark
 
 
-def _probed(entry: Entry, exif: bool) -> images.Probe | Fault:
+def _probed(entry: Entry, exif: bool) -> images.ImageInfo | Fault:
     if entry.regions is None:
         return Fault(entry.place, f"{excerpt(entry.name)} is not followed by a tab and a JSON list of polygons")
     try:
@@ -114,6 +116,7 @@ def check(entries: Sequence[Entry | Fault], *, exif: bool = True) -> Checked:
             for given in entry.regions or ():
                 region, remark = _mended(given, probe)
                 usable += [region] if region else []
-                checked.remarks += [Fault(given.place, remark + ". It is left out" * (not region))] if remark else []
+                if remark:
+                    checked.remarks.append(Fault(given.place, remark if region else f"{remark}. It is left out"))
             checked.images.append(LabelledImage(entry.path, probe.digest, tuple(usable)))
     return checked

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from samerun.data import images
 from samerun.data.source import excerpt
-from samerun.data.text import read_lines
+from samerun.data.text import open_text
 from samerun.errors import DataError
 
 _IGNORED = ("###", "*")
@@ -37,10 +37,12 @@ class Place(NamedTuple):
     file: str
     line: int = 0
     polygon: int = 0
-    """Both count from 1, and 0 is the whole."""
+    """The line and the polygon count from 1. A 0 stands for the whole file, or the whole line."""
 
     def __str__(self) -> str:
-        return self.file + f", line {self.line}" * bool(self.line) + f", polygon {self.polygon}" * bool(self.polygon)
+        line = f", line {self.line}" if self.line else ""
+        polygon = f", polygon {self.polygon}" if self.polygon else ""
+        return self.file + line + polygon
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def _regions(text: str, place: Place) -> tuple[Region, ...]:
         if text[end:] and (not text[end:].lstrip(" ").startswith("\t") or '"points"' in text[end:]):
             raise json.JSONDecodeError("more follows the list", text, end)  # a further column is passed over
     except json.JSONDecodeError as error:
-        hint = ". JSON needs double quotes" * ("{'" in text)
+        hint = ". JSON needs double quotes" if "{'" in text else ""
         where = f"at {excerpt(text[error.pos :])}" if text[error.pos :].strip() else "at the end of the line"
         raise ValueError(f"broken JSON {where} ({error.msg.removesuffix(' at')}){hint}") from None
     except RecursionError:
@@ -138,7 +140,7 @@ def _label_file(path: Path, lines: Sequence[tuple[int, str]], roots: Sequence[Pa
 
 
 def _numbers(line: str) -> tuple[list[float], list[int]]:
-    """Those that the line begins with, and where each ends."""
+    """The numbers that the line begins with, and where each ends."""
     numbers, ends = [], [0]
     field = next((each for each in _FIELDS if each.match(line)), _FIELDS[0])
     while found := field.match(line, ends[-1]):
@@ -171,11 +173,12 @@ def _images_by_stem(folder: Path) -> dict[str, Path]:
     return {file.stem: file for file in files if file.suffix.lower() in images.SUFFIXES}
 
 
-class Reader:
+class LabelReader:
     """`root` is the folder of the images. Without one they are looked for beside the labels, and in `elsewhere`."""
 
     def __init__(self, root: Path | None, elsewhere: Sequence[Path] = (), encoding: str | None = None) -> None:
         self._root, self._elsewhere, self._encoding = root, elsewhere, encoding
+        self.encodings: set[str] = set()  # of the label files read so far
         self._by_stem = functools.cache(_images_by_stem)
 
     def read(self, path: Path) -> list[Entry | Fault]:
@@ -187,7 +190,9 @@ class Reader:
         return list(itertools.chain.from_iterable(map(self._file, files)))
 
     def _file(self, path: Path) -> list[Entry | Fault]:
-        lines = [(number, line) for number, line in read_lines(path, self._encoding) if line.strip().strip(",;")]
+        file = open_text(path, self._encoding)
+        self.encodings.add(file.encoding.upper())
+        lines = [(number, line) for number, line in file.lines() if line.strip().strip(",;")]
         has_json = any('"points"' in line for _, line in lines)
         if not has_json and (path.name.startswith("gt_") or (lines and len(_numbers(lines[0][1])[0]) >= 4)):
             return self._icdar_file(path, lines)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from samerun.data.columns import position_of
 from samerun.data.formats import open_source
-from samerun.data.layout import TOTAL_WORDS, Layout, find_layout, is_total
+from samerun.data.layout import TOTAL_WORDS, TableLayout, find_layout, is_total
 from samerun.data.options import ReadOptions
-from samerun.data.source import Records, Source, Unusable, excerpt, is_blank, sample_of
+from samerun.data.source import Records, TableSource, Unusable, excerpt, is_blank, sample_of
 from samerun.errors import DataError
 from samerun.wording import counted, plural
 
@@ -48,22 +48,26 @@ class Table:
             raise DataError(f"{path} has no rows" + (" below data.skip_rows." if options.skip_rows else "."))
         self._layout = layout = self._fit(find_layout(source, sample, columns, options))
         self.names = source.names
+        self.facts = source.facts  # what was detected, such as the delimiter and the encoding
         if layout.header is not None:
             self.names = tuple(name.strip() for name in _resized(layout.header[1], layout.width))
         self.positions = tuple(position_of(column, self.names, layout.width, path) for column in columns)
         if sample[-1] is layout.header:
             raise DataError(f"{path} has a header but no rows.")
 
-    def _open(self, columns: Sequence[str | int], options: ReadOptions) -> Source:
+    def _open(self, columns: Sequence[str | int], options: ReadOptions) -> TableSource:
         return open_source(self.path, columns, options)
 
-    def _fit(self, layout: Layout) -> Layout:
-        """For a table that needs more than its first rows show."""
+    def _fit(self, layout: TableLayout) -> TableLayout:
+        """A subclass may adjust the layout here, if it needs more than the first rows show."""
         return layout
 
     @contextmanager
     def _below_header(self) -> Iterator[Records]:
-        """In a JSON array, rows may follow on the header's own line."""
+        """The records after the header.
+
+        Line numbers would not do: in a JSON array, rows may share the header's line.
+        """
         with closing(self._source.records()) as records:
             if self._layout.header is not None:
                 next((record for record in records if record == self._layout.header), None)
@@ -123,7 +127,7 @@ class Table:
         self.dropped[reason] = Dropped(before.count + 1, (*before.lines, line)[:_LINES_KEPT])
 
     def _repeated_headers(self) -> tuple[list[str], ...]:
-        """As joining files leaves them. In a single column, the same word may well be data."""
+        """The forms in which the header recurs in joined files. In a single column, the same word may well be data."""
         if self._layout.header is None or self._layout.width == 1:
             return ()
         cells = self._layout.header[1]

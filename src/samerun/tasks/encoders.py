@@ -36,7 +36,7 @@ def _name_or_path(name: str, info: ValidationInfo) -> str:
     return name
 
 
-Source = Annotated[str, AfterValidator(_name_or_path)]
+TableColumns = Annotated[str, AfterValidator(_name_or_path)]
 
 
 class EncoderConfig(TaskConfig):
@@ -45,15 +45,15 @@ class EncoderConfig(TaskConfig):
         "optimizer": {"lr": 5e-5, "warmup": 0.1, "schedule": "linear", "clip": 1.0},
     }
 
-    model: Source
+    model: TableColumns
     pretrained: bool = True
-    tokenizer: Source | None = None
+    tokenizer: TableColumns | None = None
     architecture: dict[str, Any] | None = None
 
 
 @contextlib.contextmanager
 def _loading(key: str, source: str) -> Iterator[None]:
-    """transformers and the hub raise errors of many unrelated types."""
+    """Explain any failure to load. transformers and the hub raise errors of many unrelated types."""
     try:
         yield
     except ConfigError:
@@ -106,7 +106,7 @@ class Encoder:
 
     @classmethod
     def open(cls, config: EncoderConfig, max_length: int, say: Callable[[str], None]) -> Encoder:
-        """Reads no weights yet."""
+        """Find the model's config and tokenizer. No weights are read yet."""
         _quieten()
         source = config.model
         if (Path(source) / RESULT_FILE).is_file() and (Path(source) / MODEL_FOLDER).is_dir():  # a whole run's folder

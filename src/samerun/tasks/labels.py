@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from samerun.data.source import excerpt
 from samerun.data.tables import Row, Table, open_table
 from samerun.errors import DataError
-from samerun.tasks.tokens import Source
+from samerun.tasks.tokens import TableColumns
 
 _WHOLE = re.compile(r"(-?[0-9]+)(?:\.0+|,00?)")
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
@@ -42,7 +42,7 @@ def refusal(table: Table, row: Row, cause: str) -> DataError:
 
 
 def score_fault(table: Table, row: Row, advice: str = "") -> str | None:
-    """The score is the row's last cell."""
+    """Why a row's score cannot be used, or None. The score is the row's last cell."""
     if (cell := row.cells[-1].strip()).lower() in _NOT_AVAILABLE:
         return "no score"
     if number_of(cell) is None:
@@ -50,7 +50,7 @@ def score_fault(table: Table, row: Row, advice: str = "") -> str | None:
     return None
 
 
-def census(source: Source, text_fault: Callable[[Sequence[str]], str | None]) -> collections.Counter[str]:
+def count_labels(source: TableColumns, text_fault: Callable[[Sequence[str]], str | None]) -> collections.Counter[str]:
     """How often each label occurs beside usable text. The label is the last of the source's columns."""
     cells: collections.Counter[str] = collections.Counter()
     for path in source.files:
@@ -68,18 +68,21 @@ def census(source: Source, text_fault: Callable[[Sequence[str]], str | None]) ->
 
 
 def _gaps(labels: Iterable[str]) -> set[str]:
-    """Among numbers, `NA` marks a gap. Among words it may be a class, such as North America."""
+    """The labels that mean a missing value.
+
+    Among numbers, `NA` is one. Among words it may be a class, such as North America.
+    """
     labels = set(labels)
     marks = {label for label in labels if label.lower() in _NOT_AVAILABLE}
     return marks if all(number_of(label) is not None for label in labels - marks) else {""}
 
 
-def _named(source: Source) -> str:
+def _named(source: TableColumns) -> str:
     return ", ".join(map(str, source.files))
 
 
 def listed(labels: Sequence[str], form: Callable[[str], str] = excerpt) -> str:
-    more = f" and {len(labels) - _LABELS_SHOWN:,} more" * (len(labels) > _LABELS_SHOWN)
+    more = f" and {len(labels) - _LABELS_SHOWN:,} more" if len(labels) > _LABELS_SHOWN else ""
     return ", ".join(map(form, labels[:_LABELS_SHOWN])) + more
 
 
@@ -87,11 +90,11 @@ def listed(labels: Sequence[str], form: Callable[[str], str] = excerpt) -> str:
 class Classes:
     numbers: Mapping[str, int]
     counts: tuple[int, ...]
-    """In the training data."""
+    """How often each class occurs in the training data."""
 
     @classmethod
-    def of(cls, counts: Mapping[str, int], source: Source, say: Callable[[str], None]) -> Classes:
-        """Sorted, so that the order of the rows does not decide which number a label gets."""
+    def of(cls, counts: Mapping[str, int], source: TableColumns, say: Callable[[str], None]) -> Classes:
+        """The classes are sorted, so that the order of the rows does not decide which number a label gets."""
         numeric = all(number_of(label) is not None for label in counts)
         names = sorted(counts, key=lambda label: (number_of(label) if numeric else 0, label))
         if len(names) == 1:
@@ -122,7 +125,7 @@ class Classes:
         return f"The labels there are {listed(self.names)}."
 
     def fault(self, table: Table, row: Row) -> str | None:
-        """The label is the row's last cell."""
+        """Why a row's label cannot be used, or None. The label is the row's last cell."""
         if (label := label_of(row.cells[-1])) in self.numbers:
             return None
         if label in _gaps([label, *self.numbers]):

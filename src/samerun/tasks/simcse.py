@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from samerun.errors import ConfigError, DataError
-from samerun.tasks import cache, labels, scoring, sentences, simcse_data, sizing, tokens
+from samerun.tasks import cache, labels, scoring, sentences, simcse_data, tokens
 from samerun.tasks.embedding import predictor
 from samerun.tasks.saved import Card
 from samerun.tasks.sentences import Embedder, Sample, SentenceConfig
@@ -51,7 +51,10 @@ class Views(NamedTuple):
 
 
 def contrastive_loss(views: Views, temperature: float) -> Tensor:
-    """A copy of the anchor or of its positive is no negative, and neither is what matches a copy of the anchor."""
+    """Cross-entropy of each anchor's positive against the step's other sentences.
+
+    False negatives are left out: copies of the anchor or of its positive, and the positives of the anchor's copies.
+    """
     keys, anchor_keys = torch.cat([views.positive_keys, views.negative_keys]), views.anchor_keys
     false = (keys == anchor_keys[:, None]) | (keys == views.positive_keys[:, None])
     false[:, : len(anchor_keys)] |= anchor_keys == anchor_keys[:, None]
@@ -61,7 +64,7 @@ def contrastive_loss(views: Views, temperature: float) -> Tensor:
 
 
 def _collate(embedder: Embedder, samples: Sequence[Sample]) -> Batch:
-    """A sentence without a match is its own: it goes in twice, and gets two masks of dropout."""
+    """A sentence without a match serves as its own positive: it is encoded twice, with different dropout masks."""
     if "label" in samples[0]:
         return embedder.collate_pairs(samples)
     ids = [sample["first"] for sample in samples] + [sample.get("second", sample["first"]) for sample in samples]
@@ -100,8 +103,8 @@ def _validation(
 ) -> _Validation:
     if (columns := simcse_data.scored_columns(data, files[0])) is not None:
         embedder.encoder.say(f"validating on the pairs {columns[0]!r} and {columns[1]!r}, scored in {columns[2]!r}")
-        recipe = embedder.pair_recipe(data, labels.score_fault, labels.number_of, {"score_range": None})
-        valid = tokens.prepare(tokens.Source(files, columns, data.options), recipe, embedder.encoder)
+        conversion = embedder.pair_conversion(data, labels.score_fault, labels.number_of, {"score_range": None})
+        valid = tokens.prepare(tokens.TableColumns(files, columns, data.options), conversion, embedder.encoder)
         if supervised:
             shared = sentences.overlap(train, valid)
         else:
@@ -113,8 +116,8 @@ def _validation(
             f"{files[0]} shows no scored pairs, and bare sentences cannot score an embedding. Name two columns as "
             "data.valid_text and the scores as data.valid_label, or remove data.valid."
         )
-    source, recipe = simcse_data.matches(data, embedder)
-    valid = tokens.prepare(dataclasses.replace(source, files=files), recipe, embedder.encoder)
+    source, conversion = simcse_data.matches(data, embedder)
+    valid = tokens.prepare(dataclasses.replace(source, files=files), conversion, embedder.encoder)
     shared = sentences.overlap(train, valid)
     return _Validation(valid, scoring.of_retrieval(functools.partial(_views, embedder), shared))
 
@@ -124,13 +127,13 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
     if config.train.batch_size < 2 and not (supervised and len(data.text) == 3):
         raise ConfigError("train.batch_size is 1, but the other sentences of a batch are the negatives. Raise it.")
     embedder = Embedder.open(config, data, say)
-    source, recipe = (simcse_data.matches if supervised else simcse_data.sentences)(data, embedder)
-    train = tokens.prepare(source, recipe, embedder.encoder)
+    source, conversion = (simcse_data.matches if supervised else simcse_data.sentences)(data, embedder)
+    train = tokens.prepare(source, conversion, embedder.encoder)
     if supervised:
         roles = zip(data.text, ("the anchor", "its match", "a hard negative"), strict=False)
         say("supervised: " + ", ".join(f"column {column!r} is {role}" for column, role in roles))
     else:
-        say(f"unsupervised, on {len(train):,} sentences" + ", each taken alone" * (len(source.columns) > 1))
+        say(f"unsupervised, on {len(train):,} sentences" + (", each taken alone" if len(source.columns) > 1 else ""))
     valid = _validation(data, data.valid, embedder, train, supervised) if data.valid else _Validation()
     projection = (embedder.pooling == "cls" and not supervised) if config.projection is None else config.projection
     columns = list(dict.fromkeys(tuple(text[:2]) for text in (data.text, valid.text) if text))
@@ -149,7 +152,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         packed=embedder.packed,
         valid=valid.rows,
         metrics=valid.metrics,
-        train=sizing.for_texts(config.train, embedder.encoder.config, length),
+        train=tokens.with_micro_batch(config.train, embedder.encoder.config, length),
         optimizer=config.optimizer,
         guard=config.guard,
         save=functools.partial(embedder.save, Card.of("simcse", data, pooling=embedder.pooling, columns=columns)),

@@ -12,14 +12,14 @@ from samerun.checkpoints import moments, optimizers, owners, powers, slots
 from samerun.checkpoints.layout import Route, Weights
 from samerun.checkpoints.moments import Keys, OptimizerState, Slots
 from samerun.checkpoints.saved import Saved
-from samerun.checkpoints.stored import Array, Inert, some
+from samerun.checkpoints.stored import Array, UnknownObject, some
 from samerun.errors import CheckpointError
-from samerun.training.live import Live
+from samerun.training.live import LiveModel
 
 _SHAPED_AS_THE_WEIGHT = {slot for names in slots.PADDLE_SLOTS.values() for slot in names}
 
 
-def require_kind(checkpoint: Saved, live: Live, optimizer: Any) -> None:
+def require_kind(checkpoint: Saved, live: LiveModel, optimizer: Any) -> None:
     """Refuse the state of another kind of optimizer, which the frameworks accept and then trip over."""
     if not live.adapter.is_optimizer(optimizer):
         raise TypeError(f"The model is {live.framework}'s, and a {type(optimizer).__name__} is not its optimizer.")
@@ -57,7 +57,11 @@ def _by_position(state: OptimizerState, groups: Sequence[Sequence[str]], model: 
 
 
 def _owners(
-    state: OptimizerState, weights: Weights, routes: Mapping[str, Route], groups: Sequence[Sequence[str]], live: Live
+    state: OptimizerState,
+    weights: Weights,
+    routes: Mapping[str, Route],
+    groups: Sequence[Sequence[str]],
+    live: LiveModel,
 ) -> dict[str, str]:
     """The name among the saved weights for each key of the state."""
     if state.keys is not Keys.POSITION:
@@ -72,19 +76,19 @@ def _owners(
     positional = placed and {key: routes[name].sources[0] for key, name in placed.items()}
     try:
         named = owners.owners(state, weights, idle if as_many else ())
-    except owners.Unowned:
+    except owners.UnmatchedState:
         if not positional:
             raise
         return positional
     if positional and any(named[key] != positional[key] for key in state.slots):
-        raise owners.Unowned(
+        raise owners.UnmatchedState(
             "torch saved it by position, and this optimizer lists equally shaped parameters in another order than the "
             "model. If the run's did too, use optimizer.load_state_dict; if not, list them in the model's order"
         )
     return named
 
 
-def _groups(live: Live, optimizer: Any) -> list[list[str]]:
+def _groups(live: LiveModel, optimizer: Any) -> list[list[str]]:
     names = {id(tensor): name for name, tensor in reversed(live.state.items())}
     groups = [parameters for parameters, _ in live.adapter.groups(optimizer)]
     if strangers := sum(id(parameter) not in names for group in groups for parameter in group):
@@ -97,7 +101,7 @@ def _groups(live: Live, optimizer: Any) -> list[list[str]]:
 def _saved_settings(
     state: OptimizerState, owned: Mapping[str, str], routes: Mapping[str, Route], groups: Sequence[Sequence[str]]
 ) -> list[Mapping[str, Any]]:
-    """For each live group, those of the saved group that its parameters were in."""
+    """For each group of the live optimizer, the settings of the saved group that its parameters were in."""
     number = {owned[key]: n for n, group in enumerate(state.groups) for key in group.members if key in owned}
     result: list[Mapping[str, Any]] = []
     for group in groups:
@@ -108,11 +112,13 @@ def _saved_settings(
                 f"{some(group)} are one group of the optimizer, but were saved in groups with different settings. "
                 "Group the parameters as that run did."
             )
-        result.append({key: value for key, value in found[0].items() if not isinstance(value, Inert)} if found else {})
+        result.append(
+            {key: value for key, value in found[0].items() if not isinstance(value, UnknownObject)} if found else {}
+        )
     return result
 
 
-def _checked(held: Slots, needed: Collection[str], name: str, live: Live) -> dict[str, Array]:
+def _checked(held: Slots, needed: Collection[str], name: str, live: LiveModel) -> dict[str, Array]:
     if lacking := [slot for slot in needed if slot not in held]:
         raise CheckpointError(f"the optimizer needs {some(lacking)} for {name}, which the saved one did not keep.")
     for slot in held.keys() & {*needed, *_SHAPED_AS_THE_WEIGHT}:
@@ -122,7 +128,7 @@ def _checked(held: Slots, needed: Collection[str], name: str, live: Live) -> dic
 
 
 def _require_betas(state: OptimizerState, settings: Mapping[str, Any]) -> None:
-    """Paddle goes on multiplying the saved powers, whatever its own betas are."""
+    """Refuse betas that do not fit the saved beta powers. Paddle would go on multiplying those powers regardless."""
     stored = moments.smallest_powers(state.slots)
     known = powers.DEFAULT_BETAS if state.step is not None else powers.usual_betas(stored)
     if len(stored) == 2 and known and powers.steps_from(stored, settings.get("betas", known)) is None:
@@ -135,12 +141,14 @@ def _loading_from(checkpoint: Saved) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        reason = f"its state cannot be matched to the weights: {error}." if type(error) is owners.Unowned else error
+        reason = (
+            f"its state cannot be matched to the weights: {error}." if type(error) is owners.UnmatchedState else error
+        )
         raise CheckpointError(f"nothing was loaded from {checkpoint.optimizer_file.path}: {reason}") from error
 
 
-def _with_internal_names(weights: Weights, routes: Mapping[str, Route], live: Live) -> Weights:
-    """Where a file has lost its table of names, the model's own stand in."""
+def _with_internal_names(weights: Weights, routes: Mapping[str, Route], live: LiveModel) -> Weights:
+    """Use the model's internal Paddle names where the file has lost its table of them."""
     tensors = dict(weights.tensors)
     for name, route in routes.items():
         if not tensors[source := route.sources[0]].internal:
@@ -149,9 +157,9 @@ def _with_internal_names(weights: Weights, routes: Mapping[str, Route], live: Li
 
 
 def read_slots(
-    checkpoint: Saved, routes: Mapping[str, Route], live: Live, settings: Mapping[str, Any]
+    checkpoint: Saved, routes: Mapping[str, Route], live: LiveModel, settings: Mapping[str, Any]
 ) -> dict[str, dict[str, Array]]:
-    """By the model's names, and in its framework's terms."""
+    """The saved optimizer state, keyed by the model's parameter names and converted for the model's framework."""
     state, weights = checkpoint.optimizer, checkpoint.weights
     assert state is not None and weights is not None
     with _loading_from(checkpoint):
@@ -165,15 +173,18 @@ def read_slots(
 
 
 def restore(
-    checkpoint: Saved, routes: Mapping[str, Route], arrays: Mapping[str, Array], live: Live, optimizer: Any
+    checkpoint: Saved, routes: Mapping[str, Route], arrays: Mapping[str, Array], live: LiveModel, optimizer: Any
 ) -> list[str]:
-    """`routes` and `arrays` are those of the weights. Raises before it changes anything. Returns notes."""
+    """Restore the optimizer's state, and return notes for the user. Any error is raised before anything changes.
+
+    `routes` and `arrays` describe how the weights were loaded.
+    """
     with _loading_from(checkpoint):
         return _restore(checkpoint, routes, arrays, live, optimizer)
 
 
 def _restore(
-    checkpoint: Saved, routes: Mapping[str, Route], arrays: Mapping[str, Array], live: Live, optimizer: Any
+    checkpoint: Saved, routes: Mapping[str, Route], arrays: Mapping[str, Array], live: LiveModel, optimizer: Any
 ) -> list[str]:
     state, weights, groups = checkpoint.optimizer, checkpoint.weights, _groups(live, optimizer)
     assert state is not None
@@ -213,7 +224,7 @@ def _restore(
 
 
 def _notes(
-    state: OptimizerState, own: Sequence[Mapping[str, Any]], given: Sequence[Mapping[str, Any]], live: Live
+    state: OptimizerState, own: Sequence[Mapping[str, Any]], given: Sequence[Mapping[str, Any]], live: LiveModel
 ) -> list[str]:
     if state.framework != live.framework:
         return [f"the state is {state.framework}'s, so the optimizer keeps its own learning rate and other settings"]

@@ -30,7 +30,7 @@ from samerun.tasks.saved import Saved
 from samerun.training.sections import Section, validated
 
 _MARK = ".samerun-pictures"
-"""In a folder whose pictures are ours to replace."""
+"""This file marks a folder of pictures that samerun wrote, and so may replace."""
 _COLOUR, _RIM = (0, 255, 0), (0, 0, 0)
 _PIXELS_PER_THICKNESS = 700
 _LINE_EVERY_SECONDS = 10
@@ -46,7 +46,7 @@ def _unlabelled(image: Path, name: str) -> Entry:
 
 
 def _entries(path: Path, source: ImageSource) -> Sequence[Entry | Fault]:
-    reader = regions.Reader(source.images, (), source.encoding)
+    reader = regions.LabelReader(source.images, (), source.encoding)
     if not path.is_dir():
         return [_unlabelled(path, str(path))] if path.suffix.lower() in images.SUFFIXES else reader.read(path)
     labelled = reader.read(path) if any(path.glob("gt_*.txt")) else []
@@ -57,7 +57,7 @@ def _entries(path: Path, source: ImageSource) -> Sequence[Entry | Fault]:
 
 
 def _holds_only_predictions(path: Path) -> bool:
-    """They look so much like labels that a slip in --out could go unnoticed."""
+    """Whether a file holds only earlier predictions. Labels look the same, and a wrong --out must not replace them."""
     try:
         with path.open(encoding="utf-8") as lines:
             items = itertools.chain.from_iterable(json.loads(line.partition("\t")[2]) for line in lines)
@@ -88,7 +88,7 @@ def _draw(pixels: images.Pixels, texts: Sequence[Text], path: Path) -> None:
 
 
 def _picture_name(image: Path, taken: set[str]) -> str:
-    names = (f"{image.stem}{f'_{number}' * (number > 1)}.jpg" for number in itertools.count(1))
+    names = (f"{image.stem}_{number}.jpg" if number > 1 else f"{image.stem}.jpg" for number in itertools.count(1))
     taken.add((name := next(name for name in names if name.lower() not in taken)).lower())
     return name
 
@@ -121,14 +121,14 @@ def _line(entry: Entry, texts: Sequence[Text]) -> str:
 
 
 def _scored(done: Sequence[tuple[Entry, list[Text]]], *, exif: bool) -> str:
-    """Against the labels, where the input has them."""
+    """A line with the scores against the input's labels. Empty if the input has none."""
     counts = [
         scores.count(image.regions, [text.points for text in texts])
         for entry, texts in done
         for image in labelled_images.check([entry], exif=exif).images
     ]
     values = ", ".join(f"{name} {value:.4f}" for name, value in scores.scores(counts).items())
-    return f"\n  against the labels of {len(counts):,} images: {values}" * any(each.wanted for each in counts)
+    return f"\n  against the labels of {len(counts):,} images: {values}" if any(each.wanted for each in counts) else ""
 
 
 def _predict(

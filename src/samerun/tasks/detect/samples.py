@@ -18,7 +18,7 @@ Choices = Sequence[LabelledImage]
 
 
 def _digest(groups: Sequence[Choices], settings: object) -> str:
-    """By content, so that the files may move."""
+    """A digest of the images and their labels. It ignores paths, so that the files may move."""
     digest = xxhash.xxh3_64(repr(settings).encode())
     for group in groups:
         content = [(image.digest, [(r.points.tolist(), r.ignored) for r in image.regions]) for image in group]
@@ -54,7 +54,7 @@ class Crops:
         return {"image": canvas, "rejected": rejected, **maps._asdict()}
 
 
-class Pages(list[LabelledImage]):
+class WholeImages(list[LabelledImage]):
     """Whole images, which are read only as they are scored. `scoring` is whatever else decides the scores."""
 
     def __init__(self, found: Choices, scoring: object) -> None:

@@ -24,7 +24,7 @@ from samerun.tasks import saved
 from samerun.tasks.encoders import Encoder
 from samerun.tasks.tag import lexicon, scores, tagger
 from samerun.tasks.tag.config import Config, TagData
-from samerun.tasks.tag.reading import Batch, Reader, Sample
+from samerun.tasks.tag.reading import Batch, Sample, TokenReader
 from samerun.tasks.tag.subwords import Subwords
 from samerun.tasks.tag.tagger import Tagging
 from samerun.tasks.tokens import padded
@@ -34,15 +34,15 @@ from samerun.training.sections import validated
 Say = Callable[[str], None]
 
 
-class _Design(NamedTuple):
-    reader: Reader
+class _JobParts(NamedTuple):
+    reader: TokenReader
     build: Callable[[], Any]
     facts: dict[str, Any]
     packed: bool = False
 
 
 def _read(files: Sequence[Path], data: TagData, say: Say) -> tuple[list[Sentence], schemes.Scheme]:
-    """Files may differ in their schemes. The one returned is that of the first with an entity."""
+    """The sentences of all files, and the tagging scheme of the first file that has an entity. Others may differ."""
     corpora = [conll.read(path, data.text, data.label, data.encoding) for path in files]
     for corpus in corpora:
         say(corpus.description)
@@ -60,7 +60,7 @@ def _kinds(sentences: Sequence[Sentence]) -> collections.Counter[str]:
     return collections.Counter(entity.kind for sentence in sentences for entity in sentence.entities)
 
 
-def _lstm(config: Config, texts: Sequence[Sequence[str]], tags: int, characters: bool, say: Say) -> _Design:
+def _lstm(config: Config, texts: Sequence[Sequence[str]], tags: int, characters: bool, say: Say) -> _JobParts:
     architecture = validated(Architecture, config.architecture or {}, "architecture").resolved(characters=characters)
     if "max_length" in config.data.model_fields_set:
         say(f"data.max_length has no effect: {lexicon.NAME} reads every sentence whole")
@@ -68,12 +68,12 @@ def _lstm(config: Config, texts: Sequence[Sequence[str]], tags: int, characters:
         say(f"pretrained has no effect: {lexicon.NAME} learns from data.train alone")
     reader = lexicon.Lexicon.of(texts, architecture)
     vocabulary = xxhash.xxh3_64_hexdigest(json.dumps(reader.entries).encode())
-    return _Design(
+    return _JobParts(
         reader, lambda: reader.build(tags), {"architecture": architecture.model_dump(), "vocabulary": vocabulary}
     )
 
 
-def _encoder(config: Config, texts: Sequence[Sequence[str]], tags: tuple[str, ...], say: Say) -> _Design:
+def _encoder(config: Config, texts: Sequence[Sequence[str]], tags: tuple[str, ...], say: Say) -> _JobParts:
     card = saved.card_in(Path(config.model))
     folder = card.parent if card is not None and card.name == saved.TAGGER_FILE else None
     if folder is not None and (folder / lexicon.VOCABULARY_FILE).is_file():
@@ -95,7 +95,7 @@ def _encoder(config: Config, texts: Sequence[Sequence[str]], tags: tuple[str, ..
             model.crf = earlier.model.crf
         return model
 
-    return _Design(reader, build, reader.encoder.facts(), packing.can_pack(encoder.config))
+    return _JobParts(reader, build, reader.encoder.facts(), packing.can_pack(encoder.config))
 
 
 def _training_samples(tagging: Tagging, sentences: Sequence[Sentence]) -> list[Sample]:
@@ -108,7 +108,7 @@ def _training_samples(tagging: Tagging, sentences: Sequence[Sentence]) -> list[S
 
 
 def _validation_samples(tagging: Tagging, sentences: Sequence[Sentence]) -> list[Sample]:
-    """With entities in place of tags, since the model may have no tags for some of them."""
+    """These samples hold entities and not tags, since the model may have no tags for some kinds of entity."""
     samples = tagging.encode([sentence.tokens for sentence in sentences])
     return [sample | {"entities": sentence.entities} for sample, sentence in zip(samples, sentences, strict=True)]
 
@@ -143,22 +143,22 @@ def prepare(config: Config, say: Say) -> Job:
     # Some files of characters keep a number or a Latin word in one token.
     characters = sum(len(token) == 1 for tokens in texts for token in tokens) > 0.95 * sum(map(len, texts))
     if config.model == lexicon.NAME:
-        design = _lstm(config, texts, len(tags), characters, say)
+        parts = _lstm(config, texts, len(tags), characters, say)
     else:
-        design = _encoder(config, texts, tags, say)
-    tagging = Tagging(design.reader, scheme, tags, characters)
+        parts = _encoder(config, texts, tags, say)
+    tagging = Tagging(parts.reader, scheme, tags, characters)
     return Job(
-        design.build,
+        parts.build,
         _training_samples(tagging, train),
         functools.partial(_loss, tagging),
         collate=functools.partial(_collate, tagging),
         length=lambda samples, index: int(samples[index]["length"]),
-        packed=design.packed,
+        packed=parts.packed,
         valid=_validation_samples(tagging, valid) if valid else None,
         metrics=_metrics(tagging, train, valid) if valid else None,
         train=config.train,
         optimizer=config.optimizer,
         guard=config.guard,
         save=tagging.save,
-        facts=tagging.settings() | design.facts,
+        facts=tagging.settings() | parts.facts,
     )

@@ -17,14 +17,14 @@ from samerun.errors import DataError
 from samerun.models.crf import Allowed
 from samerun.tasks import saved
 from samerun.tasks.tag import lexicon, subwords
-from samerun.tasks.tag.reading import Batch, Reader, Sample
+from samerun.tasks.tag.reading import Batch, Sample, TokenReader
 
 
 @dataclass(frozen=True)
 class Tagging:
-    """All but the weights."""
+    """All that a tagger consists of, except its weights."""
 
-    reader: Reader
+    reader: TokenReader
     scheme: Scheme
     tags: tuple[str, ...]
     characters: bool
@@ -78,12 +78,12 @@ class Tagger:
 
 
 def load(path: str | os.PathLike[str]) -> Tagger:
-    """From a run's folder, or from its `model` or `best`."""
+    """Load a tagger from a run's folder, or from its `model` or `best` folder."""
     folder = saved.Saved.open(Path(path)).of_task("tag").folder
     with saved.reading(folder):
         settings = json.loads((folder / saved.TAGGER_FILE).read_bytes())
         tags = tuple(settings["tags"])
-        reader: Reader
+        reader: TokenReader
         if settings["model"] == lexicon.NAME:
             reader, model = lexicon.Lexicon.load(folder, len(tags))
         else:
