@@ -82,11 +82,11 @@ def test_a_result_is_the_old_one_or_the_new_one(project, name):
     path = Path("结 果", name)
     path.parent.mkdir()
     WRITERS[name](path)
-    size = path.stat().st_size
+    size, old = path.stat().st_size, '{"format": 1, "verdict": "finite"}'  # --json replaces only a result
     for kind in KINDS:
-        work, before = functools.partial(WRITERS[name], path), functools.partial(path.write_text, "old")
+        work, before = functools.partial(WRITERS[name], path), functools.partial(path.write_text, old)
         for ending in struck(work, kind, before=before):
-            assert path.stat().st_size in {"failed": [3], "done": [size], "killed": [3, size]}[ending]
+            assert path.stat().st_size in {"failed": [len(old)], "done": [size], "killed": [len(old), size]}[ending]
             assert ending == "killed" or os.listdir(path.parent) == [name]
     assert os.listdir(path.parent) == [name], "the next writer removes what a killed one left"
 

@@ -224,7 +224,7 @@ def test_a_script_that_refuses_an_existing_folder_is_still_compared(project):
     project.script("import os, tiny\nos.mkdir('out')\nopen('out/log', 'w').close()\ntiny.train()")
     result = project.check()
     assert result["verdict"] == "identical"
-    assert "FileExistsError" in result["notes"][0]
+    assert "fails when it finds the files" in result["notes"][0] and "FileExistsError" in result["text"]
 
 
 def test_with_records_elsewhere_nothing_is_added_to_the_folder(project):

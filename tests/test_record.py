@@ -5,7 +5,7 @@ import random
 import pytest
 
 from samerun.diagnose.narrowing import shortest_prefix
-from samerun.record.secrets import redact, redact_command
+from samerun.record.secrets import redact
 from samerun.record.steps import Layout, Part, Step, StreamWriter, read_steps, stream_path, summarize, tag
 
 
@@ -33,23 +33,6 @@ def test_a_step_takes_under_a_kilobyte_and_names_what_differs(tmp_path, count):
 
 def test_a_second_process_in_one_role_gets_a_stream_of_its_own(tmp_path):
     assert [StreamWriter(tmp_path, "main").name for _ in range(2)] == ["main", "main.2"]
-
-
-@pytest.mark.parametrize(
-    ("command", "shown"),
-    [
-        ("--hf-token abc --lr 1", "--hf-token *** --lr 1"),
-        ("--api_key=abc wandb.api_key=abc", "--api_key=*** wandb.api_key=***"),
-        ("env AWS_SECRET_ACCESS_KEY=abc", "env AWS_SECRET_ACCESS_KEY=***"),
-        ("--data s3://me:abc@bucket/x", "--data s3://***@bucket/x"),
-        ("--name from-the-environment", "--name ***"),
-        ("--tokenizer bert --max-tokens 5 --pad_token x --use-auth-token --lr 1", None),
-    ],
-)
-def test_secrets_are_taken_out_of_a_command(monkeypatch, command, shown):
-    monkeypatch.setenv("DB_PASSWORD", "from-the-environment")
-    assert redact_command(command.split()) == (shown or command).split()
-    assert redact_command(["sh", "-c", command])[2] == (shown or command)
 
 
 @pytest.mark.parametrize("answer", range(1, 41))

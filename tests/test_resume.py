@@ -174,7 +174,7 @@ def test_what_cannot_be_judged_is_inconclusive(project, change, reason):
     saving(project, **change)
     result = project.check("--resume-with", RESUME)
     assert (result["verdict"], result["status"], result["findings"]) == ("inconclusive", 2, [])
-    assert reason in result["notes"][0]
+    assert reason in result["text"]
 
 
 def test_a_resume_that_starts_from_scratch_is_a_fault(project):

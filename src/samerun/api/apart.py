@@ -25,6 +25,7 @@ from pathlib import Path
 
 from samerun.errors import ConfigError, SamerunError
 from samerun.findings import Diagnosis
+from samerun.report import terminal
 
 # The user's folder is taken off the path first: it may hold a `random.py` of its own.
 _SERVE = "import sys; sys.path[:] = filter(None, sys.path); from samerun.api.apart import serve; serve()"
@@ -125,5 +126,6 @@ def _end_with(caller: int) -> None:
 def serve() -> None:
     exchange, caller = Path(sys.argv[1]), int(sys.argv[2])
     threading.Thread(target=_end_with, args=(caller,), daemon=True).start()
+    terminal.output_is_saved.set(not sys.stdout.isatty())
     call = pickle.loads((exchange / _CALL).read_bytes())
     (exchange / _RESULT).write_bytes(pickle.dumps(call()))

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samerun.checkpoints import formats, saved, summary
+from samerun.checkpoints import saved, summary
 from samerun.checkpoints.stored import Unreadable
 from samerun.errors import SamerunError, explain
 from samerun.findings import Verdict
+from samerun.report import as_json, terminal
 from samerun.report import checkpoints as report
-from samerun.report import terminal
 
 if TYPE_CHECKING:
     from samerun.checkpoints.convert import Hints
@@ -32,25 +32,16 @@ def _attempt(work: Callable[[], _Outcome], on_failure: Mapping[str, Any]) -> _Ou
         return 2, {**on_failure, "error": damage, "message": message}
 
 
-def _is_checkpoint(path: Path) -> bool:
-    try:
-        formats.read(path)
-    except SamerunError:
-        return False
-    return True
-
-
-def _run(
-    work: Callable[[], _Outcome], on_failure: Mapping[str, Any], json_file: Path | None, inputs: tuple[Path, ...]
-) -> int:
+def _run(work: Callable[[], _Outcome], on_failure: Mapping[str, Any], json_file: Path | None) -> int:
     if json_file is None:
         return _attempt(work, on_failure)[0]
-    if json_file.is_file() and (_is_checkpoint(json_file) or any(p.exists() and p.samefile(json_file) for p in inputs)):
-        terminal.say(f"--json {json_file} would overwrite a checkpoint. Choose another name.")
-        return 2
-    status, fields = _attempt(work, on_failure)
     try:
+        as_json.require_replaceable(json_file)
+        status, fields = _attempt(work, on_failure)
         report.write_json(fields, json_file)
+    except SamerunError as error:
+        terminal.say(str(error))
+        return 2
     except OSError as error:
         terminal.say(f"--json {json_file} was not written: {error.strerror}.")
         return 2
@@ -72,7 +63,7 @@ def inspect(path: Path, *, tensors: bool = False, json_file: Path | None = None)
         report.show_summary(found, tensors=tensors)
         return 0, report.summary_fields(found)
 
-    return _run(lambda: describe(path), {"path": path, **_UNDESCRIBED}, json_file, (path,))
+    return _run(lambda: describe(path), {"path": path, **_UNDESCRIBED}, json_file)
 
 
 def diff(first: Path, second: Path, *, tolerance: float = 0.0, json_file: Path | None = None) -> int:
@@ -84,7 +75,7 @@ def diff(first: Path, second: Path, *, tolerance: float = 0.0, json_file: Path |
         report.show_comparison(comparison)
         return _STATUS[comparison.verdict], report.comparison_fields(comparison)
 
-    return _run(work, {"verdict": Verdict.INCONCLUSIVE}, json_file, (first, second))
+    return _run(work, {"verdict": Verdict.INCONCLUSIVE}, json_file)
 
 
 def convert(src: Path, dst: Path, hints: Hints, *, force: bool = False) -> int:

@@ -34,10 +34,11 @@ def leave_page(diagnosis: Diagnosis) -> Diagnosis:
 
 def conclude(diagnose: Callable[[], Diagnosis], json_file: Path | None) -> Diagnosis:
     """Whatever goes wrong ends as `inconclusive`, on the terminal and in the JSON."""
-    writable = json_file is None or (json_file.parent.is_dir() and not json_file.is_dir())
+    writable = False
     try:
-        if not writable:
-            raise SamerunError(f"--json {json_file} cannot be written: give a file in a folder that exists.")
+        if json_file is not None:
+            as_json.require_replaceable(json_file)
+            writable = True
         diagnosis = diagnose()
     except (SamerunError, OSError) as error:
         diagnosis = verdicts.inconclusive(explain(error))
@@ -46,8 +47,8 @@ def conclude(diagnose: Callable[[], Diagnosis], json_file: Path | None) -> Diagn
     terminal.show(diagnosis)
     if json_file is not None and writable:
         try:
-            as_json.write(diagnosis, json_file)
-        except OSError as error:
+            as_json.write(as_json.fields(diagnosis), json_file)
+        except (SamerunError, OSError) as error:
             terminal.say(f"{json_file} was not written: {explain(error)}")
             leave_page(diagnosis)
             diagnosis = verdicts.inconclusive(explain(error))

@@ -15,7 +15,6 @@ from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import Bystanders, GpuHazard
 from samerun.record.plan import Source, Suspect
 from samerun.record.run import Ending, Run
-from samerun.record.secrets import redact_command
 from samerun.wording import counted
 
 _USUAL_RUNS = 5
@@ -27,7 +26,7 @@ _OTHER_LUCK = {"pins": (Source.MEMORY,), "released": (Suspect(Source.MEMORY),), 
 
 class _Check:
     def __init__(self, lab: Lab, command: Sequence[str], runs: int) -> None:
-        self._lab, self._command, self._wanted = lab, redact_command(command), runs
+        self._lab, self._command, self._wanted = lab, command, runs
         self._natural: list[Run] = []
         self._notes: list[str] = []
         self._search: Search | None = None

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samerun.errors import SamerunError
-from samerun.record.secrets import redact
+from samerun.record.secrets import redact_script
 
 _NEEDS_SHELL = re.compile(r"[|&;<>$`*?~\n]|^\s*\w+=")
 
@@ -39,4 +39,4 @@ def start(command: Sequence[str], environment: dict[str, str], **options: Any) -
         else:
             advice = "Check its spelling, and that its environment is active."
         cause = "command not found" if error.errno == errno.ENOENT else error.strerror
-        raise SamerunError(f"Cannot start {redact(program)}: {cause}. {advice}") from error
+        raise SamerunError(f"Cannot start {redact_script(program)}: {cause}. {advice}") from error

@@ -8,6 +8,7 @@ import shlex
 from samerun.diagnose import verdicts
 from samerun.diagnose.compare import compare
 from samerun.findings import Diagnosis, Finding, Kind, Verdict
+from samerun.record import secrets
 from samerun.record.run import Ending, Run
 
 
@@ -17,7 +18,13 @@ def _settings(run: Run) -> dict[str, str]:
 
 def _changes(first: Run, second: Run) -> dict[str, str]:
     ours, theirs = _settings(first), _settings(second)
-    names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+
+    def is_same(name: str) -> bool:
+        if name == "command":
+            return secrets.same_command(first.manifest.command, second.manifest.command)
+        return name in ours and name in theirs and secrets.same_value(ours[name], theirs[name])
+
+    names = [name for name in {**ours, **theirs} if not is_same(name)]
     return {name: f"{name}: {ours.get(name, 'none')} against {theirs.get(name, 'none')}" for name in names}
 
 

@@ -21,7 +21,7 @@ from samerun.diagnose.monitors import Halts, Output
 from samerun.record.events import INTACT_FILE, Exited, Training, read_events
 from samerun.record.plan import PLAN_FILE, PLAN_VARIABLE, Plan
 from samerun.record.run import Ending, Manifest, Run
-from samerun.record.secrets import redact, redact_command
+from samerun.record.secrets import DIGEST_KEY_VARIABLE, redact, redact_command
 
 _BOOT_FOLDER = str(Path(samerun.__file__).parent / "probe" / "boot")
 _OFFLINE_TRACKERS = {
@@ -31,12 +31,14 @@ _OFFLINE_TRACKERS = {
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "offline",
 }
+_DIGEST_KEY = os.urandom(16).hex()
 _input_starts: dict[tuple[int, int], int] = {}
 
 
 def environment_for(plan: Plan, plan_file: Path) -> dict[str, str]:
     environment = dict(os.environ)
     environment[PLAN_VARIABLE] = str(plan_file)
+    environment.setdefault(DIGEST_KEY_VARIABLE, _DIGEST_KEY)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
     for source in plan.pins:
         environment |= causes.definition(source).variables(plan)

@@ -6,7 +6,7 @@ import linecache
 from typing import TypedDict
 
 from samerun.callsite import Site, short_path
-from samerun.record.secrets import redact
+from samerun.record import credentials
 
 
 class Quote(TypedDict):
@@ -21,4 +21,5 @@ def quote(site: Site | None) -> Quote:
     if site is None:
         return Quote(file=None, line=None, code=None)
     linecache.checkcache(site.file)  # in a notebook, the script may have been edited since the last diagnosis
-    return Quote(file=short_path(site.file), line=site.line, code=redact(linecache.getline(*site).strip()))
+    code = credentials.in_source(linecache.getline(*site).strip())
+    return Quote(file=short_path(site.file), line=site.line, code=code)

@@ -28,7 +28,8 @@ def _against(stored: Run, run: Run) -> Diagnosis:
 
 
 def _copy(run: Run, folder: Path) -> None:
-    for name in (MANIFEST_FILE, *(Path(name).name for name in run.manifest.checksums)):
+    run.manifest.write(folder)  # the file of an older record may hold secrets, which loading has taken out
+    for name in (Path(name).name for name in run.manifest.checksums):
         shutil.copyfile(run.folder / name, folder / name)
 
 

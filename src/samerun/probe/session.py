@@ -89,6 +89,7 @@ class Session:
         if self.broken:
             return
         self.broken = True
+        details = ""
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             message = (
                 f"The disk is full or over its limit ({error.strerror}). Free some space, or choose another --out."
@@ -98,13 +99,17 @@ class Session:
         else:
             import traceback
 
-            message = "The probe failed:\n" + "".join(traceback.format_exception(error))
+            # Only the message is stored. The traceback may quote the script's source and its values.
+            last = traceback.extract_tb(error.__traceback__)[-1:]
+            where = "".join(f" at {frame.filename}:{frame.lineno}" for frame in last)
+            message = f"The probe failed with {type(error).__name__}{where}."
+            details = "\n" + "".join(traceback.format_exception(error))
         with contextlib.suppress(OSError):
             os.unlink(self.folder / INTACT_FILE)
         with contextlib.suppress(OSError):
             write_event(self.folder, Problem(message))
         with contextlib.suppress(OSError, ValueError):
-            print(f"samerun: recording stopped. {message}", file=sys.__stderr__, flush=True)
+            print(f"samerun: recording stopped. {message}{details}", file=sys.__stderr__, flush=True)
         if self.plan.launcher is not None:
             _exit(_BROKEN_STATUS)
 

@@ -20,6 +20,7 @@ from samerun.probe import lineage
 from samerun.probe.lines import LineWatcher
 from samerun.probe.session import Session
 from samerun.record.events import ValueTraced
+from samerun.record.secrets import private_digest
 
 _VISITS = 3
 _DEEPEST = 4
@@ -58,7 +59,7 @@ class ValueTrace:
         variables = frame.f_locals
         with position.flagged("inside_probe"):
             text = [self._variable(variables.get(name, frame.f_globals.get(name))) for name in names]
-        digest = xxhash.xxh3_64_hexdigest(repr(text).encode(errors="replace"))
+        digest = private_digest(repr(text))
         self._session.report(ValueTraced(lineage.role(None), site, digest))
 
     def _variable(self, value: object) -> object:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SUFFIX = ".samerun-draft"
+_STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 _NAME_LETTERS = 50
 """Of up to 4 bytes each, so that the draft's name fits into 255."""
 
@@ -90,17 +91,22 @@ def replacing(path: Path) -> Iterator[Path]:
         draft.replace(target)
 
 
+def is_stream(path: Path) -> bool:
+    return str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")) or (path.exists() and not path.is_file())
+
+
 def write_text(path: Path, text: str) -> None:
     """In place only where nothing else works: `/dev/stdout`, a mounted file, or one in a folder of someone else's."""
     data = text.encode("utf-8", "backslashreplace")
-    is_stream = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/")) or (path.exists() and not path.is_file())
     try:
-        if not is_stream:
+        if not is_stream(path):
             with replacing(path) as draft:
                 draft.write_bytes(data)
             return
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY) or not path.exists():
             raise
-    with naming(path):
-        path.write_bytes(data)
+    # Opening /dev/stdout anew would empty the log that it is redirected to.
+    descriptor = _STANDARD_STREAMS.get(str(path))
+    with naming(path), open(descriptor or path, "wb", closefd=descriptor is None) as file:
+        file.write(data)

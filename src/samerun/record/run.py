@@ -16,7 +16,7 @@ import xxhash
 
 from samerun import __version__
 from samerun.errors import RecordError
-from samerun.record import FORMAT, drafts, typed
+from samerun.record import FORMAT, drafts, secrets, typed
 from samerun.record.events import EVENTS_FILE, Event, Training, read_events
 from samerun.record.steps import Step, read_steps, stream_path, stream_paths
 
@@ -39,7 +39,7 @@ class Ending(str, Enum):
 @dataclass(frozen=True)
 class Manifest:
     command: list[str]
-    """With secrets taken out."""
+    """With a placeholder for each value that is not plainly harmless."""
     started: str
     host: dict[str, str]
     ending: Ending = Ending.UNFINISHED
@@ -104,7 +104,8 @@ class Run:
         unsealed = {*folder.glob(EVENTS_FILE)} - {*files} if steps else ()
         if manifest.ending is not Ending.UNFINISHED and (steps != manifest.steps or unsealed):
             raise RecordError(f"{folder / MANIFEST_FILE} does not describe the files beside it. Copy the record again.")
-        return cls(folder, dataclasses.replace(manifest, steps=steps), loaded=True)
+        command = secrets.redact_command(manifest.command)  # an older record may hold secrets
+        return cls(folder, dataclasses.replace(manifest, command=command, steps=steps), loaded=True)
 
     @property
     def ending(self) -> Ending:
@@ -128,7 +129,7 @@ class Run:
     def environment(self) -> dict[str, str]:
         """The host's facts, and those of the first training process."""
         first = min(self.events(Training), key=lambda event: event.stream, default=None)
-        return {**self.manifest.host, **(first.environment if first else {})}
+        return secrets.redact_facts({**self.manifest.host, **(first.environment if first else {})})
 
 
 def _read_manifest(folder: Path) -> Manifest:

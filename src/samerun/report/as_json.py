@@ -1,20 +1,25 @@
-"""A diagnosis as JSON."""
+"""A diagnosis as JSON, and which files `--json` may replace."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from samerun.errors import SamerunError
 from samerun.findings import Diagnosis, Verdict
-from samerun.record import drafts
+from samerun.record import drafts, typed
 from samerun.report import text
 
 FORMAT = 1
+_LARGEST_RESULT_BYTES = 1 << 27
 
 
-def fields(diagnosis: Diagnosis) -> dict[str, Any]:
+def fields(diagnosis: Diagnosis, clean: Callable[[str], str] = text.without_secrets) -> dict[str, Any]:
+    """With each message passed through `clean`."""
+    diagnosis = text.reworded(diagnosis, clean)
     fields = {"format": FORMAT, **dataclasses.asdict(diagnosis)}
     if diagnosis.verdict is Verdict.INCONCLUSIVE:  # a reader that knows only the fixed fields finds the reason there
         fields["notes"] = [diagnosis.summary, *diagnosis.notes]
@@ -29,5 +34,25 @@ def encode(fields: dict[str, Any]) -> str:
     )
 
 
-def write(diagnosis: Diagnosis, path: Path) -> None:
-    drafts.write_text(path, encode(fields(diagnosis)))
+def _is_result(path: Path) -> bool:
+    """Whether `--json` wrote it: a diagnosis and `ckpt diff` have a verdict, and `ckpt inspect` has none."""
+    if path.stat().st_size > _LARGEST_RESULT_BYTES:
+        return False
+    try:
+        found = json.loads(path.read_bytes())
+        is_inspection = {"path", "framework", "role", "optimizer", "step"} <= found.keys()
+        return isinstance(found["format"], int) and (is_inspection or found["verdict"] in list(Verdict))
+    except typed.MALFORMED:
+        return False
+
+
+def require_replaceable(path: Path) -> None:
+    if not path.parent.is_dir() or path.is_dir():
+        raise SamerunError(f"--json {path} cannot be written: give a file in a folder that exists.")
+    if path.exists() and not drafts.is_stream(path) and path.stat().st_size and not _is_result(path):
+        raise SamerunError(f"--json {path} would overwrite a file that is no result of samerun's. Choose another name.")
+
+
+def write(result: dict[str, Any], path: Path) -> None:
+    require_replaceable(path)  # again, since the user's training may have written the file meanwhile
+    drafts.write_text(path, encode(result))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +15,7 @@ from samerun.checkpoints import optimizers
 from samerun.checkpoints.stored import shape_text, some
 from samerun.checkpoints.summary import Holdings, Summary, Use
 from samerun.findings import Verdict
-from samerun.record import drafts
+from samerun.record import secrets
 from samerun.report import as_json
 from samerun.report.terminal import Screen
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from samerun.checkpoints.writing import Converted
 
 FORMAT = 1
+_TWO_VALUES = re.compile(r"(?![\d,]+ of [\d,]+ values|equal as numbers)(holds |)(.*?) against (.*)", re.DOTALL)
+"""How a difference reads that is not between two tensors."""
 _DIFFERENCES_SHOWN = 30
 _COLOURS = {Verdict.IDENTICAL: "green", Verdict.DIVERGED: "red", Verdict.INCONCLUSIVE: "yellow"}
 _USES = {
@@ -142,9 +145,16 @@ def show_converted(converted: Converted) -> None:
     screen.notes(converted.notes)
 
 
+def _without_secrets(name: str, value: Any) -> Any:
+    """Scripts save their arguments in their checkpoints, so texts are treated as in a recorded command."""
+    return secrets.redact_value(name.rpartition(".")[2], value) if isinstance(value, str) else value
+
+
 def summary_fields(summary: Summary) -> dict[str, Any]:
     def fields(held: Holdings) -> dict[str, Any]:
-        return {"file_format" if key == "format" else key: value for key, value in dataclasses.asdict(held).items()}
+        values = {name: _without_secrets(name, value) for name, value in held.values.items()}
+        named = dataclasses.asdict(held) | {"values": values}
+        return {"file_format" if key == "format" else key: value for key, value in named.items()}
 
     return {
         "path": summary.path,
@@ -156,7 +166,12 @@ def summary_fields(summary: Summary) -> dict[str, Any]:
 
 
 def comparison_fields(comparison: Comparison) -> dict[str, Any]:
-    return {"verdict": comparison.verdict, **dataclasses.asdict(comparison)}
+    fields = dataclasses.asdict(comparison)
+    for difference in fields["differences"]:
+        if difference["kind"].value == "changed" and (found := _TWO_VALUES.fullmatch(difference["detail"])):
+            values = (_without_secrets(difference["name"], each.strip("'")) for each in found.groups()[1:])
+            difference["detail"] = found[1] + " against ".join(values)
+    return {"verdict": comparison.verdict, **fields}
 
 
 def _plain(value: Any) -> Any:
@@ -170,4 +185,4 @@ def _plain(value: Any) -> Any:
 
 
 def write_json(fields: Mapping[str, Any], path: Path) -> None:
-    drafts.write_text(path, as_json.encode(_plain({"format": FORMAT, **fields})))
+    as_json.write(_plain({"format": FORMAT, **fields}), path)

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import re
+import ast
 import textwrap
 import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from samerun.findings import Diagnosis
-from samerun.record import secrets
+from samerun.record import credentials
 
 _AROUND = 2
 _LONGEST_LINE = 400
-_LITERAL = r"""[rbfuRBFU]{0,2}(?:"[^"]*"|'[^']*')"""
-_TEXT = re.compile(f"{_LITERAL}|#.*")
-_NAMED = re.compile(rf"""(?<![\w.-])([\w.-]+)((?:["']\]?)?\s*(?::\s*\w+\s*=|[=:]|(?<=["']),)\s*)({_LITERAL})""")
-_NO_SECRET = re.compile(r"""\w*["'](.{0,5}|\[\w+\]|<.*>)["']""")
-"""Too short for one, or a tokenizer's special token."""
 
 
 @dataclass(frozen=True)
@@ -29,20 +24,14 @@ class Excerpt:
     lines: tuple[str, ...]
 
 
-def _without_secrets(line: str) -> str:
-    """Only strings and comments hold any: `key=len` is code, and must stay legible."""
-
-    def named(found: re.Match[str]) -> str:
-        name, joint, literal = found.groups()
-        hidden = secrets.is_secret_name(name) and not _NO_SECRET.fullmatch(literal)
-        return f'{name}{joint}"{secrets.HIDDEN}"' if hidden else found[0]
-
-    def text(found: re.Match[str]) -> str:
-        if found[0].startswith("#"):
-            return secrets.redact(found[0])
-        return secrets.redact(found[0][:-1]) + found[0][-1]
-
-    return _TEXT.sub(text, _NAMED.sub(named, line))
+def _within_strings(source: str) -> set[int]:
+    """The numbers of the lines that begin inside a string. Taken alone, they would pass for code."""
+    try:
+        nodes = ast.walk(ast.parse(source))
+    except (SyntaxError, ValueError, RecursionError):
+        return set()
+    strings = (node for node in nodes if isinstance(node, ast.Constant | ast.JoinedStr))
+    return {line for node in strings for line in range(node.lineno + 1, (node.end_lineno or 0) + 1)}
 
 
 def _read(file: str, line: int, code: str) -> Excerpt | None:
@@ -51,13 +40,15 @@ def _read(file: str, line: int, code: str) -> Excerpt | None:
             lines = source.read().split("\n")
     except (OSError, SyntaxError, ValueError):
         return None
-    if not 0 < line <= len(lines) or secrets.redact(lines[line - 1].strip()) != secrets.redact(code):
+    if not 0 < line <= len(lines) or credentials.in_source(lines[line - 1].strip()) != credentials.in_source(code):
         return None
     near = [at for at in range(max(1, line - _AROUND), min(len(lines), line + _AROUND) + 1) if lines[at - 1].strip()]
     if any(len(lines[at - 1]) > _LONGEST_LINE for at in near):  # data rather than code
         return None
-    shown = textwrap.dedent("\n".join(lines[near[0] - 1 : near[-1]])).split("\n")
-    return Excerpt(file, line, near[0], tuple(map(_without_secrets, shown)))
+    for at in _within_strings("\n".join(lines)).intersection(near):
+        lines[at - 1] = credentials.in_users_text(lines[at - 1])
+    shown = credentials.in_source(textwrap.dedent("\n".join(lines[near[0] - 1 : near[-1]])))
+    return Excerpt(file, line, near[0], tuple(shown.split("\n")))
 
 
 def of(diagnosis: Diagnosis) -> Iterator[Excerpt]:

@@ -23,17 +23,9 @@ class Kept:
     excerpts: tuple[Excerpt, ...] = ()
 
 
-def _fit_to_share(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _fit_to_share(each) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_fit_to_share, value))
-    return text.fit_to_share(value) if type(value) is str else value
-
-
 def save(diagnosis: Diagnosis, folder: Path) -> Kept:
     kept = Kept(diagnosis, tuple(excerpts.of(diagnosis)))
-    fields = _fit_to_share(as_json.fields(diagnosis)) | {"excerpts": list(map(dataclasses.asdict, kept.excerpts))}
+    fields = as_json.fields(diagnosis, text.fit_to_share) | {"excerpts": list(map(dataclasses.asdict, kept.excerpts))}
     drafts.write_text(folder / FILE, as_json.encode(fields))
     return kept
 
@@ -56,7 +48,7 @@ def load_if_of(diagnosis: Diagnosis, folder: Path) -> Kept | None:
     """The working folder may have changed since the diagnosis, so that the same name leads to other records."""
 
     def essence(each: Diagnosis) -> Any:
-        return _fit_to_share(as_json.fields(each)) | {"folder": None}
+        return as_json.fields(each, text.fit_to_share) | {"folder": None}
 
     try:
         kept = load(folder)

@@ -6,6 +6,7 @@ import dataclasses
 from pathlib import Path
 
 from samerun import findings
+from samerun.report import text
 
 
 class Diagnosis(findings.Diagnosis):
@@ -14,6 +15,10 @@ class Diagnosis(findings.Diagnosis):
     @classmethod
     def of(cls, diagnosis: findings.Diagnosis) -> Diagnosis:
         return cls(**{field.name: getattr(diagnosis, field.name) for field in dataclasses.fields(diagnosis)})
+
+    def __repr__(self) -> str:
+        """A notebook saves this text too, beside the page."""
+        return findings.Diagnosis.__repr__(text.reworded(self, text.without_secrets))
 
     def _repr_html_(self) -> str:
         from samerun.report import kept

@@ -8,6 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import TextIO
 
 from rich.console import Console
@@ -22,6 +23,8 @@ _COLOURS = ("green", "red", "yellow")
 _TENSORS_SHOWN = 6
 Piece = str | tuple[str, str]
 """Some text, or some text and its style."""
+output_is_saved = ContextVar("output_is_saved", default=False)
+"""What is printed lands in a notebook or a test report. It then shows the command as records store it."""
 
 
 def console(file: TextIO) -> Console:
@@ -106,12 +109,15 @@ def _lines(diagnosis: Diagnosis) -> Iterator[tuple[Piece, ...]]:
 
 def show(diagnosis: Diagnosis) -> None:
     screen = Screen(sys.stdout)
+    if output_is_saved.get():
+        diagnosis = words.reworded(diagnosis, words.with_stored_command)
     for pieces in _lines(diagnosis):
         screen.line(*pieces)
 
 
 def as_text(diagnosis: Diagnosis) -> str:
-    """What `show` prints, without styles."""
+    """What `show` prints, without styles. It is for test reports, so the command is as records store it."""
+    diagnosis = words.reworded(diagnosis, words.with_stored_command)
     lines = ("".join(piece if isinstance(piece, str) else piece[0] for piece in each) for each in _lines(diagnosis))
     return "".join(f"{words.visible(line)}\n" for line in lines)
 

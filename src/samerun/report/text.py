@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
+import shlex
+from collections.abc import Callable
 
 from samerun.findings import Diagnosis, Finding, Kind, Verdict
-from samerun.record.secrets import redact
+from samerun.record.credentials import HIDDEN
+from samerun.record.secrets import redact, redact_command
 
 # Control characters but tab and line feed, marks that reorder or break a line, and bytes that were not UTF-8.
 _UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -13,7 +17,9 @@ _UNDECODED = re.compile(r"[\udc80-\udcff]+")
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 _OUTPUT = re.compile(r"\nIts last output:(\n  .*)+")
 """As `verdicts.last_output` writes it."""
-_LONGEST_TEXT, _LONGEST_SECRET = 4000, 1000
+_COMMAND = re.compile(r"(^command: |samerun (?:run|check)(?: --[\w-]+(?: [^\s-]\S*)?)* -- )(.+)", re.DOTALL)
+"""The user's command in a message. It is quoted by `shlex.join`, and always ends the message."""
+_LONGEST_TEXT, _KEPT_OF_LONGER = 5000, 4000
 
 
 def decoded(text: str) -> str:
@@ -32,18 +38,56 @@ def one_line(name: str) -> str:
     return name.replace("\n", "\\n")
 
 
-def without_output(text: str) -> str:
-    """What a script prints may hold secrets that no pattern finds."""
-    return _OUTPUT.sub("\nIts last output was shown on the terminal, and is not kept.", text)
+def _as_stored(command: str) -> str:
+    try:
+        words = shlex.split(command)
+    except ValueError:  # it has been cut short
+        return HIDDEN
+    kept = redact_command(words)
+    return command if kept == words else shlex.join(kept)
+
+
+def with_stored_command(text: str) -> str:
+    """With the command in it, if any, as a record would store it."""
+    if (found := _COMMAND.search(text)) is None:
+        return text
+    commands = found[2].split(" against ") if found[1] == "command: " else [found[2]]  # a note of `diff` has two
+    return text[: found.start(2)] + " against ".join(map(_as_stored, commands))
+
+
+def without_secrets(text: str) -> str:
+    """Also without the script's output, which may hold secrets that no pattern finds."""
+    text = _OUTPUT.sub("\nIts last output was shown on the terminal, and is not kept.", text)
+    if (found := _COMMAND.search(text)) is None:
+        return redact(text)
+    return redact(text[: found.start()]) + with_stored_command(found[0])
 
 
 def fit_to_share(text: str) -> str:
-    """Without secrets, without the script's output, and not endless."""
-    text = without_output(text)
-    if len(text) <= _LONGEST_TEXT + _LONGEST_SECRET:
-        return redact(text)
-    # A secret that the cut goes through is no longer recognised, so the end is dropped after the search.
-    return f"{redact(text[: _LONGEST_TEXT + _LONGEST_SECRET])[:-_LONGEST_SECRET]}... (of {len(text):,} characters)"
+    """Without secrets, and not endless."""
+    text = without_secrets(text)
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_KEPT_OF_LONGER]}... (of {len(text):,} characters)"
+
+
+def reworded(diagnosis: Diagnosis, change: Callable[[str], str]) -> Diagnosis:
+    """With each of its messages changed. Names of files, ops and tensors stay, as programs look things up by them."""
+
+    def of_finding(each: Finding) -> Finding:
+        return dataclasses.replace(
+            each,
+            message=change(each.message),
+            fix=change(each.fix),
+            evidence=change(each.evidence),
+            workaround=each.workaround and change(each.workaround),
+            details=tuple(map(change, each.details)),
+        )
+
+    return dataclasses.replace(
+        diagnosis,
+        summary=change(diagnosis.summary),
+        findings=tuple(map(of_finding, diagnosis.findings)),
+        notes=tuple(map(change, diagnosis.notes)),
+    )
 
 
 def title(finding: Finding) -> str:

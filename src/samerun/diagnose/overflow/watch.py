@@ -25,7 +25,6 @@ from samerun.record.journal import Journal
 from samerun.record.overflows import Excuse, Excused, Fault, Symptom, Watching
 from samerun.record.plan import GLOBAL_GENERATORS, Plan, Source
 from samerun.record.run import Ending, Run
-from samerun.record.secrets import redact_command
 from samerun.wording import counted
 
 _ENTROPY = (*GLOBAL_GENERATORS, Source.ENTROPY, Source.HASH)
@@ -118,7 +117,7 @@ class _Inquiry:
             fault = dataclasses.replace(fault, step=min(fault.step, rerun.fault.step))
         elif fault.since < fault.step and fault.symptom in (Symptom.WEIGHTS, Symptom.STATISTICS):
             self._notes.append(f"Large tensors are not screened at every step: it may date from step {fault.since}.")
-        found = finding.of_fault(first, fault, rerun, redact_command(self._command))
+        found = finding.of_fault(first, fault, rerun, self._command)
         return Diagnosis(
             Verdict.NON_FINITE, fault.describe(), first.step_count, first.ending is Ending.FINISHED, fault.step,
             tuple(fault.names), (found,), tuple(self._notes), self._runs,

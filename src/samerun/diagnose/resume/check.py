@@ -21,7 +21,6 @@ from samerun.errors import SamerunError
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.resuming import STATE_FOLDER, Resuming
 from samerun.record.run import Ending, Run
-from samerun.record.secrets import redact_command
 from samerun.wording import counted
 
 _USUAL_RUNS = 5
@@ -59,7 +58,7 @@ def _oldest_first(files: Changes) -> Changes:
 
 class _ResumeCheck:
     def __init__(self, lab: Lab, command: Sequence[str], resume: Sequence[str], steps: int | None) -> None:
-        self._lab, self._command, self._resume, self._window = lab, redact_command(command), resume, steps
+        self._lab, self._command, self._resume, self._window = lab, command, resume, steps
         self._unbroken: Run
         self._notes: list[str] = []
         self._harmless: list[str] = []

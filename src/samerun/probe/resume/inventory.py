@@ -9,8 +9,13 @@ from samerun.probe.resume import variables
 from samerun.probe.resume.generators import Generators
 from samerun.probe.resume.pieces import Piece, Pieces
 from samerun.probe.resume.values import Values
+from samerun.record.credentials import may_name_a_secret
 from samerun.record.events import Held
 from samerun.record.resuming import FITS_HALF, Role
+from samerun.record.secrets import private_digest
+
+_SHORTEST_PIN = 4
+"""A shorter number is no password, whatever its variable is called."""
 
 
 class Inventory:
@@ -42,6 +47,8 @@ class Inventory:
             return Held(key, role, key, "", entries, dial.save, dial.load, site, detail=str(dial.seed()))
         entries = {entry: self._values.describe(value) for entry, value in piece.entries.items()}
         if piece.owner is None:
+            if may_name_a_secret(key) and len(entries[""]) >= _SHORTEST_PIN:
+                entries = {"": "#" + private_digest(entries[""])}
             return Held(key, role, key.removeprefix("variable "), "", entries, "{name}", "{name} = {saved}")
         method = "load_state_dict" if role is Role.SCALER else self._resuming.LOAD_METHOD
         code = "{name}.state_dict()", f"{{name}}.{method}({{saved}})"

@@ -14,6 +14,7 @@ import xxhash
 
 from samerun.frameworks.protocols import Framework
 from samerun.record import FORMAT
+from samerun.record.secrets import private_digest
 
 _SCALARS = (bool, int, float, str, type(None))
 _DEEPEST = 4
@@ -77,7 +78,7 @@ class Values:
             return repr(value)
         if type(value) is list and len(value) == 1:
             return self.describe(value[0])
-        return "#" + xxhash.xxh3_64_hexdigest(repr(list(map(self._digest, _leaves(value)))).encode())
+        return "#" + private_digest(repr(list(map(self._digest, _leaves(value)))))
 
     def _digest(self, leaf: Any) -> object:
         if self._is_tensor(leaf):

@@ -13,8 +13,11 @@ from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from samerun.callsite import is_users, user_file, user_frames
+from samerun.record.credentials import without_tokens
+from samerun.record.secrets import private_digest
 
 _MOST_VISITED = 20_000
+_LONGEST_PLAIN_KEY = 20
 _MOST_ITEMS = 16
 # Where both frameworks keep what a module holds. The walk reads `__dict__`, since a getter may run user code.
 _TENSOR_TABLES = ("_parameters", "_buffers")
@@ -78,11 +81,18 @@ def _attributes(path: str, value: object) -> Iterator[Variable]:
             yield Variable(f"{path}.{name}", member, functools.partial(fields.__setitem__, name) if settable else None)
 
 
+def _shown(key: str | int) -> str:
+    """A variable's name is stored, and a dict may have a token for a key."""
+    text = repr(key)
+    is_token = len(text) > _LONGEST_PLAIN_KEY and without_tokens(text, eager=True) != text
+    return f"#{private_digest(text)}" if is_token else text
+
+
 def _members(path: str, value: Any) -> Iterator[Variable]:
     kind = type(value)  # `isinstance` would ask a lazy proxy for its class, and so wake it
     if issubclass(kind, dict):
         items = itertools.islice(dict.items(value), _MOST_ITEMS)
-        yield from [Variable(f"{path}[{key!r}]", item, None) for key, item in items if type(key) in (str, int)]
+        yield from [Variable(f"{path}[{_shown(key)}]", item, None) for key, item in items if type(key) in (str, int)]
     elif kind in (list, tuple):
         yield from (Variable(f"{path}[{index}]", item, None) for index, item in enumerate(value[:_MOST_ITEMS]))
     elif kind is GeneratorType:

@@ -11,6 +11,7 @@ from markupsafe import Markup, escape
 
 from samerun import __version__
 from samerun.errors import SamerunError
+from samerun.record import credentials
 from samerun.report import text
 from samerun.report.page import drawing
 from samerun.report.page.content import Chart, Section
@@ -28,8 +29,8 @@ def _as_text(value: str) -> str:
 
 
 def _as_source(line: str) -> Markup:
-    """An excerpt has lost its secrets by rules that spare the code."""
-    return escape(text.visible(line))
+    """Source loses its secrets by rules that spare the code."""
+    return escape(text.visible(credentials.in_source(line)))
 
 
 @functools.cache
@@ -48,7 +49,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals.update(draw=drawing.draw, size=drawing.SIZE, title_of=text.title, version=__version__)
-    environment.filters.update(percent=lambda share: Markup(f"{share:.2%}"), without_output=text.without_output)
+    environment.filters.update(percent=lambda share: Markup(f"{share:.2%}"), without_secrets=text.without_secrets)
     environment.filters.update(as_source=_as_source)
     return environment
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import shlex
 from collections.abc import Mapping
 
-from samerun.record import secrets
 from samerun.record.events import Training
 from samerun.record.run import Run
 from samerun.report.page.content import Cell, Facts, Figure, Table, Tone
@@ -15,7 +14,7 @@ _NONE = "\N{EN DASH}"
 
 
 def command(run: Run) -> str:
-    return shlex.join(secrets.redact_command(run.manifest.command))
+    return shlex.join(run.manifest.command)
 
 
 def started(run: Run) -> str:
@@ -23,8 +22,7 @@ def started(run: Run) -> str:
 
 
 def _of(run: Run) -> dict[str, str]:
-    facts = {"samerun": run.manifest.samerun, **run.environment}
-    return {name: value for name, value in facts.items() if not secrets.is_secret_name(name.lstrip("$"))}
+    return {"samerun": run.manifest.samerun, **run.environment}
 
 
 def _tone(value: str, first: str) -> Tone:
