@@ -13,9 +13,10 @@ from samerun.record.plan import PLAN_VARIABLE, Plan
 
 def assert_inconclusive(result, *words):
     assert (result["verdict"], result["status"], result["findings"]) == ("inconclusive", 2, []), result["text"]
+    reason = result["notes"][0] + result["text"].partition("Its last output")[2]  # only the terminal has the output
     for word in words:
         assert word in result["text"]
-        assert word in result["notes"][0]
+        assert word in reason
     assert "Traceback" not in result["text"].partition("Its last output")[0]
 
 

@@ -10,7 +10,7 @@ import string
 import pytest
 import xxhash
 from ckpt_models import as_json
-from test_report import record
+from test_report import draw, record
 
 import samerun
 from samerun.api import diagnosing, reporting
@@ -108,6 +108,8 @@ def test_diff_tells_a_changed_argument_also_in_an_older_record(tmp_path, older, 
     now = secrets.redact_command(in_each_form("t.py --password abc --hfToken=abc --data s3://me:abc@b/x --lr 1")[form])
     notes = command_notes(tmp_path, in_each_form(f"t.py {older}")[form], now)
     assert bool(notes) == differs and "abc" not in "".join(notes)
+    page = draw(tmp_path / "a", tmp_path / "b").text
+    assert ("What differs" in page) == differs and "--hfToken=[hidden:" in page
 
 
 def test_a_path_that_exists_on_one_machine_only_is_no_difference(tmp_path, monkeypatch):

@@ -16,7 +16,8 @@ def _settings(run: Run) -> dict[str, str]:
     return {"command": shlex.join(run.manifest.command), "samerun": run.manifest.samerun, **run.environment}
 
 
-def _changes(first: Run, second: Run) -> dict[str, str]:
+def changed_settings(first: Run, second: Run) -> dict[str, str]:
+    """A note on each, by its name. A value that is hidden in only one of the records is no change."""
     ours, theirs = _settings(first), _settings(second)
 
     def is_same(name: str) -> bool:
@@ -29,7 +30,7 @@ def _changes(first: Run, second: Run) -> dict[str, str]:
 
 
 def diff(first: Run, second: Run) -> Diagnosis:
-    changes, comparison = _changes(first, second), compare(first, second)
+    changes, comparison = changed_settings(first, second), compare(first, second)
     notes = (*changes.values(), *dict.fromkeys([*verdicts.unwatched(first), *verdicts.unwatched(second)]))
     runs = [(str(run.folder), run) for run in (first, second)]
     difference = comparison.difference

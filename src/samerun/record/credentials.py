@@ -7,6 +7,8 @@ import os
 import re
 
 HIDDEN = "***"
+PLACEHOLDER = re.compile(r"\[hidden:[0-9a-f]+\]")
+"""What a record holds in place of an argument."""
 
 # Settings that can change the bits. No other variable is recorded.
 RECORDED_PREFIXES = (
@@ -149,7 +151,8 @@ def _without_named(text: str, pattern: re.Pattern[str]) -> str:
             continue
         is_sort_key = name == "key" and text.endswith(("(", ", ", "`"), 0, found.start())
         may_be_code = is_sort_key or not is_secret_name(name)
-        if value[0].startswith(HIDDEN) or (may_be_code and _CODE.fullmatch(value[0].strip("'\""))):
+        bare = value[0].strip("'\"")
+        if bare.startswith(HIDDEN) or PLACEHOLDER.match(bare) or (may_be_code and _CODE.fullmatch(bare)):
             continue
         pieces += [text[end : found.end()], HIDDEN]
         end = value.end()

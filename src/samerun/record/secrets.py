@@ -13,12 +13,11 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from samerun.record import credentials
-from samerun.record.credentials import HIDDEN
+from samerun.record.credentials import HIDDEN, PLACEHOLDER
 
 DIGEST_KEY_VARIABLE = "SAMERUN_DIGEST_KEY"
 """Holds the key of `private_digest`. It is the same for all runs of one diagnosis, and is stored nowhere."""
 
-_PLACEHOLDER = re.compile(r"\[hidden:[0-9a-f]+\]")
 _ROUNDS = 100_000
 _SHORTEST_UNGUESSABLE = 20
 
@@ -48,7 +47,7 @@ def _placeholder(value: str) -> str:
 
     It is therefore slow, and so short that it confirms none: one in 256 of all short values shares it.
     """
-    if _PLACEHOLDER.fullmatch(value):
+    if PLACEHOLDER.fullmatch(value):
         return value
     if HIDDEN in value:  # from a record that holds only a part of the value
         return HIDDEN
@@ -170,7 +169,7 @@ def same_value(first: str, second: str) -> bool:
     """Whether two stored values may stand for the same one. What is a path on one machine is hidden on another."""
     if first == second or HIDDEN in (first, second):
         return True
-    is_one_hidden = bool(_PLACEHOLDER.fullmatch(first)) != bool(_PLACEHOLDER.fullmatch(second))
+    is_one_hidden = bool(PLACEHOLDER.fullmatch(first)) != bool(PLACEHOLDER.fullmatch(second))
     return is_one_hidden and _placeholder(first) == _placeholder(second)
 
 

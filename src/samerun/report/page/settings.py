@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Mapping
 
+from samerun.diagnose.diff import changed_settings
 from samerun.record.events import Training
 from samerun.record.run import Run
 from samerun.report.page.content import Cell, Facts, Figure, Table, Tone
@@ -36,7 +37,9 @@ def figures(runs: Mapping[str, Run], *, commands: bool = False) -> list[Figure]:
     known = {label: ({"command": command(run)} if commands else {}) | _of(run) for label, run in runs.items()}
     names = list(dict.fromkeys(name for facts in known.values() for name in facts))
     values = {name: [facts.get(name, _NONE) for facts in known.values()] for name in names}
-    differing = {name: each for name, each in values.items() if len(set(each)) > 1}
+    first, *others = runs.values()
+    changed = {name for run in others for name in changed_settings(first, run)}
+    differing = {name: each for name, each in values.items() if name in changed}
     shared = [(name, each[0]) for name, each in values.items() if name not in differing]
     if not differing:
         return [Facts("Environment" + ", the same in each run" * (len(runs) > 1), shared)] if shared else []
