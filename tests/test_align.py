@@ -77,7 +77,7 @@ def test_what_cannot_be_compared_is_inconclusive_and_says_why(tmp_path):
     late = {"    rate.step()": "    assert step < 3, 'out of luck'"}
     reasons = {
         "the port exited with status 1 after 4 steps": Pair("table/crash", late),
-        "No module named 'nowhere'": Pair("table/ref-crash", ref_edits={"import torch\n": "import nowhere\n"}),
+        "the reference exited with status 1": Pair("table/ref-crash", ref_edits={"import torch\n": "import nowhere\n"}),
         "the port took no step": Pair("table/idle", {"    optimizer.step()\n": ""}),
         "the reference took no step": Pair("table/ref-idle", ref_edits={"range(8)": "range(0)"}),
         "no parameter of the port could be paired": Pair(
