@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from samerun.errors import SamerunError
-from samerun.record.secrets import redact
+from samerun.record.secrets import redact_script
 
 _NEEDS_SHELL = re.compile(r"[|&;<>$`*?~\n]|^\s*\w+=")
 
@@ -43,4 +43,4 @@ def cannot_start(command: Sequence[str], error: OSError) -> SamerunError:
     else:
         advice = "Check its spelling, and that its environment is active."
     cause = "command not found" if error.errno == errno.ENOENT else error.strerror
-    return SamerunError(f"Cannot start {redact(program)}: {cause}. {advice}")
+    return SamerunError(f"Cannot start {redact_script(program)}: {cause}. {advice}")

@@ -8,6 +8,7 @@ import shlex
 from samerun.diagnose import verdicts
 from samerun.diagnose.compare import compare
 from samerun.findings import Diagnosis, Finding, Kind, Verdict
+from samerun.record import secrets
 from samerun.record.run import Ending, Run
 
 
@@ -15,14 +16,21 @@ def _settings(run: Run) -> dict[str, str]:
     return {"command": shlex.join(run.manifest.command), "samerun": run.manifest.samerun, **run.environment}
 
 
-def _changes(first: Run, second: Run) -> dict[str, str]:
+def changed_settings(first: Run, second: Run) -> dict[str, str]:
+    """A note on each, by its name. A value that is hidden in only one of the records is no change."""
     ours, theirs = _settings(first), _settings(second)
-    names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+
+    def is_same(name: str) -> bool:
+        if name == "command":
+            return secrets.same_command(first.manifest.command, second.manifest.command)
+        return name in ours and name in theirs and secrets.same_value(ours[name], theirs[name])
+
+    names = [name for name in {**ours, **theirs} if not is_same(name)]
     return {name: f"{name}: {ours.get(name, 'none')} against {theirs.get(name, 'none')}" for name in names}
 
 
 def diff(first: Run, second: Run) -> Diagnosis:
-    changes, comparison = _changes(first, second), compare(first, second)
+    changes, comparison = changed_settings(first, second), compare(first, second)
     notes = (*changes.values(), *dict.fromkeys([*verdicts.unwatched(first), *verdicts.unwatched(second)]))
     runs = [(str(run.folder), run) for run in (first, second)]
     difference = comparison.difference
