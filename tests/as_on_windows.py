@@ -22,7 +22,7 @@ from pathlib import Path
 
 MISSING_MODULES = {"fcntl", "resource", "termios", "pwd", "grp", "pty", "tty"}
 NEED_POSIX = {
-    *(f"samerun.diagnose.{name}" for name in ("files", "lab", "launch", "processes", "recording")),
+    *(f"samerun.diagnose.{name}" for name in ("lab.files", "lab.reruns", "lab.launch", "lab.processes", "run")),
     "samerun.record.journal",
     "samerun.probe",
 }

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ports.pairs import BACKWARD, PAIRS, TORCH, Pair
 
-from samerun.diagnose.port import mapping_file
+from samerun.diagnose.align import mapping_file
 from samerun.errors import SamerunError
 from samerun.probe.port.tolerances import gap
 from samerun.record import alignment

@@ -23,9 +23,9 @@ from samerun.api import ckpt, reporting
 from samerun.checkpoints import own
 from samerun.checkpoints.convert import Hints
 from samerun.data import outputs
-from samerun.diagnose import folders
-from samerun.diagnose.files import workspace
-from samerun.diagnose.launch import Launch
+from samerun.diagnose.lab import folders
+from samerun.diagnose.lab.files import workspace
+from samerun.diagnose.lab.launch import Launch
 from samerun.errors import RecordError
 from samerun.record import drafts
 from samerun.record.file_changes import Effect

@@ -8,14 +8,15 @@ import pytest
 from safetensors.numpy import save_file
 from test_report import record
 
-from samerun.api import aligning, ckpt, diagnosing
-from samerun.diagnose import folders, verdicts
+from samerun.api import ckpt, diagnosing
+from samerun.diagnose import verdicts
+from samerun.diagnose.lab import folders
 
 STARTS = "touch started"
 COMMANDS = {
     "check": lambda path: diagnosing.check(STARTS.split(), json_file=path).exit_status,
     "watch": lambda path: diagnosing.watch(STARTS.split(), json_file=path).exit_status,
-    "align": lambda path: aligning.align(STARTS, STARTS, json_file=path).exit_status,
+    "align": lambda path: diagnosing.align(STARTS, STARTS, json_file=path).exit_status,
     "diff": lambda path: diagnosing.diff(path.parent / "run", path.parent / "run", json_file=path).exit_status,
     "ckpt inspect": lambda path: ckpt.inspect(path.parent / "w.safetensors", json_file=path),
     "ckpt diff": lambda path: ckpt.diff(path.parent / "w.safetensors", path.parent / "w.safetensors", json_file=path),

@@ -4,7 +4,7 @@ import pytest
 
 from samerun.callsite import Site
 from samerun.diagnose import diff
-from samerun.diagnose.overflow.reruns import parting
+from samerun.diagnose.watch.reruns import parting
 from samerun.findings import Stage, Verdict
 from samerun.frameworks.instruments import Call, Value
 from samerun.frameworks.protocols import Place

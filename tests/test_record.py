@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from samerun.diagnose.narrowing import shortest_prefix
+from samerun.diagnose.check.suspects import shortest_prefix
 from samerun.record.secrets import redact
 from samerun.record.steps import Layout, Part, Step, StreamWriter, read_steps, stream_path, summarize, tag
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from samerun.diagnose.compare import compare
-from samerun.diagnose.launch import Launch
+from samerun.diagnose.lab.launch import Launch
 from samerun.record.events import OpTraced
 from samerun.record.plan import Plan
 from samerun.record.run import Ending

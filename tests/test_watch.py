@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from samerun.diagnose.overflow import words
+from samerun.diagnose.watch import words
 from samerun.findings import Stage
 from samerun.record.overflows import Blame, Census
 from samerun.record.steps import Layout, Step

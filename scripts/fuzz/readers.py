@@ -113,7 +113,7 @@ def labels(folder: Path, _seed: Path, _scratch: Path) -> Uses:
 
 def configs(folder: Path, _seed: Path, _scratch: Path) -> Uses:
     from samerun.api import training
-    from samerun.diagnose.port import mapping_file
+    from samerun.diagnose.align import mapping_file
 
     path = _text_file(folder)
     os.chdir(EXAMPLES)  # where the data files are

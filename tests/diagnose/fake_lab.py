@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samerun.callsite import Site
+from samerun.diagnose.check.search import Search
 from samerun.diagnose.compare import compare
-from samerun.diagnose.lab import STANDARD_PINS, ExperimentError
-from samerun.diagnose.resume import alignment
+from samerun.diagnose.lab.reruns import STANDARD_PINS, ExperimentError
+from samerun.diagnose.resume import matching
 from samerun.diagnose.resume import search as resume_search
 from samerun.diagnose.resume.losses import Lost
-from samerun.diagnose.search import Search
 from samerun.findings import Stage
 from samerun.record.events import Held, OpTraced, Sighting, ValueTraced
 from samerun.record.plan import Plan, Source, Suspect
@@ -207,8 +207,8 @@ class FakeResume:
 
         lost = [Lost(held(role, "0"), held(role, "5"), held(role, "0")) for role in self._lost]
         donor, resumed = self._stored("unbroken", []), self._record("resumed", Resuming())
-        difference = alignment.compare_from(donor, 0, resumed).difference
-        position = alignment.Position(batches_differ="batches" in self._effects, first_batch_of=None, surplus=0)
+        difference = matching.compare_from(donor, 0, resumed).difference
+        position = matching.Position(batches_differ="batches" in self._effects, first_batch_of=None, surplus=0)
         return resume_search.Search(self, resume_search.Evidence(donor, 0, resumed, difference, position, lost))
 
     def search(self):

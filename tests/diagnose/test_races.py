@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from diagnose.fake_lab import STEPS, FakeLab, Line, blamed, confirmed
-from samerun.diagnose.races import TRIALS
+from samerun.diagnose.check.races import TRIALS
 from samerun.record.plan import Source
 from samerun.record.steps import Part
 

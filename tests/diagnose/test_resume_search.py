@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from diagnose.fake_lab import FakeResume
-from samerun.diagnose.lab import ExperimentError
+from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.findings import Kind
 from samerun.record.resuming import Role
 from samerun.record.steps import Part

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from diagnose.fake_lab import STEPS, FakeLab, Line, blamed, confirmed
-from samerun.diagnose.lab import STANDARD_PINS, ExperimentError
+from samerun.diagnose.lab.reruns import STANDARD_PINS, ExperimentError
 from samerun.record.plan import Source
 from samerun.record.steps import Part
 

@@ -20,8 +20,8 @@ with contextlib.redirect_stderr(None):
     import paddle
 
 from samerun import frameworks
-from samerun.api import aligning, diagnosing
-from samerun.diagnose import launch
+from samerun.api import diagnosing
+from samerun.diagnose.lab import launch
 from samerun.probe import entry
 
 
@@ -70,7 +70,7 @@ def align(folder):
     os.chdir(folder)
     os.environ["SAMERUN_TAPE_BYTES"] = "1" if os.path.exists("small-disk") else str(1 << 30)
     mapping = Path("mapping.yaml") if os.path.exists("mapping.yaml") else None
-    return aligning.align("python ref.py", "python port.py", mapping=mapping, json_file=Path("result.json"))
+    return diagnosing.align("python ref.py", "python port.py", mapping=mapping, json_file=Path("result.json"))
 
 
 gc.freeze()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from samerun.api import diagnosing, regression
 from samerun.api.apart import Setting, turn
-from samerun.diagnose.commands import parse_command
+from samerun.diagnose.lab.commands import parse_command
 from samerun.errors import ConfigError
 from samerun.findings import Diagnosis
 
@@ -148,11 +148,9 @@ def align(
 
     `cwd`, `env`, `out` and `json_file` are those of `check`.
     """
-    from samerun.api import aligning
-
     setting = _setting(options, Options)
     call = functools.partial(
-        aligning.align, shlex.join(_words(ref, "ref", setting)), shlex.join(_words(port, "port", setting)),
+        diagnosing.align, shlex.join(_words(ref, "ref", setting)), shlex.join(_words(port, "port", setting)),
         steps=_count(steps, "steps", 1), mapping=_path(mapping), timeout=_seconds(timeout), **_outputs(options),
     )  # fmt: skip
     return _in_turn(setting, call)

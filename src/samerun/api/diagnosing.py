@@ -1,4 +1,4 @@
-"""The commands that work on an unchanged script: `check`, `watch`, `diff` and `run`.
+"""The commands that work on an unchanged script: `check`, `watch`, `align`, `diff` and `run`.
 
 What launches a script is imported only after `system.require_probe`, so that `diff` works on Windows.
 """
@@ -12,8 +12,9 @@ from pathlib import Path
 
 from samerun import system
 from samerun.diagnose import diff as diffing
-from samerun.diagnose import folders, verdicts
-from samerun.diagnose.commands import parse_command
+from samerun.diagnose import verdicts
+from samerun.diagnose.lab import folders
+from samerun.diagnose.lab.commands import parse_command
 from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis
 from samerun.record.run import Run
@@ -79,8 +80,8 @@ def check(
 
     def diagnose() -> Diagnosis:
         system.require_probe()
-        from samerun.diagnose import check as checking
-        from samerun.diagnose.resume import check as resuming
+        from samerun.diagnose.check import diagnosis as checking
+        from samerun.diagnose.resume import diagnosis as resuming
 
         _require(command, "check")
         resume = None if resume_with is None else parse_command(resume_with)
@@ -109,14 +110,46 @@ def watch(
 
     def diagnose() -> Diagnosis:
         system.require_probe()
-        from samerun.diagnose.files import workspace
-        from samerun.diagnose.overflow import watch as watching
+        from samerun.diagnose.lab.files import workspace
+        from samerun.diagnose.watch import diagnosis as watching
 
         _require(command, "watch")
         for note in workspace.recover():
             terminal.say(note)
         folder = folders.new_folder("watch", out)
         diagnosis = watching.watch(command, folder, terminal.TerminalProgress, steps=steps, stop=stop)
+        return dataclasses.replace(diagnosis, folder=os.path.relpath(folder))
+
+    return conclude(diagnose, json_file)
+
+
+def align(
+    ref: str,
+    port: str,
+    *,
+    steps: int = 20,
+    mapping: Path | None = None,
+    timeout: float | None = None,
+    out: Path | None = None,
+    json_file: Path | None = None,
+) -> Diagnosis:
+    """Find where the training that the command `port` starts first departs from that of `ref`, within `steps` steps.
+
+    `mapping` is a YAML file that gives, for parameters of the port, the reference's.
+    """
+
+    def diagnose() -> Diagnosis:
+        system.require_probe()
+        from samerun.diagnose.align import diagnosis as aligning
+        from samerun.diagnose.align import mapping_file
+
+        commands = parse_command(ref, "--ref", "python ref.py"), parse_command(port, "--port", "python port.py")
+        if steps < 1:
+            raise SamerunError(f"--steps is {steps}, but at least one step must be compared.")
+        given = {} if mapping is None else mapping_file.read(mapping)
+        folder = folders.new_folder("align", out)
+        with terminal.TerminalProgress() as progress:
+            diagnosis = aligning.align(*commands, folder, progress, steps=steps, mapping=given, timeout=timeout)
         return dataclasses.replace(diagnosis, folder=os.path.relpath(folder))
 
     return conclude(diagnose, json_file)
@@ -139,16 +172,16 @@ def run(
     """Record a command at full length. Returns its exit status, negative for a signal, or 2 if it cannot start."""
     try:
         system.require_probe()
-        from samerun.diagnose import recording
-        from samerun.diagnose.files import workspace
+        from samerun.diagnose import run as running
+        from samerun.diagnose.lab.files import workspace
 
         _require(command, "run")
-        plan = recording.plan_for(pin=pin, ops=pin_ops, seed=seed, guard=guard)
-        if outer := recording.enclosing_diagnosis():
-            return recording.pin_within(outer, command, plan).exit_status
+        plan = running.plan_for(pin=pin, ops=pin_ops, seed=seed, guard=guard)
+        if outer := running.enclosing_diagnosis():
+            return running.pin_within(outer, command, plan).exit_status
         for note in workspace.recover():
             terminal.say(note)
-        result = recording.record(command, folders.new_folder("run", out), plan)
+        result = running.record(command, folders.new_folder("run", out), plan)
     except (SamerunError, OSError) as error:
         terminal.say(explain(error))
         return 2

@@ -10,7 +10,8 @@ from pathlib import Path
 from samerun import system
 from samerun.api import diagnosing
 from samerun.api.apart import turn
-from samerun.diagnose import folders, verdicts
+from samerun.diagnose import verdicts
+from samerun.diagnose.lab import folders
 from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.run import Run

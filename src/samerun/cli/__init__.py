@@ -109,9 +109,9 @@ def align(
 
     Runs both unchanged scripts, torch or Paddle. For example: samerun align --ref "python a.py" --port "python b.py"
     """
-    from samerun.api import aligning
+    from samerun import api
 
-    diagnosis = aligning.align(ref, port, steps=steps, mapping=mapping, timeout=timeout, out=out, json_file=json_file)
+    diagnosis = api.align(ref, port, steps=steps, mapping=mapping, timeout=timeout, out=out, json_file=json_file)
     raise typer.Exit(diagnosis.exit_status)
 
 

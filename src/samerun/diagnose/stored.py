@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from samerun.checkpoints import durable
-from samerun.diagnose import folders, verdicts
+from samerun.diagnose import verdicts
 from samerun.diagnose.diff import diff
-from samerun.diagnose.lab import Progress, open_lab, remarks
+from samerun.diagnose.lab import folders
+from samerun.diagnose.lab.reruns import Progress, open_lab, remarks
 from samerun.errors import RecordError
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import EVENTS_FILE

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from samerun.diagnose import folders
-from samerun.diagnose.lab import open_lab
+from samerun.diagnose.lab import folders
+from samerun.diagnose.lab.reruns import open_lab
 from samerun.record.journal import extended_attributes
 
 PAUSE = "import os\ndef pause(): os.path.exists('../gate') and open('../gate').read()\n"

@@ -16,8 +16,8 @@ import pytest
 from strikes import apart
 from test_faults import on_a_disk
 
-from samerun.diagnose.files import backup, claim, seccomp, workspace
-from samerun.diagnose.overflow.rewind import rewind
+from samerun.diagnose.lab.files import backup, claim, seccomp, workspace
+from samerun.diagnose.watch.rewind import rewind
 from samerun.errors import SamerunError
 from samerun.record.file_changes import Change, Effect, is_exempt
 from samerun.record.journal import Journal

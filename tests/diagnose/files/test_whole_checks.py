@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from samerun.diagnose import folders
+from samerun.diagnose.lab import folders
 
 # A rerun's files are undone, so it reports through a pipe.
 WAITS_AFTER_SAVING = """

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from samerun.diagnose.compare import Difference, compare
-from samerun.diagnose.lab import ExperimentError
+from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.diagnose.resume import losses
-from samerun.diagnose.resume.alignment import Position, compare_from
 from samerun.diagnose.resume.losses import Loss, Lost, Remedy
+from samerun.diagnose.resume.matching import Position, compare_from
 from samerun.diagnose.verdicts import flaw
 from samerun.record.events import Restored
 from samerun.record.resuming import Resuming, result_difference

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from samerun.callsite import Site, place
 from samerun.diagnose.resume import losses
-from samerun.diagnose.resume.alignment import Position
 from samerun.diagnose.resume.checkpoints import Checkpoint
 from samerun.diagnose.resume.losses import Loss, Lost
+from samerun.diagnose.resume.matching import Position
 from samerun.findings import Kind
 from samerun.record.resuming import BINDING, FITS_HALF, Role
 from samerun.wording import counted

@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from samerun.diagnose import folders, verdicts
+from samerun.diagnose import verdicts
 from samerun.diagnose.compare import Difference, compare
-from samerun.diagnose.resume import alignment, checkpoints
+from samerun.diagnose.lab import folders
+from samerun.diagnose.resume import checkpoints, matching
 from samerun.errors import RecordError, SamerunError, explain
 from samerun.findings import Diagnosis, Verdict
 from samerun.record import alignment as alignments
@@ -23,7 +24,7 @@ from samerun.record.resuming import Resuming
 from samerun.record.run import MANIFEST_FILE, Run
 from samerun.report.kept import FILE as KEPT_FILE
 from samerun.report.kept import Kept
-from samerun.report.page import ports, series, settings, spread
+from samerun.report.page import align, series, settings, spread
 from samerun.report.page.content import Chart, Curve, Figure, Mark, Section, Tone
 from samerun.report.page.runs import norms, of_which_process, stream_of_difference
 from samerun.wording import counted
@@ -101,7 +102,7 @@ def _resumes(unbroken: Run, plans: Mapping[Path, Plan]) -> list[tuple[int, Run]]
             stopped = path, plan.resuming.stop_at
         elif stopped and plan.resuming == Resuming(describe_at=0) and (resumed := Run.load(path)).step_count:
             start = checkpoints.taken_up(Run.load(stopped[0]), resumed, stopped[1], unbroken.step_count).steps
-            same = [step for step in alignment.same_steps(unbroken, resumed) if step <= stopped[1]]
+            same = [step for step in matching.same_steps(unbroken, resumed) if step <= stopped[1]]
             resumes.append((same[-1] if same and same[-1] and start not in same else start, resumed))
     return resumes
 
@@ -109,7 +110,7 @@ def _resumes(unbroken: Run, plans: Mapping[Path, Plan]) -> list[tuple[int, Run]]
 def _of_resume(plans: Mapping[Path, Plan], kept: Diagnosis | None) -> _Drawn:
     unbroken = Run.load(next(iter(plans)))
     resumes = _resumes(unbroken, plans)
-    differences = [alignment.compare_from(unbroken, *resume).difference for resume in resumes]
+    differences = [matching.compare_from(unbroken, *resume).difference for resume in resumes]
     difference = differences[-1] if resumes else None
     # An earlier resume that differs was of a checkpoint too early to count.
     agreeing = [resume for resume, found in zip(resumes, differences, strict=True) if found is None]
@@ -163,7 +164,7 @@ def _of_watch(plans: Mapping[Path, Plan], kept: Diagnosis | None) -> _Drawn:
 def _of_align(folder: Path, plans: Mapping[Path, Plan], kept: Diagnosis | None) -> _Drawn:
     """A port that crashed, or never started, has no measures."""
     measured = alignments.load(folder)
-    figures = ports.figures(measured, kept.first_step if kept else None) if measured else []
+    figures = align.figures(measured, kept.first_step if kept else None) if measured else []
     sides = {plan.aligning.side: path for path, plan in plans.items() if plan.aligning}
     runs = {label: Run.load(sides[side]) for side, label in (("ref", "reference"), ("port", "port")) if side in sides}
     if not runs:

@@ -1,0 +1,204 @@
+"""Why two forward passes part, and the line to blame for it."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import replace
+
+from samerun.callsite import Site
+from samerun.diagnose.align import known
+from samerun.diagnose.align.blame import Cause, Scene, origin, users
+from samerun.diagnose.align.inputs import in_batch, in_mask
+from samerun.diagnose.align.matching import Graph
+from samerun.diagnose.align.split import NEARBY, Split, maker, masks_of, sides, source, statement_of, within_layer
+from samerun.findings import Stage
+from samerun.record.porting.outcome import Miss
+from samerun.record.porting.sketches import SAME
+from samerun.record.porting.steps import Node
+
+_HINTS = {
+    r"gelu": "use the same activation; GELU has an exact form and a tanh form, which lie up to 5e-4 apart",
+    r"\.\w*(layer|batch|group|instance)_norm": "give the normalisation the reference's epsilon and axes",
+    r"entropy|_loss|loss\(": "give the loss the reference's reduction, weights, smoothing and ignored label",
+    r"\.(mean|sum|a?max)\b": "reduce over the same axis and positions, leaving out padding if the reference does",
+    r"\.\w*(conv|pool)": "give it the reference's kind, kernel, stride, padding and dilation",
+}
+_KINDS = {
+    "cross entropy": r"log_softmax|cross_entropy_with_softmax",
+    "softmax": r"softmax",
+    "product": r"^(b?mm|mv|matmul|linear)",
+    "scaling": r"^(mul|div|truediv|scale)",
+    "joining": r"cat$",
+    "pooling": r"pool",
+    "squares": r"mse_loss|^sub",
+}
+
+
+def _words(nodes: list[Node]) -> str:
+    return " ".join(f"{node.op} {node.layer} {node.settings}" for node in nodes)
+
+
+def _place(node: Node) -> Site | None:
+    """A library's layer does what the line that built it says."""
+    return node.built or node.site
+
+
+def _broadcast(graph: Graph, op: Node) -> bool:
+    shapes = [maker(graph, each).sketch for each in graph.inputs(op)]
+    return len(shapes) == 2 and 1 < shapes[0].counts[0] == shapes[1].counts[0] < op.sketch.counts[0]
+
+
+def _twice(graph: Graph, op: Node) -> str | None:
+    """The squashing function that it applies to what has been squashed already."""
+    for name in ("softmax", "sigmoid"):
+        if name in op.op and "cross_entropy" not in op.op:
+            for node in graph.reach([op], lambda each: graph.consumers(each) if each.moves or each is op else []):
+                again = name in node.op or (name == "sigmoid" and "with_logits" in node.op)
+                if node is not op and again and "log_softmax" not in op.op:
+                    return name
+    return None
+
+
+def _reason(found: Split, miss: Miss | None) -> tuple[str, str] | None:
+    """What the op does wrong, and the fix, where the graphs show it."""
+    scene, own, ref = found.scene, found.own.op, found.ref.op
+    statement = statement_of(found.own)
+    for node in statement:
+        if _broadcast(scene.port, node) and not any(_broadcast(scene.ref, each) for each in found.ref.wrong):
+            shapes = " and ".join(str(list(maker(scene.port, each).sketch.shape)) for each in scene.port.inputs(node))
+            return (
+                f"{node.op} broadcasts {shapes} to {list(node.sketch.shape)}, so every row meets every other.",
+                "give the two the same shape",
+            )
+    if (name := _twice(scene.port, own)) and not _twice(scene.ref, ref):
+        return f"The port applies {name} here, and again in its loss.", f"hand the loss the logits, without {name}"
+    words = _words(statement + statement_of(found.ref))
+    if found.layer is None and re.search(r"cross_?entropy|nll_loss", words, re.IGNORECASE):
+        ratio, every = miss and miss.ratio, [*scene.step.nodes.values(), *scene.ref_step.nodes.values()]
+        labels = [node.sketch for node in every if node.sketch.whole and node.sketch.ranks and node.sketch.ranks[0] < 0]
+        # The share of labels that are kept, or its inverse, is all that the losses differ by.
+        kept = [min(ratio, 1 / ratio) * each.counts[0] for each in labels] if ratio and ratio > 0 else []
+        if scene.across and any(abs(each - round(each)) < 1e-5 * each and each > 1.5 for each in kept):
+            return f"The port's loss is {ratio:.4g} times the reference's.", known.TABLE["ignore-index"].advice()
+        logits = [each.sketch.shape for each in scene.port.inputs(own) if each.learned]
+        if scene.across and "softmax" in own.op and any(len(each) > 2 and each[1] == each[-1] for each in logits):
+            return "The two losses take the classes along different axes.", known.TABLE["class-axis"].advice()
+    return None
+
+
+def _hint(found: Split) -> str:
+    own = statement_of(found.own)
+    first = _words([found.own.op, found.ref.op])
+    general = "compute it as the reference's line does"
+    fix = next((hint for pattern, hint in _HINTS.items() if re.search(pattern, first, re.IGNORECASE)), None)
+    fix = fix or next((hint for pattern, hint in _HINTS.items() if re.search(pattern, _words(own), re.I)), general)
+    alike = found.own.op.uses and found.ref.op.uses
+    return known.advice(known.explaining(first if alike else _words([found.own.op])), found.scene.across, fix)
+
+
+def _kind(node: Node) -> str:
+    """Alike for the ops by which the two frameworks do one thing."""
+    if node.uses:
+        return f"weight {node.uses[0].role}"
+    name = node.op.rpartition(".")[2].strip("_")
+    return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, name)), name)
+
+
+def _left_out(found: Split) -> Node | None:
+    """The reference's op that does what the port's does, if that comes only after further work."""
+    scene, own, ref = found.scene, found.own.op, found.ref.op
+
+    def is_alike(node: Node) -> bool:
+        if own.uses:
+            partner = scene.partner(own.uses[0].weight)
+            return partner is not None and any(use.weight == partner.number for use in node.uses)
+        return bool(masks_of(scene.ref, node)) if masks_of(scene.port, own) else _kind(node) == _kind(own)
+
+    if is_alike(ref) or not any(each.learned for each in scene.port.inputs(own)):
+        return None
+    later = [node for node in scene.ref.reach([ref], scene.ref.consumers)[1:] if not node.moves]
+    return next(filter(is_alike, later[: NEARBY if own.uses else 2]), None)
+
+
+def _where_missing(found: Split, later: Node) -> Site | None:
+    """The reference's extra op shares a line with what it follows or with what follows it. So would the port's."""
+    scene, own, ref = found.scene, found.own.op, found.ref.op
+    makers = [
+        (maker(scene.port, ours), maker(scene.ref, theirs))
+        for ours in scene.port.inputs(own)
+        for theirs in scene.ref.inputs(ref)
+        if ours.learned and any(each.number == theirs.number for each in scene.port.equals(ours))
+    ]
+    for ours, theirs in [*sorted(makers, key=lambda pair: -pair[0].number), (own, later)]:
+        above = len(theirs.stack) - len(ref.stack)
+        if theirs.stack[: len(ref.stack)] == ref.stack and above < len(ours.stack):
+            return ours.built if ours.enclosed and ref.enclosed and not above else ours.stack[-1 - above]
+    return own.built if own.enclosed else own.site
+
+
+def _given_otherwise(found: Split) -> bool:
+    """The layer is handed another tensor than the reference's, so the call is at fault and not the layer."""
+    scene, own = found.scene, found.own.op
+    if own.counterpart not in scene.ref.nodes or not own.uses:
+        return False
+    ours, theirs = own.uses[0].given, scene.ref.nodes[own.counterpart].uses[0].given
+    within = any((each.module, each.layer) == (own.module, own.layer) for each in scene.port.differing(own))
+    return bool(ours and theirs and not within and ours.distance(theirs) > 10 * SAME)
+
+
+def cause(found: Split, miss: Miss | None) -> Cause:
+    if special := in_mask(found) or in_batch(found):
+        return special
+    own, ref = found.own.op, found.ref.op
+    site, ref_site = (
+        (own.site, ref.site) if _given_otherwise(found) and not own.enclosed else (_place(own), _place(ref))
+    )
+    message, fix = "Up to here the two agree, and from here they compute other values.", _hint(found)
+    outside = [each for each in found.own.constants if not own.layer or each.layer != own.layer or not each.op]
+    if reason := _reason(found, miss):
+        message, fix = reason
+    elif outside and (own.uses or found.ref.constants):
+        message = f"{own.op} is given a constant that the reference does not have: {outside[-1].sketch.describe()}."
+        fix = "build these positions, indices or weights as the reference does"
+        site, ref_site = source(found.own), source(found.ref) or ref.site
+    elif later := _left_out(found):
+        message = (
+            f"The reference applies {within_layer(ref)} before {own.module if own.layer and own.module else own.op}"
+        )
+        message, fix = f"{message}, and the port does not.", "take the same steps as the reference, in the same order"
+        site = _where_missing(found, later)
+    elif "norm" in own.op and bool(own.momentum) != bool(ref.momentum):
+        modes = ("training", "evaluation") if own.momentum else ("evaluation", "training")
+        message = "The port runs this layer in {} mode, and the reference in {} mode.".format(*modes)
+        fix = "call `train()` and `eval()` where the reference does; an evaluation leaves the model in its mode"
+    elif miss is not None and miss.ratio and found.layer is None:
+        message += f" The port's loss is {miss.ratio:.4g} times the reference's."
+    return Cause(Stage.FORWARD, message, fix, site, ref_site, own.op or None, own.module, sides(own, ref))
+
+
+def statistic(scene: Scene, miss: Miss) -> Cause:
+    if miss.weight is None:
+        message = f"The models keep state beside their weights, and {miss.measure.name} has moved differently."
+        own_call, ref_call = (
+            next((node.site for node in reversed(step.nodes.values()) if node.module is not None), None)
+            for step in (scene.step, scene.ref_step)
+        )
+        return Cause(Stage.FORWARD, message, "update that buffer as the reference does", own_call, ref_call)
+    weight, partner = scene.step.weights[miss.weight], scene.partner(miss.weight)
+    own, ref = users(scene.step, weight.number), users(scene.ref_step, partner.number) if partner else []
+    cause = Cause(
+        Stage.FORWARD,
+        f"The layer's outputs agree in training, but {weight.name} moves differently, so evaluation will differ.",
+        "give the layer the reference's momentum, and call it in training mode as often",
+        origin(scene.step, weight),
+        origin(scene.ref_step, partner),
+        own[0].op if own else None,
+        weight.owner,
+    )
+    if not own or not ref or math.isclose(own[0].momentum, ref[0].momentum, rel_tol=1e-5):
+        return cause
+    shares = f" A batch counts for {own[0].momentum:.4g} in the port, and for {ref[0].momentum:.4g} in the reference."
+    return replace(
+        cause, message=cause.message + shares, fix=known.advice("batch-norm-momentum", scene.across, cause.fix)
+    )

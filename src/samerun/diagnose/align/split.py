@@ -1,0 +1,103 @@
+"""Find the op at which two forward passes part."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from samerun.callsite import Site
+from samerun.diagnose.align.blame import Scene
+from samerun.diagnose.align.matching import Graph, Parting
+from samerun.record.alignment import Measure
+from samerun.record.porting.outcome import Outcome
+from samerun.record.porting.sketches import SAME
+from samerun.record.porting.steps import Node
+
+_SLIGHT = 1e-2
+"""After a layer that is off by less, later tensors may look equal, so the search starts from that layer."""
+_FINEST = 5e-7
+NEARBY = 6
+"""So many ops further on, the other side may still do the same thing."""
+
+
+@dataclass
+class Split:
+    """Where each side leaves what the two have in common."""
+
+    scene: Scene
+    own: Parting
+    ref: Parting
+    layer: Node | None
+    """The first layer after it."""
+
+    def measures(self) -> list[Measure]:
+        first = self.layer and self.layer.measure
+        return [first] if first else []
+
+
+def _losses(graph: Graph) -> list[Node]:
+    losses = [graph.nodes[number] for number in graph.step.losses]
+    return [each for each in losses if not graph.agrees(each)] or losses
+
+
+def first_layer(outcome: Outcome) -> Node | None:
+    """The first on the way to the loss whose output differs."""
+    scene = Scene(outcome)
+    nodes = scene.port.reach([scene.port.nodes[number] for number in scene.step.losses], scene.port.inputs)
+    return next((node for node in nodes if node.differs and node.counterpart in scene.ref.nodes), None)
+
+
+def split(outcome: Outcome) -> Split | None:
+    layer = first_layer(outcome)
+    loss = next((miss.measure for miss in outcome.misses if miss.measure.what == "loss"), None)
+    error = (layer.error or 0.0) if layer else loss.error / (loss.scale or 1.0) if loss else math.inf
+    scene = Scene(outcome, min(max(error / 10, _FINEST), SAME))
+    if not scene.step.losses or not scene.ref_step.losses:
+        return None
+    if layer is not None and layer.counterpart is not None and (error < _SLIGHT or loss is None):
+        targets, ref_targets = [layer], [scene.ref.nodes[layer.counterpart]]
+    else:
+        targets, ref_targets = _losses(scene.port), _losses(scene.ref)
+    own = scene.port.parting(targets)
+    shared = {each.number for node in scene.port.inputs(own.op) if node.learned for each in scene.port.equals(node)}
+    ref = scene.ref.parting(ref_targets, shared)
+    return Split(scene, own, ref, next((node for node in own.wrong if node.differs), None))
+
+
+def _name(node: Node) -> str:
+    return f"{node.op}({node.settings})" if node.settings and not node.layer else node.op or "a tensor"
+
+
+def within_layer(node: Node) -> str:
+    return _name(node) + (f" in {node.layer}" if node.layer else "")
+
+
+def statement_of(parting: Parting) -> list[Node]:
+    """The differing ops of the same line and layer as the first."""
+    op = parting.op
+    return [node for node in parting.wrong if node.learned and (node.site, node.module) == (op.site, op.module)]
+
+
+def sides(own: Node, ref: Node) -> tuple[str, ...]:
+    return (
+        f"port:      {within_layer(own)}: {own.sketch.describe()}",
+        f"reference: {within_layer(ref)}: {ref.sketch.describe()}",
+    )
+
+
+def masks_of(graph: Graph, op: Node) -> list[Node]:
+    """The constants with which an op hides positions from a softmax."""
+    return [each for each in graph.inputs(op) if not each.learned and (op.sketch.counts[1] or each.sketch.counts[1])]
+
+
+def maker(graph: Graph, node: Node) -> Node:
+    """The op that computed these values, before they were moved about."""
+    while node.moves and len(inputs := graph.inputs(node)) == 1:
+        node = inputs[0]
+    return node
+
+
+def source(parting: Parting) -> Site | None:
+    """The line of the first constant that the other side lacks. A range is only a means to an end."""
+    telling = [node for node in parting.constants if "arange" not in node.op] or parting.constants
+    return next((node.site for node in sorted(telling, key=lambda node: not node.op or node.moves)), None)

@@ -1,0 +1,217 @@
+"""Causes that make runs differ although every seed is pinned: kernels, arrival order, and a few rarer ones.
+
+Pinning one of these may itself change the bits, as one thread does against four. So none is compared with a baseline:
+each is confirmed by pairs of runs that differ without its pin, and agree with it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from samerun import causes
+from samerun.callsite import Site
+from samerun.causes.base import Pinned
+from samerun.diagnose.check import locate
+from samerun.diagnose.check.explain import Cause
+from samerun.diagnose.check.suspects import sightings
+from samerun.diagnose.compare import Difference
+from samerun.diagnose.lab.reruns import STANDARD_PINS, ExperimentError, Lab
+from samerun.record.events import OpTraced
+from samerun.record.plan import Source, Suspect
+from samerun.record.run import Run
+
+Pin = Source | str
+"""A source, or the name of an op."""
+TRIALS = 4
+_TRACING = "trace step {} op by op"
+_SIGHTED = causes.pinned(Pinned.IF_SIGHTED)
+_LAST_RESORTS = causes.pinned(Pinned.LAST)
+
+
+def _is_op(pin: Pin) -> bool:
+    return not isinstance(pin, Source)
+
+
+def _unequal_on_equal_inputs(first: Run, second: Run) -> list[OpTraced]:
+    """Ops that were given the same inputs in two traces, and returned something else."""
+    traces: list[dict[str, list[OpTraced]]] = [defaultdict(list), defaultdict(list)]
+    for trace, run in zip(traces, (first, second), strict=True):
+        for event in run.events(OpTraced):
+            if not event.replays:
+                trace[event.stream].append(event)
+    found = []
+    for stream, ours in traces[0].items():
+        for one, other in zip(ours, traces[1][stream], strict=False):
+            if (one.op, one.site) != (other.op, other.site):
+                break
+            if one.inputs == other.inputs and one.outputs != other.outputs:
+                found.append(dataclasses.replace(one, auxiliary=one.outputs[:1] == other.outputs[:1]))
+    return found
+
+
+class Races:
+    def __init__(self, lab: Lab) -> None:
+        self._lab = lab
+        self.pins: list[Pin] = []
+        self._ops: dict[str, OpTraced] = {}
+        """Every op that was seen to vary, at the first line where it did."""
+        self._seen_without: dict[Pin, tuple[frozenset[Pin], Difference, int]] = {}
+        """For a pin, the other pins under which runs differed without it, and in how many trials."""
+        self._unusable: set[Pin] = set()
+        self._replays = True
+        self._traces: dict[tuple[int, tuple[Pin, ...]], Run | None] = {}
+        """By the step, and the pins under which it was traced."""
+        self._newest: list[Pin] = []
+        self.agreements_wanted = 1
+        """A rare race stays away from a few runs by chance, which must not be credited to the last pin."""
+
+    def _untried(self, sources: tuple[Source, ...]) -> list[Source]:
+        return [source for source in sources if source not in self.pins and source not in self._unusable]
+
+    def may_lurk(self, baseline: Run) -> bool:
+        return any(sightings(baseline, source) for source in self._untried(_SIGHTED))
+
+    def _plan(self, pins: list[Pin]) -> dict[str, Any]:
+        sources = tuple(pin for pin in pins if not _is_op(pin))
+        return {"pins": STANDARD_PINS + sources, "pinned_ops": tuple(filter(_is_op, pins))}
+
+    def pin_more(self, baseline: Run, difference: Difference, trials: int) -> bool:
+        """Runs under the present pins differed. Add the likeliest further pins; False if none are left."""
+        sighted: list[Pin] = [source for source in self._untried(_SIGHTED) if sightings(baseline, source)]
+        backed = (sighted[:1] if difference.precedes_kernels else []) or self._varying_ops(difference.step)
+        more = backed or sighted[:1] or list[Pin](self._untried(_LAST_RESORTS))
+        if len(backed) == 1:
+            self._seen_without[more[0]] = (frozenset(self.pins), difference, trials)
+        self.agreements_wanted = max(self.agreements_wanted, min(TRIALS, trials - 1) if backed else TRIALS - 1)
+        self._use(self.pins + more, newest=more)
+        return bool(more)
+
+    def retract(self) -> bool:
+        """The script fails under the newest pins, as psutil does on a made-up process id. False if there are none."""
+        newest = self._newest
+        self._unusable.update(newest)
+        self._use([pin for pin in self.pins if pin not in newest], newest=[])
+        return bool(newest)
+
+    def _use(self, pins: list[Pin], newest: list[Pin]) -> None:
+        self.pins, self._newest = pins, newest
+        self._lab.race_pins = tuple(pin for pin in pins if isinstance(pin, Source))
+        self._lab.pinned_ops = tuple(filter(_is_op, pins))
+
+    def _tracing(self, step: int) -> dict[str, Any]:
+        return {"trace_ops": True, "trace_step": step, "limit": step + 1, "replay_ops": self._replays}
+
+    def _first_trace(self, step: int) -> Run | None:
+        key = step, tuple(self.pins)
+        while key not in self._traces:
+            try:
+                self._traces[key] = self._lab.experiment(_TRACING.format(step), **self._tracing(step))
+            except ExperimentError:
+                # A kernel crashed on copies of its inputs, or the script does not bear tracing. Both are our doing.
+                if not self._replays:
+                    self._traces[key] = None
+                self._replays = False
+        return self._traces[key]
+
+    def try_kernels_first(self, step: int) -> None:
+        """For a difference that looks like a kernel's. Two short traced runs then stand in for two of full length."""
+        first = self._first_trace(step)
+        if first is not None and any(op.distinct > 1 and not op.auxiliary for op in first.events(OpTraced)):
+            with contextlib.suppress(ExperimentError):
+                if difference := self._lab.differs(_TRACING.format(step), first, **self._tracing(step))[1]:
+                    self.pin_more(first, difference, trials=2)
+
+    def _varying_ops(self, step: int) -> list[Pin]:
+        def new(ops: list[OpTraced], *, auxiliary: bool) -> list[Pin]:
+            chosen = [op for op in ops if op.auxiliary == auxiliary and op.op not in (*self.pins, *self._unusable)]
+            for op in chosen:
+                self._ops.setdefault(op.op, op)
+            return list(dict.fromkeys(op.op for op in chosen))
+
+        if (first := self._first_trace(step)) is None:
+            return []
+        varying = [event for event in first.events(OpTraced) if event.distinct > 1]
+        if ops := new(varying, auxiliary=False):
+            return ops
+        second = self._lab.experiment(_TRACING.format(step), **self._tracing(step))
+        varying += [event for event in second.events(OpTraced) if event.distinct > 1]
+        # Only the first: what differs after it may come from inputs that are not tensors.
+        between = _unequal_on_equal_inputs(first, second)
+        varying += [op for op in between if not op.auxiliary][:1] + [op for op in between if op.auxiliary]
+        return new(varying, auxiliary=False) or new(varying, auxiliary=True)
+
+    def _trial(self, purpose: str, plan: dict[str, Any], trials: int = TRIALS) -> tuple[Difference | None, int]:
+        first = self._lab.experiment(purpose, **plan)
+        for trial in range(2, trials + 1):
+            if difference := self._lab.differs(purpose, first, **plan)[1]:
+                return difference, trial
+        return None, trials
+
+    def confirm(self, baseline: Run) -> list[Cause]:
+        """The runs agree under all the pins. Release each in turn, and drop those that they agree without."""
+        needed, confirmed = list(self.pins), []
+        for pin in self.pins:
+            others = [other for other in needed if other != pin]
+            known = self._seen_without.get(pin)
+            if known is not None and known[0].issuperset(others):
+                difference, trials = known[1:]
+            else:
+                name = pin.value if isinstance(pin, Source) else pin
+                found, trials = self._trial(f"release {name}", self._plan(others))
+                if found is None:
+                    needed = others
+                    continue
+                difference = found
+            confirmed.append(self._cause(pin, baseline, difference, trials, others))
+        return confirmed
+
+    def _cause(self, pin: Pin, baseline: Run, difference: Difference, trials: int, others: list[Pin]) -> Cause:
+        confirmed = functools.partial(Cause, difference=difference, confirmed=True, trials=trials)
+        if not isinstance(pin, Source):
+            return confirmed(Source.KERNELS, self._ops[pin].site, op=self._ops[pin])
+        seen = sightings(baseline, pin)
+        if pin in _SIGHTED:
+            site = self._line_that_suffices(pin, causes.definition(pin).lines(seen, ()).candidates, difference)
+        elif pin is Source.KERNELS and (varied := self._likeliest_op()):
+            return Cause(
+                pin, varied.site, difference=difference, op=varied, confirmed=True, trials=trials, by_switch=True
+            )
+        else:
+            site = locate.by_values(self._lab, difference, self._plan(others))
+        return confirmed(pin, site, seen)
+
+    def _line_that_suffices(self, source: Source, candidates: Sequence[Site], difference: Difference) -> Site | None:
+        for site in candidates if len(candidates) > 1 else ():
+            released = tuple(Suspect(source, other) for other in candidates if other != site)
+            if self._trial("find the line", {"released": released, "limit": difference.step + 1}, 2)[0] is None:
+                return site
+        return candidates[0] if candidates else None
+
+    def _likeliest_op(self) -> OpTraced | None:
+        return next((op for op in self._ops.values() if not op.auxiliary), None)
+
+    def unexplained(self, difference: Difference) -> Cause:
+        """No pin makes the runs agree. Name the best suspect."""
+        if op := self._likeliest_op():
+            return Cause(Source.KERNELS, op.site, difference=difference, op=op)
+        return Cause(None, locate.by_values(self._lab, difference), difference=difference)
+
+    def too_rare(self, difference: Difference) -> Cause:
+        """The pinned runs never differed, whatever was released. Try what no suspect covers."""
+        # The heap often holds the same leftovers in run after run, so fill it with something else.
+        filled = {**self._plan([*self.pins, Source.HEAP]), "limit": difference.step + 1}
+        other = (Suspect(Source.HEAP),)
+        zeros = self._lab.experiment("zero the heap", **filled)
+        if found := self._lab.differs("release heap", zeros, released=other, **filled)[1]:
+            agreed = self._lab.differs("zero the heap again", zeros, **filled)[1] is None
+            site = locate.by_values(self._lab, found, filled, released=other)
+            return Cause(Source.HEAP, site, difference=found, confirmed=agreed)
+        ops = [self._ops[pin] for pin in self._varying_ops(difference.step) if not self._ops[pin].auxiliary]
+        if ops:
+            return Cause(Source.KERNELS, ops[0].site, difference=difference, op=ops[0])
+        return Cause(None, difference=difference)

@@ -1,0 +1,164 @@
+"""Find every cause of a difference by experiment.
+
+A baseline is run with all sources pinned. Suspects are then released in groups. One is confirmed when the runs agree
+with it pinned and differ with it released, everything else being equal; the search ends when all the rest, released
+together, change nothing.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from samerun.callsite import place
+from samerun.diagnose.check import locate, suspects
+from samerun.diagnose.check.explain import Cause
+from samerun.diagnose.check.races import Races
+from samerun.diagnose.check.suspects import shortest_prefix
+from samerun.diagnose.compare import Difference
+from samerun.diagnose.lab.files.workspace import Changes
+from samerun.diagnose.lab.reruns import ExperimentError, Lab
+from samerun.findings import Stage
+from samerun.record.plan import NOWHERE, Source, Suspect
+from samerun.record.run import Run
+
+_VARIANTS = 5
+"""A coin that is tossed once falls the same way half the time, so a fruitless search is repeated with other values."""
+_LIKELIEST = 2
+
+
+def _describe(group: Sequence[Suspect]) -> str:
+    source, site = group[-1]
+    name = source.value.replace("-rng", "'s generator") + (f" at {place(site)}" if site and site != NOWHERE else "")
+    return f"release {name}" + (f", and {len(group) - 1} more" if len(group) > 1 else "")
+
+
+class _UnsettledError(Exception):
+    """Two runs under the same plan differed: something is not pinned yet."""
+
+    def __init__(self, difference: Difference) -> None:
+        self.difference = difference
+
+
+class Search:
+    def __init__(self, lab: Lab, natural: Sequence[Run], difference: Difference, left: Changes) -> None:
+        """`natural` are the runs in which the user saw `difference`, and `left` is what they left on disk."""
+        self.causes: list[Cause] = []
+        """Grows as the search goes, so that an interrupted one has something to show."""
+        self.searched_to: int | None = None
+        """Set if an unexplained difference kept the later steps from being searched."""
+        self._lab, self._natural, self._difference, self._left = lab, natural, difference, left
+        self._races = Races(lab)
+        self._baseline: Run
+        self._leftovers: Changes = {}
+        self._agreements = 0
+        self._variant = 1
+
+    def run(self) -> None:
+        if self._difference.stage is Stage.BACKWARD:
+            self._races.try_kernels_first(self._difference.step)
+        while True:
+            try:
+                self._search()
+                break
+            except ExperimentError:
+                if not self._races.retract():
+                    raise
+                self.causes.clear()
+            except _UnsettledError as unsettled:
+                self.causes.clear()
+                if not self._races.pin_more(self._baseline, unsettled.difference, self._agreements + 2):
+                    self._give_up_at(unsettled.difference)
+                    return
+        self.causes += self._races.confirm(self._baseline)
+        if not self.causes:
+            self.causes.append(self._races.too_rare(self._difference))
+
+    def _give_up_at(self, difference: Difference) -> None:
+        unexplained = self._races.unexplained(difference)
+        self.searched_to = difference.step
+        try:
+            if self._difference.step < difference.step:
+                self._lab.limit = difference.step
+                self._search()
+        except _UnsettledError:
+            self.causes.clear()
+        finally:
+            self.causes.append(unexplained)
+
+    def _search(self) -> None:
+        self._baseline = self._lab.experiment("pin everything", survey=True, files_unread=not self._left)
+        self._agreements = 0
+        # Files under fixed names as the baseline left them, so that they carry no other cause with them.
+        left_by_baseline = self._lab.changes[self._baseline.folder]
+        self._leftovers = {path: left_by_baseline.get(path, kept) for path, kept in self._left.items()}
+        ranked = suspects.rank(self._baseline, self._natural, has_leftovers=bool(self._leftovers))
+        racy = not self._difference.precedes_kernels and self._difference.stage is not Stage.FORWARD
+        if (racy and not self._races.pins) or self._races.may_lurk(self._baseline):
+            self._repeat_baseline()
+        for self._variant in range(1, _VARIANTS + 1):
+            self._clear(ranked)
+            if self.causes or self._races.pins:
+                break
+        while self._agreements < self._races.agreements_wanted:
+            self._repeat_baseline()
+        self.causes[:] = [dataclasses.replace(cause, confirmed=True) for cause in self.causes]
+
+    def _repeat_baseline(self) -> None:
+        if difference := self._lab.differs("pin everything again", self._baseline)[1]:
+            raise _UnsettledError(difference)
+        self._agreements += 1
+
+    def _plan(self, released: Sequence[Suspect]) -> dict[str, Any]:
+        files = self._leftovers if Suspect(Source.LEFTOVER) in released else None
+        draws = locate.own_streams(released[-1].source, self._baseline)
+        return {"released": tuple(released), "variant": self._variant, "files": files, "draws": draws}
+
+    def _clear(self, remaining: list[Suspect]) -> None:
+        """Sort the suspects into causes and innocents. Innocents stay released, as they are in the user's own runs."""
+        innocent: list[Suspect] = []
+        outcomes: dict[int, tuple[Run, Difference]] = {}
+
+        def differs(count: int) -> bool:
+            purpose = "release all other suspects" if count == len(remaining) else _describe(remaining[:count])
+            run, difference = self._lab.differs(purpose, self._baseline, **self._plan(innocent + remaining[:count]))
+            if difference is None:
+                self._agreements += 1
+            else:
+                outcomes[count] = (run, difference)
+            return difference is not None
+
+        while remaining:
+            outcomes.clear()
+            expects_one = not self.causes and not self._races.pins and self._variant == 1
+            # The natural runs differed, so the likeliest are tried before it is asked whether any suspect matters.
+            likeliest = range(1, min(_LIKELIEST, len(remaining) - 1) + 1) if expects_one else range(0)
+            if not (count := next(filter(differs, likeliest), 0)):
+                if not differs(len(remaining)):
+                    return
+                if not self._agreements and (self._races.pins or len(self.causes) > 1):
+                    self._repeat_baseline()
+                count = shortest_prefix(differs, len(likeliest), len(remaining))
+            self._convict(innocent + remaining[:count], *outcomes[count])
+            innocent, remaining = innocent + remaining[: count - 1], remaining[count:]
+
+    def _convict(self, released: list[Suspect], run: Run, difference: Difference) -> None:
+        source, site = released[-1]
+        if not difference.precedes_kernels or self._races.may_lurk(self._baseline):
+            self._rule_out_a_race(released, run, difference)
+        seen = suspects.sightings(run if source is Source.LEFTOVER else self._baseline, source)
+        # Listed before its line is known, and as confirmed only once runs with it pinned have agreed.
+        self.causes.append(Cause(source, None if site == NOWHERE else site, seen, difference=difference))
+        if site is None:
+            if not seen and not self._agreements:
+                self._repeat_baseline()
+            site = locate.line_of(self._lab, source, self._baseline, run, difference, self._plan(released))
+            self.causes[-1] = dataclasses.replace(self.causes[-1], site=site)
+
+    def _rule_out_a_race(self, released: list[Suspect], run: Run, difference: Difference) -> None:
+        """A rare race would frame whichever suspect was released, but it would not strike alike twice."""
+        if Suspect(Source.CLOCK) in released:  # the real clock is never alike either
+            self._repeat_baseline()
+        elif again := self._lab.differs("rule out a race", run, limit=difference.step + 1, **self._plan(released))[1]:
+            raise _UnsettledError(again)

@@ -1,0 +1,299 @@
+"""The supervisor: a process that starts the reruns of one diagnosis, journals their changes, and outlives samerun.
+
+It has a session of its own, so that whatever kills samerun leaves it to end the runs and put the files back. It must be
+the runs' ancestor, since many systems let a process read only its descendants' memory, where their file names are.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+from samerun.diagnose.lab import processes
+from samerun.diagnose.lab.files import backup, seccomp, system_calls, workspace
+from samerun.diagnose.lab.files.claim import Claim
+from samerun.diagnose.lab.files.interception import Interception
+from samerun.diagnose.lab.files.supervised import NO_SECCOMP_VARIABLE, Order, Request
+from samerun.errors import SamerunError, explain
+from samerun.record import supervision
+from samerun.record.file_changes import Change, Effect
+from samerun.record.journal import Mark
+
+_PR_SET_CHILD_SUBREAPER = 36
+_TICK_MILLISECONDS, _GATHERING_MILLISECONDS = 100, 2
+_PATIENCE_SECONDS = 10
+
+
+@dataclass
+class _Run:
+    connection: Connection
+    folder: Path
+    leader: int | None = None
+    has_exited: bool = False
+    listener: int | None = None
+    """Where its held calls arrive."""
+    starting: socket.socket | None = None
+    """Open until the command's program has been started. An error number comes through it if that fails."""
+
+    def tell(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # samerun is gone, which the main loop is about to see
+            self.connection.send(message)
+
+
+def _fork_with_filter(*, wanted: bool) -> tuple[int, socket.socket, int | None]:
+    """As `os.fork`. Both sides also get a socket to the other, and the parent gets the child's listener."""
+    parent_end, child_end = socket.socketpair()
+    if pid := os.fork():
+        child_end.close()
+        listeners = socket.recv_fds(parent_end, 1, 1)[1] if wanted else []
+        for listener in listeners:
+            os.set_inheritable(listener, False)
+        return pid, parent_end, next(iter(listeners), None)
+    try:
+        if wanted:
+            socket.send_fds(child_end, [b"."], [seccomp.install(system_calls.HELD)])
+    except BaseException:
+        os._exit(1)
+    return 0, child_end, None
+
+
+def _why_kernel_cannot_tell(folder: Path) -> str | None:
+    """Sandboxes refuse different parts of the mechanism, so all of it is tried on a child that makes one call."""
+    if os.environ.get(NO_SECCOMP_VARIABLE):
+        return f"{NO_SECCOMP_VARIABLE} is set"
+    if sys.platform != "linux" or os.uname().machine not in seccomp.MACHINES or sys.maxsize < 2**32:
+        return "only Linux, on x86-64 or 64-bit Arm, reports them"
+    pid, link, listener = _fork_with_filter(wanted=True)
+    if not pid:
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)  # it is not empty
+        os._exit(0)
+    works = False
+    if listener is not None:
+        with contextlib.suppress(OSError, system_calls.UnreadableCallError):
+            if call := seccomp.receive(listener):
+                seen = system_calls.intent(call).changes
+                seccomp.answer(listener, call)
+                works = seen == [Change(str(folder), Effect.REMOVED)]
+        os.close(listener)
+    link.close()
+    os.waitpid(pid, 0)
+    return None if works else "this kernel, or the sandbox around it, does not report them"
+
+
+def _become(request: Request, stdin: int, output: int, link: socket.socket) -> NoReturn:
+    try:
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and an exec would pass that on
+            signal.signal(number, signal.SIG_DFL)
+        for source, target in ((stdin, 0), (output, 1), (output, 2)):
+            os.dup2(source, target)
+        os.execvpe(request.command[0], list(request.command), request.environment)
+    except OSError as error:
+        link.send(str(error.errno).encode())
+    finally:
+        os._exit(127)
+
+
+class _Supervisor:
+    def __init__(self, control: socket.socket, space: workspace.Workspace, records: Path) -> None:
+        self._control, self._space, self._records = control, space, records
+        self._runs: list[_Run] = []
+        self._has_backup = False
+        self._children_ended, wakeup = socket.socketpair()
+        wakeup.setblocking(False)
+        signal.set_wakeup_fd(wakeup.detach(), warn_on_full_buffer=False)
+        self._why_unseen = _why_kernel_cannot_tell(space.state)
+        self._interception = None if self._why_unseen else Interception(space.journal, str(records), self._back_up)
+        self._authorship = self._interception.authorship if self._interception else None
+
+    def serve(self) -> bool:
+        """Returns False if samerun is gone without having said so."""
+        while True:
+            ready = self._wait()
+            if self._children_ended.fileno() in ready:
+                self._children_ended.recv(4096)
+            if self._authorship is not None and self._authorship.descriptor in ready:
+                self._authorship.catch_up()
+            if self._control.fileno() in ready:
+                order, descriptors, _, _ = socket.recv_fds(self._control, 1, 3)
+                if order in (b"", Order.QUIT.value):
+                    return bool(order)
+                self._obey(Order(order), descriptors)
+            for run in list(self._runs):
+                self._attend(run, ready)
+            self._reap()
+
+    def _wait(self) -> dict[int, int]:
+        poll = select.poll()
+        sources: list[int | socket.socket | Connection | None] = [self._control, self._children_ended]
+        for run in self._runs:
+            sources += [run.connection, run.listener, run.starting]
+        for source in filter(None, sources):
+            poll.register(source, select.POLLIN)
+        # Each write to a file makes an event. They are let gather for a moment, or reading them would take a core.
+        if ready := poll.poll(_GATHERING_MILLISECONDS):
+            return dict(ready)
+        if self._authorship is not None and self._authorship.descriptor >= 0:
+            poll.register(self._authorship.descriptor, select.POLLIN)
+        return dict(poll.poll(_TICK_MILLISECONDS))
+
+    def _obey(self, order: Order, descriptors: list[int]) -> None:
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        connection = Connection(descriptors.pop(0))
+        try:
+            if order is Order.START:
+                self._start(connection, *descriptors)
+            else:
+                with connection:
+                    if self._authorship is not None:
+                        self._authorship.forget()
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _start(self, connection: Connection, stdin: int, output: int) -> None:
+        try:
+            request: Request = connection.recv()
+        except (EOFError, OSError):  # samerun was interrupted or killed just now
+            connection.close()
+            return
+        self._runs.append(run := _Run(connection, request.folder))
+        try:
+            if self._why_unseen:
+                self._back_up(self._why_unseen)
+            (run.folder / supervision.RUNNING_FILE).write_text(supervision.machine())
+            pid, link, listener = _fork_with_filter(wanted=self._interception is not None)
+        except (SamerunError, OSError) as error:
+            run.tell(SamerunError(explain(error)))
+            return
+        if not pid:
+            _become(request, stdin, output, link)
+        run.leader, run.starting, run.listener = pid, link, listener
+
+    def _attend(self, run: _Run, ready: dict[int, int]) -> None:
+        if run.starting is not None and run.starting.fileno() in ready:
+            with run.starting:
+                number = run.starting.recv(16)
+            run.starting = None
+            run.tell(OSError(int(number), os.strerror(int(number))) if number else None)
+        try:
+            if run.listener is not None and run.listener in ready:
+                self._decide(run, run.listener, has_call=bool(ready[run.listener] & select.POLLIN))
+            if not self._has_backup and (self._space.state / supervision.BACKUP_WANTED).exists():
+                self._back_up("some of the command's processes run on another host, or in a container")
+        except SamerunError as error:
+            self._kill(run)
+            run.tell(error)
+        if run.connection.fileno() in ready:  # samerun has shut its side
+            self._end(run)
+
+    def _decide(self, run: _Run, listener: int, *, has_call: bool) -> None:
+        if not has_call:  # all its processes have ended
+            os.close(listener)
+            run.listener = None
+        elif self._interception is not None and (call := seccomp.receive(listener)):
+            seccomp.answer(listener, call, self._interception.decide(call))
+
+    def _back_up(self, reason: str) -> None:
+        if not self._has_backup:
+            if not os.environ.get(backup.NO_BACKUP_VARIABLE):
+                backup.take(self._space.backup, self._space.journal, str(self._records), reason)
+            (self._space.state / supervision.BACKUP_READY).write_text(reason)
+            self._has_backup = True
+
+    def _reap(self) -> bool:
+        """Returns whether any child is left. Orphans among the runs' processes have become children too."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                for run in self._runs:
+                    if run.leader == ended[0] and not run.has_exited:
+                        run.has_exited = True
+                        if run.starting is not None:
+                            self._attend(run, {run.starting.fileno(): select.POLLIN})
+                        run.tell(os.waitstatus_to_exitcode(ended[1]))
+        except ChildProcessError:
+            return False
+        return True
+
+    def _kill(self, run: _Run) -> None:
+        if len(self._runs) == 1:
+            processes.end_all(str(run.folder), group=run.leader, below=os.getpid())
+        else:
+            processes.end_all(str(run.folder), group=run.leader, below=None if run.has_exited else run.leader)
+
+    def _end(self, run: _Run) -> None:
+        self._kill(run)
+        self._runs.remove(run)
+        with contextlib.suppress(OSError):
+            (run.folder / supervision.RUNNING_FILE).unlink()
+        if not self._runs:
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while self._reap() and time.monotonic() < deadline:  # only then has the last thread made its last write
+                time.sleep(0.001)
+            self._note_what_was_left()
+        if run.listener is not None:
+            os.close(run.listener)
+        if run.starting is not None:
+            run.starting.close()
+        run.connection.close()
+
+    def _note_what_was_left(self) -> None:
+        with contextlib.suppress(SamerunError, OSError):  # the restore meets the same error, and reports it
+            if self._authorship is not None:
+                self._authorship.all_processes_ended()
+            for entry in self._space.journal.entries():
+                if entry.writers:
+                    self._space.journal.mark(entry.path, Mark.ENDED)
+
+    def end_all(self) -> None:
+        for run in list(self._runs):
+            self._end(run)
+
+
+def _put_back(space: workspace.Workspace) -> None:
+    try:
+        space.close()
+        lines = ["killed. Its runs are ended, and your files are put back.", *space.notes]
+    except SamerunError as error:
+        lines = [str(error)]
+    workspace.leave(space.claim)
+    with contextlib.suppress(OSError):
+        for line in lines:
+            printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+            print(f"samerun: {printable}", file=sys.stderr)
+
+
+def main() -> None:
+    control, (claim, journal, records) = socket.socket(fileno=int(sys.argv[1])), map(Path, sys.argv[2:])
+    control.set_inheritable(False)
+    # samerun gets these signals too, and decides. Unlike ignoring them, a handler is not passed on to the runs.
+    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        if signal.getsignal(number) is not signal.SIG_IGN or number is signal.SIGCHLD:
+            signal.signal(number, lambda *_: None)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    if not claim.exists():  # samerun was killed, and the next one has been faster than this process's start
+        return
+    space = workspace.Workspace(Claim(claim), journal)
+    supervisor = _Supervisor(control, space, records)
+    try:
+        is_dismissed = supervisor.serve()
+    except ConnectionError:
+        is_dismissed = False
+    finally:
+        supervisor.end_all()
+    if not is_dismissed:
+        _put_back(space)

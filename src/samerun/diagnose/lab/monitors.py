@@ -1,0 +1,101 @@
+"""Follow a running command from outside, by its output and its growing record."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import selectors
+import time
+from pathlib import Path
+
+from samerun.diagnose.lab import processes
+from samerun.record.events import EVENTS_FILE, Halted, Training, parse_event
+from samerun.record.steps import stream_path
+
+_OUTPUT_KEPT = 16_384
+_GRACE_SECONDS = 5.0
+"""How long the other ranks get to finish the step at which one has halted."""
+
+
+class _Tail:
+    """The whole lines that a file has gained since the last call."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+
+    def lines(self) -> list[bytes]:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                data = file.read()
+        except FileNotFoundError:
+            return []
+        end = data.rfind(b"\n") + 1
+        self._offset += end
+        return data[:end].splitlines()
+
+
+class Output:
+    """Follows a running command's output and steps."""
+
+    def __init__(self, folder: Path) -> None:
+        self.steps = 0
+        reading_end, self.writing_end = os.pipe()
+        self._pipe, self._writer, self._output = io.FileIO(reading_end), io.FileIO(self.writing_end, "w"), b""
+        self._stream = _Tail(stream_path(folder, "main"))
+        os.set_blocking(self._pipe.fileno(), False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._pipe, selectors.EVENT_READ)
+
+    def leave_writing_to_command(self) -> None:
+        """The pipe then closes as the command ends, which cuts `wait` short."""
+        self._writer.close()
+
+    def _read_output(self) -> bool:
+        data = self._pipe.read(1 << 20) or b""
+        self._output = (self._output + data)[-_OUTPUT_KEPT:]
+        return bool(data)
+
+    def wait(self) -> None:
+        if self._selector.select(0.04) and not self._read_output():
+            time.sleep(0.01)  # the pipe is closed, and so always ready
+        self.steps += sum(line.startswith(b'{"step"') for line in self._stream.lines())
+
+    def close(self) -> str:
+        self._read_output()
+        self._selector.close()
+        self._pipe.close()
+        self._writer.close()
+        return self._output.decode(errors="replace")
+
+
+class Halts:
+    """Follows which of a running command's training processes have halted."""
+
+    def __init__(self, folder: Path) -> None:
+        self._events = _Tail(folder / EVENTS_FILE)
+        self._training: dict[str, int] = {}
+        self._halted: set[str] = set()
+        self._first_halt = 0.0
+
+    def _read(self) -> None:
+        for line in self._events.lines():
+            if line.startswith((b'{"event":"Training"', b'{"event":"Halted"')):
+                event = parse_event(json.loads(line))
+                if isinstance(event, Training):
+                    self._training[event.stream] = event.pid
+                elif isinstance(event, Halted):
+                    self._first_halt = self._first_halt or time.monotonic()
+                    self._halted.add(event.stream)
+
+    def ended(self) -> set[str]:
+        """The streams whose processes are gone without having halted."""
+        return {name for name, pid in self._training.items() if not (name in self._halted or processes.is_running(pid))}
+
+    def all_halted(self) -> bool:
+        self._read()
+        if not self._halted:
+            return False
+        others = [pid for stream, pid in self._training.items() if stream not in self._halted]
+        return not any(map(processes.is_running, others)) or time.monotonic() - self._first_halt > _GRACE_SECONDS

@@ -1,0 +1,121 @@
+"""`samerun run`: record the user's real training, pinned on request."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from samerun import causes
+from samerun.callsite import place
+from samerun.diagnose import verdicts
+from samerun.diagnose.lab import launch
+from samerun.record import host
+from samerun.record.events import OpPinned, Sighting
+from samerun.record.overflows import GuardActed
+from samerun.record.plan import PLAN_VARIABLE, Plan, Source
+from samerun.record.run import Ending, Run
+from samerun.wording import counted
+
+_PINS = {source: words for source in Source if (words := causes.definition(source).in_training)}
+_LINES_SHOWN = 4
+_GUARD_ACTIONS = {
+    "skip": ("skipped {}", "update"),
+    "clip": ("clipped {}", "update"),
+    "roll back": ("rolled back {}", "time"),
+}
+
+
+@dataclass(frozen=True)
+class Recording:
+    exit_status: int
+    """As `subprocess` gives it: negative for a signal."""
+    lines: tuple[str, ...]
+    """What to tell the user."""
+
+
+def plan_for(*, pin: bool, ops: Sequence[str], seed: int, guard: bool = False) -> Plan:
+    return Plan(pins=tuple(_PINS) if pin else (), pinned_ops=tuple(ops), seed=seed, guard=guard)
+
+
+def record(command: Sequence[str], folder: Path, plan: Plan) -> Recording:
+    pins = {"--pin": f"seed {plan.seed}" if plan.pins else "", "--pin-op": " ".join(plan.pinned_ops)}
+    pins["--guard"] = "on" if plan.guard else ""
+    facts = host.facts() | {name: value for name, value in pins.items() if value}
+    run = launch.Launch(command, folder, plan, facts).in_foreground()
+    lines = [f"recorded {counted(run.step_count, 'step')} in {os.path.relpath(folder)}"]
+    if run.ending is not Ending.FAILED and (flaw := verdicts.flaw(run, "the command")):
+        lines.append(flaw)
+    return Recording(run.manifest.exit_status or 0, (*lines, *_pin_report(run, plan), *_guard_report(run, plan)))
+
+
+def enclosing_diagnosis() -> Path | None:
+    """The plan of the `samerun check` that started this process, if one did."""
+    path = Path(os.environ.get(PLAN_VARIABLE, ""))
+    return path if path.is_file() and Plan.from_json(path.read_text()).launcher is not None else None
+
+
+def pin_within(outer_file: Path, command: Sequence[str], plan: Plan) -> Recording:
+    """For `samerun check -- samerun run --pin -- ...`: add the pins to the diagnosis, which does the recording."""
+    outer = Plan.from_json(outer_file.read_text())
+    merged = dataclasses.replace(
+        outer,
+        pins=tuple(dict.fromkeys(outer.pins + plan.pins)),
+        pinned_ops=outer.pinned_ops + plan.pinned_ops,
+        seed=plan.seed if plan.pins else outer.seed,
+        guard=outer.guard or plan.guard,
+        # What --pin holds, the diagnosis may not release.
+        released=tuple(each for each in outer.released if each.source not in plan.pins or each.source is Source.CLOCK),
+        draws=tuple(each for each in outer.draws if each.source not in plan.pins),
+    )
+    merged_file = outer_file.with_name(f"plan-{os.getpid()}.json")
+    merged_file.write_text(merged.to_json())
+    return Recording(launch.wait_in_foreground(command, launch.environment_for(merged, merged_file)), ())
+
+
+def _guard_report(run: Run, plan: Plan) -> list[str]:
+    events = run.events(GuardActed)
+    if not plan.guard or not (run.step_count or events):
+        return []
+    steps: dict[str, set[int]] = {}  # ranks act alike, and count once
+    for event in events:
+        steps.setdefault(event.action, set()).add(event.step)
+    done = [
+        words.format(counted(len(steps[action]), noun)) + f" (first at step {min(steps[action])})"
+        for action, (words, noun) in _GUARD_ACTIONS.items()
+        if action in steps
+    ]
+    done += [f"gave up at step {min(steps['give up'])}"] if "give up" in steps else []
+    lines = [f"the guard {', '.join(done)}" if done else "the guard never had to act, so it changed nothing"]
+    return lines + list(dict.fromkeys(event.message for event in events if not event.action))
+
+
+def _pin_report(run: Run, plan: Plan) -> list[str]:
+    matched = {event.op for event in run.events(OpPinned)}
+    lines = [
+        f"ran {op} on one CPU thread"
+        if op in matched
+        else f"not pinned: no op named {op} ran. Use the name that `samerun check` gives."
+        for op in plan.pinned_ops
+    ]
+    if not plan.pins or not run.step_count:
+        return lines
+    *held, last = dict.fromkeys(words.pinned for words in _PINS.values() if words.pinned)
+    lines.append(f"pinned, with seed {plan.seed}: {', '.join(held)}, and {last}")
+    loose: dict[str, dict[str, None]] = {}
+    for sighting in run.events(Sighting):
+        if not sighting.pinned:
+            form = _PINS[sighting.source].loose if sighting.source in _PINS else "{}"
+            lines_of = loose.setdefault(form.format(sighting.what), {})
+            lines_of.update({place(sighting.site): None} if sighting.site else {})
+    for what, places in loose.items():
+        more = ", and more" if len(places) > _LINES_SHOWN else ""
+        where = f" ({', '.join(list(places)[:_LINES_SHOWN])}{more})" if places else ""
+        lines.append(f"not pinned: {what}{where}")
+    if loose:
+        lines.append(
+            "What is not pinned matters only if it reaches the training. `samerun check` tells whether it does."
+        )
+    return lines

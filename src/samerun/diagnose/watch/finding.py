@@ -1,0 +1,110 @@
+"""Join what the first run and the rerun have shown into one finding."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import os
+import shlex
+from collections.abc import Sequence
+
+from samerun.callsite import Site, place
+from samerun.diagnose import verdicts
+from samerun.diagnose.quoting import quote
+from samerun.diagnose.watch import words
+from samerun.diagnose.watch.deaths import Death
+from samerun.diagnose.watch.reruns import Rerun
+from samerun.findings import Finding, Kind, Stage
+from samerun.record.overflows import WEIGHTS_FILE, Blame, Fault, Symptom, batch_file
+from samerun.record.run import Ending, Run
+from samerun.wording import counted
+
+_HISTORY = 50
+
+
+def _at(finding: Finding, site: Site | None) -> Finding:
+    return finding if site is None else dataclasses.replace(finding, **quote(site))
+
+
+def _saved(runs: Sequence[Run], stream: str) -> list[str]:
+    lines = []
+    for what, name in (("batch", batch_file(stream)), ("weights before the update", WEIGHTS_FILE)):
+        if path := next((run.folder / name for run in runs if (run.folder / name).exists()), None):
+            lines.append(f"{what}: {os.path.relpath(path)}")
+    return lines
+
+
+def _evidence(fault: Fault, rerun: Rerun | None) -> str:
+    if rerun is None:
+        return "Not confirmed: there was no rerun."
+    if rerun.repeats(fault) and rerun.blame is not None:
+        return "Confirmed: a rerun took the same path to the same fault, and was traced op by op."
+    path = "" if rerun.parted_at is None else f" It had left the first run's path at step {rerun.parted_at}."
+    if rerun.fault is not None:
+        traced = "This is the cause of that one." if rerun.blame else "That one could not be traced."
+        return f"Not confirmed: the rerun was {rerun.fault.describe()}.{path} {traced}"
+    if rerun.run.ending not in (Ending.FINISHED, Ending.STOPPED):
+        return f"Not confirmed: {verdicts.flaw(rerun.run, 'the rerun')}"
+    return (
+        f"Not confirmed: a rerun with the same entropy stayed finite for {counted(rerun.run.step_count, 'step')}"
+        f".{path} Something that samerun cannot replay takes part, such as a race or a failing device."
+    )
+
+
+def _circumstances(fault: Fault) -> list[str]:
+    if fault.skips:
+        return [f"The gradient scaler skipped {counted(fault.skips, 'update')} in a row, and it did not help."]
+    where = f" at {place(fault.site)}" if fault.site else ""
+    if fault.symptom is Symptom.CRASH:
+        return [f"The script failed on it{where}."]
+    return [f"The script made no update from it, having seen it{where}."] if fault.dropped else []
+
+
+def _about_op(blame: Blame, fault: Fault) -> list[str]:
+    whose = "forward input" if blame.stage is Stage.BACKWARD else "input"
+    lines = [f"{whose} {number}: {words.describe(each)}" for number, each in enumerate(blame.operands, 1)]
+    lines += [f"optimizer: {blame.settings}"] * bool(blame.settings)
+    lines += [words.rows(blame.rows)] * bool(blame.rows)
+    return lines + [f"It arose in {blame.stream}."] * (blame.stream != "main" or fault.stream != "main")
+
+
+def of_fault(first: Run, fault: Fault, rerun: Rerun | None, command: Sequence[str]) -> Finding:
+    history = list(collections.deque(itertools.islice(first.steps(fault.stream), fault.step + 1), _HISTORY))
+    blame, repeated = rerun and rerun.blame, rerun is not None and rerun.repeats(fault)
+    stage, text = (blame.stage, words.explain(blame, history[:-1])) if blame else words.untraced(fault)
+    saved = _saved([first, rerun.run] if rerun and repeated else [first], blame.stream if blame else fault.stream)
+    details = [*_circumstances(fault), *(_about_op(blame, fault) if blame else ()), *words.growth(history), *saved]
+    # Skipping cannot help where the update itself, every step, or no step does the harm.
+    guardable = (
+        fault.step and not fault.skips and fault.symptom in (Symptom.LOSS, Symptom.GRADIENTS, Symptom.STATISTICS)
+    )
+    finding = Finding(
+        Kind.NON_FINITE,
+        text.message,
+        text.fix,
+        confirmed=repeated and blame is not None,
+        evidence=_evidence(fault, rerun),
+        step=fault.step,
+        stage=stage,
+        op=blame.op if blame else None,
+        module=blame.module if blame else None,
+        workaround=f"samerun run --guard -- {shlex.join(command)}" if guardable and not fault.dropped else None,
+        details=tuple(details),
+        rows=tuple(blame.rows) if blame else (),
+    )
+    return _at(finding, (blame and blame.site) or fault.site)
+
+
+def of_death(first: Run, death: Death) -> Finding:
+    history = list(collections.deque(first.steps(death.stream), _HISTORY))
+    finding = Finding(
+        Kind.NON_FINITE,
+        "Native code below this line trapped an overflow or an invalid operation, or divided an integer by zero.",
+        "look for an empty tensor or a divisor of 0; if floating-point traps are on (feenableexcept), switch them "
+        "off and watch again to have the op named",
+        evidence="Not confirmed: the process died, so no value could be traced.",
+        step=death.step,
+        details=(*death.stack, *words.growth(history)),
+    )
+    return _at(finding, death.site)
