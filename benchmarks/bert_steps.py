@@ -38,9 +38,9 @@ device, steps_in_a_turn = ("cuda", 4) if options.gpu else ("cpu", 1)
 
 @contextlib.contextmanager
 def unrecorded():
-    from samerun.frameworks import position
+    from samerun.frameworks.position import own_work
 
-    with position.flagged("inside_probe"):
+    with own_work():
         yield
 
 

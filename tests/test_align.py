@@ -9,7 +9,7 @@ from ports.pairs import BACKWARD, PAIRS, TORCH, Pair
 
 from samerun.diagnose.port import mapping_file
 from samerun.errors import SamerunError
-from samerun.probe.port.tolerances import gap
+from samerun.probe.align.tolerances import gap
 from samerun.record import alignment
 
 TESTS = Path(__file__).parent

@@ -8,8 +8,8 @@ import torch
 from samerun import frameworks
 from samerun.frameworks import hashing
 from samerun.frameworks.paddle import pinned_op
+from samerun.frameworks.torch import check as torch_check
 from samerun.frameworks.torch import graphs
-from samerun.frameworks.torch import ops as torch_ops
 
 MAKERS = {"torch": torch.tensor, "paddle": paddle.to_tensor}
 
@@ -119,7 +119,7 @@ def test_torch_losses_give_up_their_targets():
 
 def test_a_torch_op_on_host_copies_writes_back():
     target, index, ones = torch.zeros(3), torch.tensor([1, 1]), torch.ones(2)
-    result = torch_ops.run_on_host(torch.ops.aten.index_add_.default, (target, 0, index, ones), {}, always_copy=True)
+    result = torch_check.run_on_host(torch.ops.aten.index_add_.default, (target, 0, index, ones), {}, always_copy=True)
     assert result is target
     assert target.tolist() == [0, 2, 0]
 

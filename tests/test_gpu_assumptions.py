@@ -10,9 +10,10 @@ import torch
 
 from samerun.frameworks import links
 from samerun.frameworks.backend import Group, Rule
+from samerun.frameworks.paddle import generators as paddle_generators
 from samerun.frameworks.paddle import pins as paddle_pins
 from samerun.frameworks.paddle import runtime as paddle_runtime
-from samerun.frameworks.torch import fingerprint, flow, ops, optimizers, pins, screening
+from samerun.frameworks.torch import check, fingerprint, optimizers, pins, watch
 
 TESTS = Path(__file__).parent
 with_other_device = pytest.mark.skipif(
@@ -107,10 +108,10 @@ def test_the_generators_of_all_gpus_are_followed(monkeypatch):
     assert generator.position() == at_first
     offsets[1] = 4
     assert generator.position() != at_first
-    assert ops._generators((), {})[1:] == on_gpu
+    assert check._generators((), {})[1:] == on_gpu
 
 
-@pytest.mark.parametrize("read", [fingerprint.digests, screening.norms])
+@pytest.mark.parametrize("read", [fingerprint.digests, watch.norms])
 def test_nothing_is_read_while_a_cuda_graph_is_captured(monkeypatch, read):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
@@ -122,7 +123,7 @@ def test_nothing_is_read_while_a_cuda_graph_is_captured(monkeypatch, read):
 def test_the_padding_of_attentions_log_sum_exp_is_not_followed():
     name = "_scaled_dot_product_efficient_attention_backward"
     op, finite, padded = getattr(torch.ops.aten, name).default, torch.ones(1), torch.tensor([0, torch.inf])
-    read = flow._read(op, name, (*[finite] * 6, padded, finite, finite, 0.0, [True] * 4), {})
+    read = watch._read(op, name, (*[finite] * 6, padded, finite, finite, 0.0, [True] * 4), {})
     assert [tensor is finite for tensor in read] == [True] * 8
 
 
@@ -130,7 +131,7 @@ def test_a_paddle_generators_position_holds_no_address():
     first, second = paddle.base.core.Generator(), paddle.base.core.Generator()
     for generator in (first, second):
         generator.manual_seed(7)
-    assert {paddle_pins.gpu_position(generator.get_state()) for generator in (first, second)} == {"-1 7 0"}
+    assert {paddle_generators.gpu_position(generator.get_state()) for generator in (first, second)} == {"-1 7 0"}
 
 
 def test_paddle_trains_on_a_gpu_with_the_flags_that_its_build_has(monkeypatch):

@@ -6,9 +6,9 @@ from samerun.callsite import Site
 from samerun.diagnose import diff
 from samerun.diagnose.overflow.reruns import parting
 from samerun.findings import Stage, Verdict
-from samerun.frameworks.instruments import Call, Value
 from samerun.frameworks.protocols import Place
-from samerun.probe.overflow.taint import Taints
+from samerun.frameworks.watch import Call, Value
+from samerun.probe.watch.taint import Taints
 from samerun.record.overflows import Census
 from samerun.record.run import Ending, Manifest, Run
 from samerun.record.steps import Layout, Part, Step, StreamWriter

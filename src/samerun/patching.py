@@ -9,9 +9,18 @@ import gc
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from samerun.callsite import is_users
+
+if TYPE_CHECKING:
+    from typing_extensions import override as override
+else:
+
+    def override(method):
+        """For mypy alone. `typing` has it only from Python 3.12, and the probe should not import a backport."""
+        return method
+
 
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
@@ -60,6 +69,32 @@ def replace_below(cls: type[Any], name: str, wrap: Wrap) -> None:
         replace(cls, name, wrap)
     for subclass in cls.__subclasses__():
         replace_below(subclass, name, wrap)
+
+
+def before(owner: Any, name: str, action: Callable[..., None]) -> None:
+    """Call `action` with the arguments of each call of `owner.name`, in the classes derived from `owner` too."""
+
+    def announcing(original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            action(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        return call
+
+    (replace_below if isinstance(owner, type) else replace)(owner, name, announcing)
+
+
+def after_init(cls: type, built: Callable[[Any], None]) -> None:
+    """Call `built` with each new instance. The constructors of a class and of its bases each report it."""
+
+    def announcing(original: Function) -> Function:
+        def initialize(instance: Any, *args: Any, **kwargs: Any) -> None:
+            original(instance, *args, **kwargs)
+            built(instance)
+
+        return initialize
+
+    replace_below(cls, "__init__", announcing)
 
 
 def announce(owner: Any, name: str, position: int, keywords: tuple[str, ...], notify: Callable[[Any], None]) -> None:

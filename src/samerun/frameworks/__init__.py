@@ -5,25 +5,14 @@ from __future__ import annotations
 import importlib
 import sys
 
-from samerun.errors import SamerunError
 from samerun.frameworks.backend import Backend
-from samerun.frameworks.instruments import Instruments
 from samerun.frameworks.protocols import Framework
 
 NAMES = ("torch", "paddle")
-_OLDEST_TORCH = "2.3"
-
-
-def _require_recent_torch() -> None:
-    found = importlib.import_module("torch").__version__  # it compares as a version
-    if found < _OLDEST_TORCH:
-        raise SamerunError(f"samerun needs torch {_OLDEST_TORCH} or newer, and this is {found}: pip install -U torch")
 
 
 def load(name: str) -> Framework:
     """The adapter of a framework. It imports the framework, so call it only once the user's script has."""
-    if name == "torch" and f"{__name__}.torch" not in sys.modules:
-        _require_recent_torch()
     framework: Framework = importlib.import_module(f"{__name__}.{name}").FRAMEWORK
     return framework
 
@@ -32,11 +21,6 @@ def backend(name: str) -> Backend:
     """What training needs of a framework."""
     parts = ("tensors", "runtime", "optimizers", "collectives")
     return Backend(load(name), *(importlib.import_module(f"{__name__}.{name}.{part}") for part in parts))
-
-
-def instruments_of(name: str) -> Instruments:
-    """What screening and following overflows need of a framework."""
-    return Instruments(*(importlib.import_module(f"{__name__}.{name}.{part}") for part in ("screening", "flow")))
 
 
 def imported() -> list[str]:

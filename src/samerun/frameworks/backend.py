@@ -142,6 +142,9 @@ class Optimizers(Protocol):
     def scale_of(self, scaler: Any) -> float:
         """Of a gradient scaler; 1 if it is switched off."""
 
+    def pending_scale(self, optimizer: Any) -> float:
+        """The factor that a scaler has left on the gradients, for a fused update to take out."""
+
 
 class Channel(Protocol):
     """Carries tensors between processes. Every method raises LostPeer if another process is gone."""

@@ -1,64 +1,41 @@
-"""Where in a step each thread is: which modules it is inside, and whether it is updating."""
+"""What each thread is in the middle of: the script's module calls and backward pass, or samerun's own work."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from samerun.callsite import user_site
-from samerun.frameworks.protocols import Listener, Place
+from samerun.frameworks.protocols import Module, Place
 
 
-class _Position(threading.local):
+class _Running(threading.local):
+    """Only the frameworks' hooks write to it."""
+
     def __init__(self) -> None:
-        self.modules: list[Any] = []
-        self.updating = False
-        self.scaling = False
-        self.differentiating = False
-        self.updates = 0
-        self.inside_probe = False
-        """samerun's own tensor work is neither traced nor recorded."""
+        self.modules: list[Module] = []
+        """The modules whose calls have begun and not yet returned, outermost first."""
+        self.backward = False
 
 
-here = _Position()
+class _OwnWork(threading.local):
+    """Within `with own_work():` nothing is traced or recorded, since the tensors' ops are not the script's."""
+
+    def __init__(self) -> None:
+        self.active = False
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        before, self.active = self.active, True
+        try:
+            yield
+        finally:
+            self.active = before
+
+
+running, own_work = _Running(), _OwnWork()
 
 
 def current_place() -> Place:
-    return Place(user_site(), here.modules[-1] if here.modules else None)
-
-
-@contextmanager
-def flagged(name: str) -> Iterator[None]:
-    """Set one of the flags of `here` for a while."""
-    before = getattr(here, name)
-    setattr(here, name, True)
-    try:
-        yield
-    finally:
-        setattr(here, name, before)
-
-
-@contextmanager
-def update(listener: Listener, optimizer: Any, *, with_closure: bool) -> Iterator[None]:
-    """Report an update once, though subclasses and wrappers call `step` within `step`."""
-    if here.updating:
-        yield
-        return
-    listener.updating(optimizer, with_closure=with_closure)
-    with flagged("updating"):
-        yield
-    here.updates += 1
-    listener.updated(optimizer, skipped=False)
-
-
-@contextmanager
-def scaled_update(listener: Listener, optimizer: Any) -> Iterator[None]:
-    """Report the update that a gradient scaler skips, for which no optimizer is called."""
-    nested, before = here.scaling, here.updates
-    with flagged("scaling"):
-        yield
-    if not nested and here.updates == before:
-        listener.updating(optimizer, with_closure=False)
-        listener.updated(optimizer, skipped=True)
+    return Place(user_site(), running.modules[-1] if running.modules else None)

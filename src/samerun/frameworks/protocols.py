@@ -54,85 +54,93 @@ class State(Protocol):
     def environment(self) -> dict[str, str]: ...
 
 
-class Listener(Protocol):
-    """Hears what a training script does. Calls never raise."""
+class HookReceiver(Protocol):
+    """What a framework's hooks call. The probe's step tracker is the one implementation."""
 
-    def built(self, module: Module) -> None: ...
+    def module_built(self, module: Module) -> None: ...
 
-    def called(self, module: Module, inputs: object) -> None:
-        """An outermost module call begins."""
+    def optimizer_created(self, optimizer: Any) -> None:
+        """By its constructor or by unpickling. It may not have its parameters yet."""
 
-    def aimed(self, targets: object) -> None:
-        """A loss outside any module was given these targets."""
+    def object_built(self, role: Role, thing: Any) -> None:
+        """The constructor of an optimizer, a scheduler or a gradient scaler has returned."""
 
-    def differentiating(self, losses: object) -> None: ...
+    def loading(self, thing: Any) -> None:
+        """A state dict is about to be loaded into a module, an optimizer, a scheduler or a gradient scaler."""
 
-    def updating(self, optimizer: Any, *, with_closure: bool) -> None: ...
+    def optimizer_loading(self, optimizer: Any, state: object) -> None: ...
 
-    def updated(self, optimizer: Any, *, skipped: bool) -> None: ...
+    def epoch_begins(self, loader: Any) -> None: ...
 
-    def iterating(self, loader: object) -> None: ...
+    def fetching(self, indices: object) -> AbstractContextManager[None]:
+        """Entered while a loader reads and collates a batch."""
+
+    def call_begins(self, module: Module, inputs: object) -> None:
+        """Of an outermost module, outside a backward pass. `inputs` holds the arguments and the keyword arguments."""
+
+    def call_ended(self, module: Module, inputs: object, outputs: object) -> None: ...
+
+    def targets_given(self, targets: object) -> None:
+        """To a loss function outside any module."""
+
+    def non_finite_read(self, tensor: Tensor) -> None:
+        """The script reads or tests a single number, which is not finite."""
+
+    def scaling(self, scaler: Any, losses: object) -> None:
+        """A gradient scaler that is switched on is given these losses."""
+
+    def backward_begins(self, losses: object) -> None:
+        """An outermost call of `backward`."""
+
+    def backward_ended(self) -> None: ...
+
+    def grad_begins(self, losses: object, inputs: Sequence[Tensor]) -> None:
+        """An outermost call of `grad`, which returns the gradients of `inputs` and accumulates none."""
+
+    def grad_ended(self, gradients: Sequence[Tensor | None]) -> None: ...
+
+    def updating(self, optimizer: Any, *, with_closure: bool) -> AbstractContextManager[None]:
+        """Entered around each call of an optimizer's `step`."""
+
+    def scaler_updating(self, optimizer: Any) -> AbstractContextManager[None]:
+        """Entered around each call of a gradient scaler's `step`, which may or may not call the optimizer's."""
 
 
 class Hooks(Protocol):
-    def install(self, listener: Listener) -> None: ...
+    """Each function of the framework is patched by one of these methods only."""
+
+    def install(self, receiver: HookReceiver) -> None:
+        """The hooks that every command needs: modules, `backward`, optimizers and epochs."""
+
+    def follow_grad(self, receiver: HookReceiver) -> None: ...
+
+    def follow_objects(self, receiver: HookReceiver) -> None:
+        """For `object_built`, `loading` and `scaling`."""
+
+    def follow_fetches(self, receiver: HookReceiver) -> None: ...
+
+    def follow_reads(self, receiver: HookReceiver) -> None: ...
 
     def guard_saves(self, before_write: Callable[[Any], None]) -> None:
         """Call back with the path before each write that bypasses Python's audit hook."""
 
-    def watch_optimizer_loads(self, loading: Callable[[Any, object], None]) -> None:
-        """Call back with the optimizer and the state before each load."""
 
-    def gpu_hazards(self, losses: Sequence[Tensor]) -> list[str]:
-        """Ops in the losses' graph that the framework documents as nondeterministic on a GPU."""
-
-
-class PassFollower(Protocol):
-    """Hears of outermost backward passes, those of `grad` too. Calls never raise."""
-
-    def optimizer_built(self, optimizer: Any) -> None: ...
-
-    def before_pass(self, losses: object, inputs: Sequence[Tensor] | None) -> None:
-        """`inputs` are those whose gradients the pass returns. None where it accumulates them in the leaves."""
-
-    def after_pass(self, gradients: Sequence[Tensor | None] | None) -> None: ...
-
-
-class Passes(Protocol):
-    def follow(self, follower: PassFollower) -> None: ...
+class Graphs(Protocol):
+    """Reads the autograd graph behind some losses."""
 
     def leaves(self, losses: object) -> list[Tensor]:
-        """The tensors in which a backward pass from these losses would accumulate gradients."""
+        """The tensors in which a backward pass would accumulate gradients."""
 
-    def targets(self, losses: object) -> list[Tensor]:
-        """Those of the losses' targets that a `Listener` is only told of as `backward` begins."""
+    def saved_targets(self, losses: object) -> list[Tensor] | None:
+        """The targets that the loss functions were given. None if the hooks report those as they are given."""
+
+    def gpu_hazards(self, losses: Sequence[Tensor]) -> list[str]:
+        """The ops that the framework documents as nondeterministic on a GPU."""
 
 
 class Place(NamedTuple):
     site: Site | None
     module: Module | None
-
-
-class Variation(NamedTuple):
-    """How to run an op again on copies of its inputs, under the same generator state."""
-
-    backward: bool
-    replay: Callable[[], list[int]]
-    switch: Callable[[], AbstractContextManager[None]] | None = None
-    """Turns on the framework's deterministic algorithms, if it has a switch for this op."""
-
-
-class OpTracer(Protocol):
-    def active(self) -> bool: ...
-
-    def replay(self, op: str, place: Place, variation: Variation) -> None: ...
-
-    def ran(self, op: str, place: Place, *, backward: bool, inputs: list[int], outputs: list[int]) -> None: ...
-
-
-class Ops(Protocol):
-    def intercept(self, tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None]) -> None:
-        """Show each op to `tracer`, and run the `pinned` ones, forward and backward, on one CPU thread."""
 
 
 class GlobalGenerator(Protocol):
@@ -164,8 +172,8 @@ class Pins(Protocol):
     def switch_to_deterministic(self, cannot: Callable[[str], None], *, one_thread: bool) -> None: ...
 
 
-class Dial(NamedTuple):
-    """The way to a random generator's state."""
+class GeneratorAccess(NamedTuple):
+    """How to read and write the state of one random generator."""
 
     read: Callable[[], Any]
     write: Callable[[Any], None]
@@ -178,52 +186,13 @@ class Dial(NamedTuple):
     """The user's code for `read` and `write`, with the fields `name` and `saved`."""
 
 
-class Resumable(Protocol):
-    LOAD_METHOD: str
-    GLOBAL_GENERATOR: str
+class Generators(Protocol):
+    GLOBAL_NAME: str
 
-    def watch_objects(self, built: Callable[[Role, Any], None], loading: Callable[[Any], None]) -> None:
-        """Report each new optimizer, scheduler and scaler, and each load into one of these or into a module."""
+    def global_generator(self) -> GeneratorAccess: ...
 
-    def watch_fetches(self, fetching: Callable[[object], AbstractContextManager[None]]) -> None:
-        """Enter `fetching(indices)` while a loader reads and collates a batch."""
-
-    def global_generator(self) -> Dial: ...
-
-    def generator(self, value: Any) -> Dial | None:
-        """For a private generator of this framework."""
-
-    def is_statistic(self, name: str) -> bool:
-        """The parameter of this name is a buffer in all but name."""
-
-    def freeze(self, tensor: Tensor) -> Any:
-        """A copy that can be pickled."""
-
-    def thaw(self, frozen: Any) -> Tensor: ...
-
-    def overwrite(self, tensor: Tensor, value: Tensor) -> None: ...
-
-    def rebind(self, tensor: Tensor, value: Tensor) -> None:
-        """Make `tensor` show `value`, of any shape, and leave the memory that it showed alone."""
-
-    def fits_half(self, tensor: Tensor) -> bool:
-        """It is float32, and a 16-bit type would hold its values exactly."""
-
-    def put_gradient(self, parameter: Tensor, gradient: Tensor) -> None: ...
-
-    def put_parameters(self, optimizer: Any, parameters: Sequence[Tensor]) -> None:
-        """Make it update these in place of its own, one for one."""
-
-    def slots(self, optimizer: Any) -> dict[str, Any]: ...
-
-    def put_slots(self, optimizer: Any, values: Mapping[str, Any]) -> None: ...
-
-    def settings(self, optimizer: Any) -> dict[str, Any]: ...
-
-    def put_settings(self, optimizer: Any, values: Mapping[str, Any]) -> None: ...
-
-    def saved_with(self, optimizer: Any) -> tuple[bool, Any]:
-        """Whether the optimizer's state dict holds its settings, and the scheduler that it holds, if any."""
+    def private_generator(self, value: Any) -> GeneratorAccess | None:
+        """None if the value is not a generator of this framework."""
 
 
 @dataclass(frozen=True)
@@ -232,7 +201,6 @@ class Framework:
     fingerprint: Fingerprints
     state: State
     hooks: Hooks
-    ops: Ops
+    graphs: Graphs
+    generators: Generators
     pins: Pins
-    resuming: Resumable
-    passes: Passes

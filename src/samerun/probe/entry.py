@@ -6,23 +6,20 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 
 from samerun import __version__, frameworks
-from samerun.frameworks.protocols import Framework
+from samerun.frameworks import check
 from samerun.patching import Function, replace
-from samerun.probe import collector, files, imports, loads, sources
-from samerun.probe.by_hand import HandSteps
-from samerun.probe.lines import LineWatcher
-from samerun.probe.recorder import Recorder
+from samerun.probe import collector, commands, files, imports, sources
+from samerun.probe.check.ops import Tracer
+from samerun.probe.check.values import ValueTrace
+from samerun.probe.core.lines import LineWatcher
+from samerun.probe.core.tracker import Tracker
 from samerun.probe.session import Session
-from samerun.probe.tracing import Tracer
-from samerun.probe.values import ValueTrace
 from samerun.record.events import Entered, OpPinned, Problem, write_event
 from samerun.record.plan import PLAN_VARIABLE, Plan
-from samerun.record.porting.plan import Aligning
 
 _OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
@@ -67,35 +64,6 @@ def _without_our_frames(original: Function) -> Function:
     return excepthook
 
 
-def _side(session: Session, plan: Aligning, framework: Framework) -> Recorder:
-    from samerun.probe.port import follower, leader  # they import numpy, which must wait for the script
-
-    return (leader.Leader if plan.side == "ref" else follower.Follower)(session, plan, framework)
-
-
-def _recorders(session: Session, lines: LineWatcher, guard: files.FileGuard | None) -> Callable[[Framework], Recorder]:
-    plan = session.plan
-    if plan.watching is not None:
-        from samerun.probe.overflow import makers, retracer, watcher
-
-        if plan.watching.first_run is None:
-            return functools.partial(watcher.Watcher, session)
-        return functools.partial(
-            retracer.Retracer, makers.Makers(session, lines) if plan.watching.find_lines else None, session
-        )
-    if plan.aligning is not None:
-        return functools.partial(_side, session, plan.aligning)
-    if plan.guard and plan.resuming is None:
-        from samerun.probe.guarding import Guarding
-
-        return functools.partial(Guarding, session)
-    if plan.resuming is None or guard is None:
-        return functools.partial(Recorder, session)
-    from samerun.probe.resume.rehearsal import Rehearsal, Stage
-
-    return functools.partial(Rehearsal, Stage(session, plan.resuming, lines, guard))
-
-
 def _install(session: Session) -> None:
     plan = session.plan
     session.report(Entered(os.getpid()))
@@ -105,30 +73,23 @@ def _install(session: Session) -> None:
     guard = files.install(session)
     pins = sources.install(session, lines)
     values = ValueTrace(session, lines) if plan.trace_values else None
-    recorder_for = _recorders(session, lines, guard)
+    add_listeners = commands.choose(session, lines, guard)
 
     def on_pin(op: str) -> None:
         session.report_once(OpPinned(op))
 
     def attach(name: str) -> None:
         framework = frameworks.load(name)
-        recorder = recorder_for(framework)
-        if plan.aligning is None:
-            steps = HandSteps(recorder, framework)
-            framework.hooks.install(steps)
-            framework.passes.follow(steps)
-        else:
-            framework.hooks.install(recorder)
-        framework.hooks.watch_optimizer_loads(functools.partial(loads.explain, session))
+        tracker = Tracker(session, framework)
+        tracker.install()  # before the pins, which import torch's compiler: it notes what `Module.__call__` is
         if guard is not None:
             framework.hooks.guard_saves(guard.before_write)
         if values is not None:
             values.frameworks.append(framework)
         pins(framework)
-        recorder.attach()
+        add_listeners(tracker)
         if plan.trace_ops or plan.pinned_ops:
-            tracer = Tracer(session, recorder.models, framework.state.rank) if plan.trace_ops else None
-            framework.ops.intercept(tracer, plan.pinned_ops, on_pin)
+            check.adapter(name).intercept(Tracer(tracker) if plan.trace_ops else None, plan.pinned_ops, on_pin)
 
     for name in frameworks.NAMES:
         imports.after_import(name, session.guard(functools.partial(attach, name)))

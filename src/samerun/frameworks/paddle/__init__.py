@@ -1,4 +1,6 @@
-from samerun.frameworks.paddle import fingerprint, hooks, ops, passes, pins, resuming, state
+"""The adapter of Paddle."""
+
+from samerun.frameworks.paddle import fingerprint, generators, graphs, hooks, pins, state
 from samerun.frameworks.protocols import Framework
 
-FRAMEWORK = Framework("paddle", fingerprint, state, hooks, ops, pins, resuming, passes)
+FRAMEWORK = Framework("paddle", fingerprint, state, hooks, graphs, generators, pins)

@@ -1,23 +1,22 @@
-"""Tell a listener about layer calls, backward passes and updates in Paddle, which has no global hooks."""
+"""Patch Paddle's functions, each once, to report what a script does. Paddle has no global hooks."""
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import paddle
 
 import samerun
-from samerun.frameworks import position
-from samerun.frameworks.paddle import threads
-from samerun.frameworks.position import here
-from samerun.frameworks.protocols import Listener, Module, Tensor
-from samerun.patching import Function, announce, replace
-
-# From the documentation of FLAGS_cudnn_deterministic and FLAGS_embedding_deterministic. This list only feeds a note:
-# findings come from replay.
-_GPU_HAZARDS = {"Conv": "convolution", "DepthwiseConv": "convolution", "Pool": "pooling", "Embedding": "embedding"}
+from samerun.frameworks import nesting
+from samerun.frameworks.paddle import graphs, threads
+from samerun.frameworks.paddle.fingerprint import all_finite, is_tensor
+from samerun.frameworks.position import own_work, running
+from samerun.frameworks.protocols import HookReceiver, Module
+from samerun.patching import Function, after_init, announce, before, replace
+from samerun.record.resuming import Role
 
 
 def _stay_out_of_translation() -> None:
@@ -29,41 +28,51 @@ def _stay_out_of_translation() -> None:
         skip((os.path.join(os.path.dirname(samerun.__file__), ""),))
 
 
-def install(listener: Listener) -> None:
+def install(receiver: HookReceiver) -> None:
     def building(original: Function) -> Function:
         def build(layer: Module, *args: Any, **kwargs: Any) -> None:
             original(layer, *args, **kwargs)
-            listener.built(layer)
+            receiver.module_built(layer)
 
         return build
 
     def calling(original: Function) -> Function:
         def call(layer: Module, /, *args: Any, **kwargs: Any) -> Any:
-            layers = here.modules
-            if not layers and not here.differentiating and paddle.in_dynamic_mode():
-                listener.called(layer, (args, kwargs))
+            layers = running.modules
+            outermost = not layers and not running.backward and paddle.in_dynamic_mode()
+            if outermost:
+                receiver.call_begins(layer, (args, kwargs))
             layers.append(layer)
             try:
-                return original(layer, *args, **kwargs)
+                outputs = original(layer, *args, **kwargs)
             finally:
                 layers.pop()
+            if outermost:
+                receiver.call_ended(layer, (args, kwargs), outputs)
+            return outputs
 
         return call
 
-    def aiming(original: Function) -> Function:
+    def taking_targets(original: Function) -> Function:
         def loss(*args: Any, **kwargs: Any) -> Any:
-            if not here.modules and paddle.in_dynamic_mode():
-                listener.aimed((args[1:], kwargs))
+            if not running.modules and paddle.in_dynamic_mode():
+                receiver.targets_given((args[1:], kwargs))
             return original(*args, **kwargs)
 
         return loss
 
     def differentiating(original: Function) -> Function:
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-            if not here.differentiating:
-                listener.differentiating(tensors)
-            with position.flagged("differentiating"):
+            if running.backward:
                 return original(tensors, *args, **kwargs)
+            receiver.backward_begins(tensors)
+            running.backward = True
+            try:
+                result = original(tensors, *args, **kwargs)
+            finally:
+                running.backward = False
+            receiver.backward_ended()
+            return result
 
         return backward
 
@@ -72,7 +81,7 @@ def install(listener: Listener) -> None:
             if not paddle.in_dynamic_mode():  # there `minimize` only adds ops to a program
                 return original(optimizer, *args, **kwargs)
             with_closure = callable(args[0] if args else kwargs.get("closure"))
-            with position.update(listener, optimizer, with_closure=with_closure):
+            with receiver.updating(optimizer, with_closure=with_closure):
                 return original(optimizer, *args, **kwargs)
 
         return step
@@ -81,17 +90,28 @@ def install(listener: Listener) -> None:
         def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             if not scaler.is_enable():
                 return original(scaler, optimizer, *args, **kwargs)
-            with position.scaled_update(listener, optimizer):
+            with receiver.scaler_updating(optimizer):
                 return original(scaler, optimizer, *args, **kwargs)
 
         return step
 
     def iterating(original: Function) -> Function:
         def iterate(loader: Any) -> Any:
-            listener.iterating(loader)
+            receiver.epoch_begins(loader)
             return original(loader)
 
         return iterate
+
+    def loading(original: Function) -> Function:
+        def set_state_dict(optimizer: Any, state_dict: object) -> Any:
+            receiver.optimizer_loading(optimizer, state_dict)
+            return original(optimizer, state_dict)
+
+        return set_state_dict
+
+    def optimizer_built(optimizer: Any) -> None:
+        receiver.optimizer_created(optimizer)
+        receiver.object_built(Role.OPTIMIZER, optimizer)
 
     def watch_optimizer(cls: Any, /, **_: Any) -> None:
         for name in {"step", "minimize"}.intersection(vars(cls)):
@@ -106,30 +126,76 @@ def install(listener: Listener) -> None:
     replace(paddle.nn.Layer, "__call__", calling)
     for name in dir(paddle.nn.functional):
         if name.endswith("_loss") or "cross_entropy" in name:
-            replace(paddle.nn.functional, name, aiming)
+            replace(paddle.nn.functional, name, taking_targets)
     replace(paddle.Tensor, "backward", differentiating)
     replace(paddle.autograd, "backward", differentiating)
     replace(paddle.io.DataLoader, "__iter__", iterating)
     for name in ("step", "minimize"):
         replace(paddle.amp.GradScaler, name, scaling)
+    for name in ("set_state_dict", "load_state_dict"):
+        replace(paddle.optimizer.Optimizer, name, loading)
+    after_init(paddle.optimizer.Optimizer, optimizer_built)
     watch_optimizer(paddle.optimizer.Optimizer)
     paddle.optimizer.Optimizer.__init_subclass__ = classmethod(watch_optimizer)
 
 
-def nodes(losses: Sequence[Tensor]) -> list[Any]:
-    queue = [loss.grad_fn for loss in losses if loss.grad_fn is not None]
-    seen = set()
-    for node in queue:
-        for parent in node.next_functions:
-            if parent is not None and parent.node_ptr() not in seen:
-                seen.add(parent.node_ptr())
-                queue.append(parent)
-    return queue
+def follow_grad(receiver: HookReceiver) -> None:
+    def returning(original: Function) -> Function:
+        def grad(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            is_forward = kwargs.get("create_graph", args[2:3] == (True,))  # as in a gradient penalty
+            if is_forward or running.backward or not paddle.in_dynamic_mode():
+                return original(outputs, inputs, *args, **kwargs)
+            receiver.grad_begins(outputs, nesting.find(inputs, is_tensor))
+            gradients = original(outputs, inputs, *args, **kwargs)
+            receiver.grad_ended(gradients)
+            return gradients
+
+        return grad
+
+    graphs.note_learners()
+    for owner in (paddle, paddle.autograd):
+        replace(owner, "grad", returning)
 
 
-def gpu_hazards(losses: Sequence[Tensor]) -> list[str]:
-    names = {node.name() for node in nodes(losses)}
-    return sorted({op for prefix, op in _GPU_HAZARDS.items() if any(name.startswith(prefix) for name in names)})
+def follow_objects(receiver: HookReceiver) -> None:
+    def scaling(original: Function) -> Function:
+        def scale(scaler: Any, var: Any) -> Any:
+            if scaler.is_enable() and paddle.in_dynamic_mode():
+                receiver.scaling(scaler, var)
+            return original(scaler, var)
+
+        return scale
+
+    scheduler = paddle.optimizer.lr.LRScheduler
+    replace(paddle.amp.GradScaler, "scale", scaling)
+    after_init(paddle.amp.GradScaler, functools.partial(receiver.object_built, Role.SCALER))
+    after_init(scheduler, functools.partial(receiver.object_built, Role.SCHEDULER))
+    # `install` has patched the constructors of the optimizers, and the methods of `Optimizer` itself.
+    for cls in (paddle.nn.Layer, paddle.amp.AmpScaler, scheduler, *paddle.optimizer.Optimizer.__subclasses__()):
+        for name in ("set_state_dict", "set_dict", "load_dict", "load_state_dict"):
+            before(cls, name, lambda thing, /, *_, **__: receiver.loading(thing))
+
+
+def follow_fetches(receiver: HookReceiver) -> None:
+    """Paddle's loaders always fetch in another thread or process, at moments that no run repeats."""
+
+
+def follow_reads(receiver: HookReceiver) -> None:
+    def reading(original: Function) -> Function:
+        def read(*args: Any, **kwargs: Any) -> Any:
+            if args and not own_work.active and is_tensor(args[0]) and args[0].shape in ([], [1]):
+                with own_work():
+                    finite = all_finite(args[:1])
+                if not finite:
+                    receiver.non_finite_read(args[0])
+            return original(*args, **kwargs)
+
+        return read
+
+    for name in ("item", "__float__", "numpy", "isnan", "isinf", "isfinite"):
+        replace(paddle.Tensor, name, reading)
+        if name.startswith("is"):
+            replace(paddle, name, reading)
 
 
 def guard_saves(before_write: Callable[[Any], None]) -> None:
@@ -139,15 +205,3 @@ def guard_saves(before_write: Callable[[Any], None]) -> None:
 
     announce(paddle, "save", 1, ("path",), before_write)
     announce(paddle.jit, "save", 1, ("path",), before_export)
-
-
-def watch_optimizer_loads(loading: Callable[[Any, object], None]) -> None:
-    def announcing(original: Function) -> Function:
-        def set_state_dict(optimizer: Any, state_dict: object) -> Any:
-            loading(optimizer, state_dict)
-            return original(optimizer, state_dict)
-
-        return set_state_dict
-
-    for name in ("set_state_dict", "load_state_dict"):
-        replace(paddle.optimizer.Optimizer, name, announcing)

@@ -79,3 +79,7 @@ def revert(optimizer: Any, snapshot: Mapping[Any, Any]) -> None:
 
 def scale_of(scaler: Any) -> float:
     return float(scaler.state_dict()["scale"].item()) if scaler.is_enable() else 1.0
+
+
+def pending_scale(optimizer: Any) -> float:
+    return 1.0

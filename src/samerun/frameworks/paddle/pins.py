@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle.base import core  # no public API reads the seed of a generator
 
-from samerun.frameworks.paddle import threads
+from samerun.frameworks.paddle import generators, threads
 from samerun.frameworks.protocols import Filler, GlobalGenerator
 from samerun.patching import Function, replace, replace_for_user
 
@@ -26,11 +26,6 @@ def switches() -> dict[str, object]:
     return {name: value for name, value in _SWITCHES.items() if name in known}
 
 
-def gpu_position(state: Any) -> str:
-    """Device, seed and offset. The rest of a state's text holds an address, which differs from run to run."""
-    return " ".join(str(state).split(maxsplit=3)[:3])
-
-
 class _GlobalGenerator:
     def __init__(self) -> None:
         self._our_seeds: set[int] = set()
@@ -44,11 +39,7 @@ class _GlobalGenerator:
         return core.default_cpu_generator().initial_seed() in self._our_seeds
 
     def position(self) -> object:
-        # The next draw of a copy. A pickled state is a hundred times slower, and in Paddle 2.6 holds only the seed.
-        copy = core.Generator()
-        copy.set_state(core.default_cpu_generator().get_state())
-        on_gpu = paddle.get_cuda_rng_state() if paddle.get_device().startswith("gpu") else ()
-        return copy.random(), list(map(gpu_position, on_gpu))
+        return generators.position()
 
 
 def generator() -> GlobalGenerator:

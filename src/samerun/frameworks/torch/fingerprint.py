@@ -107,3 +107,10 @@ def has_nan(tensors: Sequence[Tensor]) -> bool:
 def scalar(tensor: Tensor) -> float | None:
     part = tensor if type(tensor) is torch.Tensor and tensor.is_cpu else next(iter(_floating([tensor])), None)
     return float(part.item()) if part is not None and part.numel() == 1 and part.is_floating_point() else None
+
+
+def real_parts(tensor: Tensor) -> list[Tensor]:
+    """The floating-point values of a tensor of any kind. A complex number counts as two."""
+    parts = (part.detach() for part in dense_parts(tensor))
+    real = (torch.view_as_real(part) if part.is_complex() else part for part in parts)
+    return [part for part in real if part.is_floating_point() and part.numel()]

@@ -58,6 +58,10 @@ def nodes(losses: object) -> Iterator[Any]:
                 queue.append(parent)
 
 
+def leaves(losses: object) -> list[Tensor]:
+    return [node.variable for node in nodes(losses) if node.__class__.__name__ == "AccumulateGrad"]
+
+
 @functools.cache
 def _target_name(node_type: type) -> str | None:
     return next((name for name in ("target", "targets") if hasattr(node_type, f"_raw_saved_{name}")), None)

@@ -42,7 +42,9 @@ def groups(optimizer: Any) -> list[tuple[list[Tensor], Mapping[str, Any]]]:
 
 def needed_slots(optimizer: Any, settings: Mapping[str, Any]) -> Collection[str]:
     needed = [slot for setting, slot in _SLOTS_BY_SETTING.items() if settings.get(setting)]
-    return needed + ["momentum_buffer"] * ("centered" in settings and bool(settings.get("momentum")))
+    if "centered" in settings and settings.get("momentum"):  # RMSprop
+        needed.append("momentum_buffer")
+    return needed
 
 
 def _slot(slot: str, array: Array, parameter: Tensor) -> Tensor:

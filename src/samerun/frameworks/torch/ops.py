@@ -1,11 +1,12 @@
-"""Trace, replay and pin single torch ops, through a dispatch mode."""
+"""What the dispatch modes of all commands share: how one is entered, and what kind of op it sees."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import Enum, auto
 from types import FrameType
 from typing import Any
 
@@ -13,14 +14,40 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode  # the documented way to see ops, despite its underscore
 
 from samerun.callsite import is_users
-from samerun.frameworks import hashing, nesting, opnames, position
-from samerun.frameworks.position import here
-from samerun.frameworks.protocols import OpTracer, Place, Tensor, Variation
-from samerun.frameworks.torch.fingerprint import digests, is_tensor
+from samerun.frameworks import nesting
+from samerun.frameworks.protocols import Tensor
+from samerun.frameworks.torch.fingerprint import is_tensor
 
-# A replayed collective would wait for ever for the other ranks.
-UNTRACED_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "profiler", "prim", "fsdp", "_dtensor")
-_UNTRACED_PREFIXES = ("empty", "new_empty", "resize", "set_", "record_stream")
+
+class OpKind(Enum):
+    COMPUTES = auto()
+    FOREACH = auto()
+    """It computes on a list of tensors at once, as optimizers and clipping do."""
+    READS_NUMBER = auto()
+    VIEW = auto()
+    ALLOCATES = auto()
+    """Its result is uninitialised."""
+    MANAGES_MEMORY = auto()
+    OPAQUE = auto()
+    """No command follows it: a collective, which would wait for ever if it were replayed, or no tensor op at all."""
+
+
+_OPAQUE_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "profiler", "prim", "fsdp", "_dtensor")
+_PREFIXES = {
+    OpKind.ALLOCATES: ("empty", "new_empty"),
+    OpKind.MANAGES_MEMORY: ("resize", "set_", "record_stream"),
+    OpKind.READS_NUMBER: ("_local_scalar_dense",),
+    OpKind.FOREACH: ("_foreach",),
+}
+
+
+@functools.cache
+def kind_of(op: Any) -> OpKind:
+    if not hasattr(op, "_schema") or op.namespace in _OPAQUE_NAMESPACES:
+        return OpKind.OPAQUE
+    name = op._schema.name.partition("::")[2]
+    by_name = (kind for kind, prefixes in _PREFIXES.items() if name.startswith(prefixes))
+    return next(by_name, OpKind.VIEW if op.is_view else OpKind.COMPUTES)
 
 
 _staying: list[Mode] = []
@@ -34,11 +61,18 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
         """Otherwise compiled functions run eagerly, and so compute other bits."""
         return True
 
-    def stay(self) -> None:
+    def stay(self, *, eager: bool = False) -> None:
         """Enter for good, and keep backward passes on this thread, as they are on a CPU.
 
         A GPU's own autograd thread has none of the user's frames, and numbers the nodes that it makes from 0 again.
+        `eager` switches torch.compile off, since a fused kernel would hide its ops.
         """
+        # A mode imports the compiler at its first op, which may come in the middle of another import.
+        import torch._dynamo
+
+        if eager:
+            with suppress(AttributeError, RuntimeError):
+                torch.compiler.set_stance("force_eager")
         torch.autograd.set_multithreading_enabled(False)
         _staying.append(self)  # torch 2.6 frees a mode that only its stack holds, as soon as a tensor is printed
         self.__enter__()
@@ -55,38 +89,6 @@ def deterministic(*, strict: bool = False) -> Iterator[None]:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def _run_on_one_thread(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        # The switch also fills scratch memory, which some kernels read before they write it.
-        with deterministic():
-            return run_on_host(op, args, kwargs)
-    finally:
-        torch.set_num_threads(threads)
-
-
-def run_on_host(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, always_copy: bool = False) -> Any:
-    """Run an op on CPU copies of its tensors, and bring its results and what it overwrote back to their device."""
-    away = [tensor for tensor in nesting.find((args, kwargs), is_tensor) if always_copy or not tensor.is_cpu]
-    if not away:
-        return op(*args, **kwargs)
-    copies = {id(tensor): tensor.to("cpu", copy=True) for tensor in away}
-    originals = {id(copies[id(tensor)]): tensor for tensor in away}
-    host_args, host_kwargs = nesting.convert((args, kwargs), is_tensor, lambda tensor: copies.get(id(tensor), tensor))
-    try:
-        result = op(*host_args, **host_kwargs)
-    except RuntimeError:  # no CPU kernel, as for cuDNN's and attention's own ops: its deterministic form is next best
-        with deterministic(strict=True):
-            return op(*args, **kwargs)
-    for tensor in overwritten(op, args, kwargs):
-        tensor.copy_(copies.get(id(tensor), tensor))
-    device = away[0].device
-    return nesting.convert(
-        result, is_tensor, lambda out: originals[id(out)] if id(out) in originals else out.to(device)
-    )
-
-
 def overwritten(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The arguments that an op writes to. Only its schema tells."""
     arguments = op._schema.arguments
@@ -94,13 +96,6 @@ def overwritten(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
     # Batch norm updates its running statistics without declaring it.
     names = [a.name for a in arguments if (a.alias_info and a.alias_info.is_write) or a.name.startswith("running_")]
     return nesting.find([given.get(name) for name in names], is_tensor)
-
-
-def _generators(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    private = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)]
-    # Those of all GPUs: an op draws on its tensors' device, which need not be the current one.
-    on_gpu = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [torch.default_generator, *on_gpu, *private]
 
 
 def in_users_backward() -> bool:
@@ -111,91 +106,3 @@ def in_users_backward() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-class _Interceptor(Mode):
-    def __init__(self, tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None]) -> None:
-        super().__init__()
-        self._tracer, self._pinned, self._on_pin = tracer, pinned, on_pin
-        self._pin_names: dict[Any, str | None] = {}
-        # Autograd nodes are numbered as they are made; no public API ties a backward op to its forward call.
-        self._places: dict[int, Place] = {}
-        self._pinned_nodes: dict[int, None] = {}
-        self._last_node = -1
-
-    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if here.inside_probe or not hasattr(op, "_schema"):
-            return op(*args, **kwargs)
-        node = torch._C._current_autograd_node()
-        made = torch.autograd._get_sequence_nr() - 1
-        # Autograd makes an op's node just before the op runs, so the first op to see a number owns it.
-        owns_node, self._last_node = made != self._last_node, made
-        pinned = self._is_pinned(op, node, made if owns_node else None)
-
-        def run(args: Any, kwargs: Any) -> Any:
-            return _run_on_one_thread(op, args, kwargs) if pinned else op(*args, **kwargs)
-
-        if self._tracer is None or not self._tracer.active():
-            self._places.clear()
-            return run(args, kwargs)
-        place = position.current_place()
-        if node is not None and not in_users_backward():
-            place = self._places.get(node._sequence_nr(), place)
-        self._places.setdefault(made, place)
-        name = op._schema.name.partition("::")[2]
-        if op.is_view or op.namespace in UNTRACED_NAMESPACES or name.startswith(_UNTRACED_PREFIXES):
-            return run(args, kwargs)
-        return self._trace(self._tracer, op, run, args, kwargs, place, backward=node is not None)
-
-    def _is_pinned(self, op: Any, node: Any, own_node: int | None) -> bool:
-        if op not in self._pin_names:
-            self._pin_names[op] = name = opnames.matching(op._schema.name, self._pinned)
-            if name is not None:
-                self._on_pin(name)
-        if op.is_view:
-            return False
-        if self._pin_names[op] is None:
-            return node is not None and node._sequence_nr() in self._pinned_nodes
-        if own_node is not None and node is None:
-            self._pinned_nodes[own_node] = None
-            if len(self._pinned_nodes) > 100_000:  # far more than one graph holds
-                del self._pinned_nodes[next(iter(self._pinned_nodes))]
-        return True
-
-    @staticmethod
-    def _trace(
-        tracer: OpTracer, op: Any, run: Callable[..., Any], args: Any, kwargs: Any, place: Place, *, backward: bool
-    ) -> Any:
-        def results(result: Any, args: Any, kwargs: Any) -> list[int]:
-            return digests(nesting.find(result, is_tensor) + overwritten(op, args, kwargs))
-
-        def replay() -> list[int]:
-            states = [(generator, generator.get_state()) for generator in _generators(args, kwargs)]
-            copies = nesting.convert((args, kwargs), is_tensor, torch.Tensor.clone)
-            try:
-                return results(run(*copies), *copies)
-            finally:
-                for generator, state in states:
-                    generator.set_state(state)
-
-        name = op._schema.name.replace("::", ".")
-        # Attention heeds the switch only where it is strict. Other ops might then raise.
-        switch = functools.partial(deterministic, strict="attention" in name)
-        tensors = nesting.find((args, kwargs), is_tensor)
-        # An op on a DTensor may hold a collective, and the ranks do not replay equally often.
-        if not any(hasattr(tensor, "device_mesh") for tensor in tensors):
-            tracer.replay(name, place, Variation(backward, replay, switch))
-        draws = _generators(args, kwargs) if torch.Tag.nondeterministic_seeded in op.tags else []
-        inputs = digests(tensors + [generator.get_state() for generator in draws])
-        inputs.append(hashing.plain_digest(nesting.constants((args, kwargs))))
-        result = run(args, kwargs)
-        tracer.ran(name, place, backward=backward, inputs=inputs, outputs=results(result, args, kwargs))
-        return result
-
-
-def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None]) -> None:
-    # A mode imports the compiler at its first op, which may come in the middle of another import.
-    import torch._dynamo  # noqa: F401
-
-    _Interceptor(tracer, pinned, on_pin).stay()

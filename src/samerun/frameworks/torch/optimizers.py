@@ -75,3 +75,8 @@ def revert(optimizer: Any, snapshot: Mapping[Any, Any]) -> None:
 
 def scale_of(scaler: Any) -> float:
     return float(scaler.get_scale())
+
+
+def pending_scale(optimizer: Any) -> float:
+    scale = getattr(optimizer, "grad_scale", None)
+    return 1.0 if scale is None else float(scale)

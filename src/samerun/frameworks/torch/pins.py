@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from samerun.frameworks.protocols import Filler, GlobalGenerator
+from samerun.frameworks.torch import generators, hooks
 from samerun.frameworks.torch.compiler import eagerly, uncompiled
 from samerun.frameworks.torch.fingerprint import digests
 from samerun.frameworks.torch.ops import Mode, deterministic
@@ -31,9 +32,8 @@ class _GlobalGenerator:
         return torch.initial_seed() in self._our_seeds
 
     def position(self) -> object:
-        on_gpu = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
         # A sum, so that starting CUDA is not taken for a draw.
-        return digests([torch.default_generator.get_state()]), sum(generator.get_offset() for generator in on_gpu)
+        return digests([torch.default_generator.get_state()]), sum(each.get_offset() for each in generators.on_gpus())
 
 
 def generator() -> GlobalGenerator:
@@ -135,24 +135,12 @@ def switch_to_deterministic(cannot: Callable[[str], None], *, one_thread: bool) 
         torch._C._set_cudnn_deterministic(True)  # the public attributes raise once a library has frozen them
         torch._C._set_cudnn_benchmark(False)
 
-    def switching(original: Function) -> Function:
-        @uncompiled
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
-                eagerly(switch)  # scripts and trainers set `cudnn.benchmark` long after the import
-            return original(*args, **kwargs)
-
-        return call
-
-    def with_strict_attention(original: Function) -> Function:
-        @uncompiled
-        def backward(*args: Any, **kwargs: Any) -> Any:
-            if not torch.cuda.is_initialized():
-                return original(*args, **kwargs)
-            with _StrictAttention():
-                return original(*args, **kwargs)
-
-        return backward
+    @uncompiled
+    def with_strict_attention(backward: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.cuda.is_initialized():
+            return backward(*args, **kwargs)
+        with _StrictAttention():
+            return backward(*args, **kwargs)
 
     def reporting(original: Function) -> Function:
         def show(message: Any, *args: Any, **kwargs: Any) -> None:
@@ -162,9 +150,8 @@ def switch_to_deterministic(cannot: Callable[[str], None], *, one_thread: bool) 
 
         return show
 
-    # Before `switch`, which imports the compiler: that notes what `Module.__call__` is, to know it for unpatched.
-    replace(torch.nn.Module, "__call__", switching)
-    replace(torch.autograd, "backward", with_strict_attention)
+    hooks.for_pins.before_call = switch  # scripts and trainers set `cudnn.benchmark` long after the import
+    hooks.for_pins.run_backward = with_strict_attention
     replace(warnings, "showwarning", reporting)
     switch()
     # `warn_only` lets torch choose cuDNN's attention. Only once: a script that insists on it would be left no kernel.

@@ -7,12 +7,11 @@ gets that state when it comes to the same moment.
 
 from __future__ import annotations
 
-import contextlib
 import random
 import sys
 import threading
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -20,11 +19,11 @@ from typing import Any
 import xxhash
 
 from samerun.callsite import Site, user_frames, user_site
-from samerun.frameworks.position import flagged, here
-from samerun.frameworks.protocols import Dial, Framework
+from samerun.frameworks.position import own_work, running
+from samerun.frameworks.protocols import Framework, GeneratorAccess
 from samerun.patching import announce
 from samerun.probe import imports
-from samerun.probe.resume import variables
+from samerun.probe.core import variables
 from samerun.probe.session import Session
 from samerun.record.events import Restored
 
@@ -42,17 +41,19 @@ def _mark_numpy(state: Any) -> str:
     return xxhash.xxh3_64_hexdigest(state.tobytes()) if hasattr(state, "tobytes") else repr(state)
 
 
-def _private(value: Any) -> Dial | None:
+def _private(value: Any) -> GeneratorAccess | None:
     kind, numpy = type(value), sys.modules.get("numpy.random")
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         code = "{name}.getstate()", "{name}.setstate({saved})"
-        return Dial(value.getstate, value.setstate, _mark_python, lambda: id(value), *code)
+        return GeneratorAccess(value.getstate, value.setstate, _mark_python, lambda: id(value), *code)
     if kind is getattr(numpy, "RandomState", None):
         code = "{name}.get_state()", "{name}.set_state({saved})"
-        return Dial(lambda: value.get_state(legacy=False), value.set_state, _mark_numpy, lambda: id(value), *code)
+        return GeneratorAccess(
+            lambda: value.get_state(legacy=False), value.set_state, _mark_numpy, lambda: id(value), *code
+        )
     if kind is getattr(numpy, "Generator", None):
         bits, code = value.bit_generator, ("{name}.bit_generator.state", "{name}.bit_generator.state = {saved}")
-        return Dial(
+        return GeneratorAccess(
             lambda: bits.state, lambda state: setattr(bits, "state", state), _mark_numpy, lambda: id(value), *code
         )
     return None
@@ -64,7 +65,7 @@ class Trail:
 
     moments: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
     saved: dict[str, str] = field(default_factory=dict)
-    """Their marks as the last checkpoint was written."""
+    """The mark of each generator's state when the last checkpoint was written."""
 
 
 class Generators:
@@ -72,18 +73,18 @@ class Generators:
         self.frameworks: list[Framework] = []
         self.drawn_at: dict[str, Site] = {}
         self._session = session
-        self._global: dict[str, Dial] = {}
-        self._dials: dict[str, Dial] = {}
+        self._global: dict[str, GeneratorAccess] = {}
+        self._found: dict[str, GeneratorAccess] = {}
         self._seedings: Counter[str] = Counter()
         self._following = False
         self._leading: Sequence[str] | None = None
         self._trail = Trail()
         self._visits: Counter[Hashable] = Counter()
         self._scanned: set[Hashable] = set()
-        self._open: tuple[Hashable, Site | None, dict[str, tuple[Dial, Any, str]]] | None = None
+        self._open: tuple[Hashable, Site | None, dict[str, tuple[GeneratorAccess, Any, str]]] | None = None
         self._explained: set[str] = set()
-        """Generators that may be in their saved state by the probe's doing."""
-        self._fetching = False
+        """The generators whose state the probe has set. That one is in its saved state does not show a restore."""
+        self.running_fetches = 0
         self._add_module(_PYTHON, random, "random", ("getstate", "setstate"))
         imports.after_import("numpy.random", self._add_numpy)
 
@@ -94,22 +95,22 @@ class Generators:
         get, put = (getattr(module, function) for function in functions)
         read, mark = (get, _mark_python) if name == _PYTHON else (lambda: get(legacy=False), _mark_numpy)
         code = f"{alias}.{functions[0]}()", f"{alias}.{functions[1]}({{saved}})"
-        self._global[name] = Dial(read, put, mark, lambda: self._seedings[name], *code)
+        self._global[name] = GeneratorAccess(read, put, mark, lambda: self._seedings[name], *code)
         announce(module, "seed", 0, (), lambda _: self._seedings.update([name]))
 
     def attach(self, framework: Framework) -> None:
         self.frameworks.append(framework)
-        self._global[framework.resuming.GLOBAL_GENERATOR] = framework.resuming.global_generator()
+        self._global[framework.generators.GLOBAL_NAME] = framework.generators.global_generator()
 
-    def find(self) -> dict[str, Dial]:
+    def find(self) -> dict[str, GeneratorAccess]:
         """All generators that the user's variables lead to now, each under its shortest name."""
-        self._dials, seen = dict(self._global), set()
+        self._found, seen = dict(self._global), set()
         for name, value, _ in variables.walk():
-            others = (framework.resuming.generator(value) for framework in self.frameworks)
-            if id(value) not in seen and (dial := _private(value) or next(filter(None, others), None)):
+            others = (framework.generators.private_generator(value) for framework in self.frameworks)
+            if id(value) not in seen and (generator := _private(value) or next(filter(None, others), None)):
                 seen.add(id(value))
-                self._dials[name] = dial
-        return self._dials
+                self._found[name] = generator
+        return self._found
 
     def follow(self) -> None:
         self._following = True
@@ -133,35 +134,25 @@ class Generators:
 
     def saving(self) -> None:
         if self._following and self._leading is None:
-            self._trail.saved = {name: dial.mark(dial.read()) for name, dial in self.find().items()}
+            self._trail.saved = {name: generator.mark(generator.read()) for name, generator in self.find().items()}
 
     def at_line(self, _left: Site | None, frame: FrameType) -> None:
-        if self._following and not (self._fetching or here.modules or here.inside_probe):
+        if self._following and not (self.running_fetches or running.modules or own_work.active):
             # The instruction tells the start of a loop from its next turn, and the callers a set-up from a step.
             place = tuple((each.f_code.co_filename, each.f_lasti) for each in user_frames())
             self._visits[place] += 1
             self.moment((place, self._visits[place]), site=user_site(frame), scan=place)
 
-    @contextlib.contextmanager
-    def fetching(self, indices: object) -> Iterator[None]:
-        self.moment(f"fetch {indices!r}", scan="fetch")
-        before, self._fetching = self._fetching, True
-        try:
-            yield
-        finally:
-            self._fetching = before
-            self.moment(None, scan="fetch")
-
     def moment(self, key: Hashable, *, site: Site | None = None, scan: Hashable = None) -> None:
         """`scan` names a place at which it is enough to look for new generators once."""
         if not self._following or threading.current_thread() is not threading.main_thread():
             return
-        with self._session.guarded(), flagged("inside_probe"):
+        with self._session.guarded(), own_work():
             if scan is None or scan not in self._scanned or (self._leading and key in self._trail.moments):
                 self._scanned.add(scan)
                 self.find()
-            states = {name: (dial, dial.read()) for name, dial in self._dials.items()}
-            now = {name: (dial, state, dial.mark(state)) for name, (dial, state) in states.items()}
+            states = {name: (generator, generator.read()) for name, generator in self._found.items()}
+            now = {name: (generator, state, generator.mark(state)) for name, (generator, state) in states.items()}
             if self._leading is None:
                 self._close_moment()
                 self._open = key, site or user_site(), now
@@ -172,7 +163,9 @@ class Generators:
         if self._open is None:
             return
         (key, site, before), moments = self._open, self._trail.moments
-        drew = {name: state for name, (dial, state, mark) in before.items() if dial.mark(dial.read()) != mark}
+        drew = {
+            name: state for name, (generator, state, mark) in before.items() if generator.mark(generator.read()) != mark
+        }
         moments.pop(key, None)
         if drew and key is not None:
             moments[key] = drew
@@ -189,5 +182,5 @@ class Generators:
             elif not is_as_saved:
                 self._explained.discard(name)
             if (state := self._trail.moments.get(key, {}).get(name)) is not None:
-                self._dials[name].write(state)
+                self._found[name].write(state)
                 self._explained.add(name)

@@ -6,19 +6,21 @@ import functools
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
 from samerun.callsite import Site, user_site
-from samerun.frameworks.position import here
-from samerun.frameworks.protocols import Framework, Tensor
-from samerun.probe.models import Models
-from samerun.probe.resume import variables
+from samerun.frameworks import resume
+from samerun.frameworks.protocols import Framework, GeneratorAccess, Tensor
+from samerun.probe.core import variables
+from samerun.probe.core.models import Models
+from samerun.probe.resume.generators import Generators
 from samerun.probe.resume.values import Values
-from samerun.record.resuming import BINDING, Role
+from samerun.record.events import Held
+from samerun.record.resuming import BINDING, FITS_HALF, Role
 
 _LARGEST_VARIABLE = 2**24
 """In numbers. Anything larger is a data set."""
@@ -38,7 +40,7 @@ class Piece:
 
 class Pieces:
     def __init__(self, framework: Framework, models: Models) -> None:
-        self._framework, self._resuming, self._models = framework, framework.resuming, models
+        self._framework, self._adapter, self._models = framework, resume.adapter(framework.name), models
         self._values = Values(framework)
         self._objects: weakref.WeakKeyDictionary[Any, Role] = weakref.WeakKeyDictionary()
         self._built_at: dict[int, Site | None] = {}
@@ -51,8 +53,7 @@ class Pieces:
             self._objects[thing] = role
 
     def loading(self, thing: Any) -> None:
-        if not here.inside_probe:
-            self._loaded_at[id(thing)] = user_site()
+        self._loaded_at[id(thing)] = user_site()
 
     def sites(self, piece: Piece) -> tuple[Site | None, Site | None]:
         """Where its object was built, and where state was last loaded into it."""
@@ -75,7 +76,7 @@ class Pieces:
             turns[shape] += 1
             tables: dict[Role, dict[str, Tensor]] = {Role.WEIGHTS: {}, Role.BUFFERS: {}}
             for name, tensor in named.items():
-                is_buffer = id(tensor) in buffers or self._resuming.is_statistic(name)
+                is_buffer = id(tensor) in buffers or self._adapter.is_statistic(name)
                 tables[Role.BUFFERS if is_buffer else Role.WEIGHTS][name] = tensor
             for role, table in tables.items():
                 key = f"{role.value} {shape} {turns[shape]}"
@@ -84,7 +85,7 @@ class Pieces:
     def _overwrite(self, tensors: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             if name in values:
-                self._resuming.overwrite(tensor, values[name])
+                self._adapter.overwrite(tensor, values[name])
 
     def _binding(self, key: str, optimizer: Any, tensors: Mapping[str, Tensor]) -> Piece:
         """A load that replaces a model, or its tensors, leaves the optimizer with the old ones."""
@@ -93,23 +94,23 @@ class Pieces:
 
         def write(entries: Mapping[str, list[str]]) -> None:
             others = [tensors.get(name, parameter) for name, parameter in zip(entries[BINDING], own, strict=True)]
-            self._resuming.put_parameters(optimizer, others)
+            self._adapter.put_parameters(optimizer, others)
 
         return Piece(key, Role.OPTIMIZER, optimizer, {BINDING: [names.get(id(each), "") for each in own]}, write)
 
     def _of_optimizers(self, tensors: Mapping[str, Tensor], carried: dict[int, str]) -> Iterator[Piece]:
-        resuming, turns = self._resuming, Counter[str]()
+        adapter, turns = self._adapter, Counter[str]()
         for optimizer in self._living(Role.OPTIMIZER):
             parameters = self._framework.state.optimized(optimizer)
             shape = xxhash.xxh3_64_hexdigest(repr([tuple(parameter.shape) for parameter in parameters]).encode())
             turns[shape] += 1
             name = f"{shape} {turns[shape]}"
-            key, (holds_settings, scheduler) = f"optimizer {name}", resuming.saved_with(optimizer)
+            key, (holds_settings, scheduler) = f"optimizer {name}", adapter.saved_with(optimizer)
             carried[id(scheduler)] = key
             yield self._binding(f"binding {name}", optimizer, tensors)
-            put_slots = functools.partial(resuming.put_slots, optimizer)
-            yield Piece(key, Role.OPTIMIZER, optimizer, resuming.slots(optimizer), put_slots)
-            settings, put = self.settings(optimizer), functools.partial(resuming.put_settings, optimizer)
+            put_slots = functools.partial(adapter.put_slots, optimizer)
+            yield Piece(key, Role.OPTIMIZER, optimizer, adapter.slots(optimizer), put_slots)
+            settings, put = self.settings(optimizer), functools.partial(adapter.put_settings, optimizer)
             yield Piece(f"settings {name}", Role.SETTINGS, optimizer, settings, put, key if holds_settings else None)
             held = set(map(id, tensors.values()))
             loose = {f"parameter {index}": each for index, each in enumerate(parameters) if id(each) not in held}
@@ -119,7 +120,7 @@ class Pieces:
         return {name: value for name, value in table.items() if self._values.size(value) is not None}
 
     def settings(self, optimizer: Any) -> dict[str, Any]:
-        return self._plain(self._resuming.settings(optimizer))
+        return self._plain(self._adapter.settings(optimizer))
 
     def _of_schedulers(self, carried: Mapping[int, str]) -> Iterator[Piece]:
         turns: Counter[str] = Counter()
@@ -148,7 +149,7 @@ class Pieces:
 
         def write(gradients: Mapping[str, Tensor]) -> None:
             for index, gradient in gradients.items():
-                self._resuming.put_gradient(parameters[int(index)], gradient)
+                self._adapter.put_gradient(parameters[int(index)], gradient)
 
         gradients = {str(index): state.gradient(parameter) for index, parameter in enumerate(parameters)}
         return Piece("gradients", Role.GRADIENTS, None, {k: v for k, v in gradients.items() if v is not None}, write)
@@ -165,3 +166,46 @@ class Pieces:
 
 def _assign_entry(assign: Callable[[Any], None], entries: Mapping[str, Any]) -> None:
     assign(entries[""])
+
+
+class Inventory:
+    """Lists all pieces, and describes them for the diagnosis, which sees no tensor."""
+
+    def __init__(self, framework: Framework, pieces: Pieces, generators: Generators) -> None:
+        self._adapter, self._values = resume.adapter(framework.name), Values(framework)
+        self._pieces, self._generators, self._global = pieces, generators, framework.generators
+
+    def take(self, *, gradients: bool) -> list[Piece]:
+        def of_generator(name: str, generator: GeneratorAccess) -> Piece:
+            return Piece(
+                name, Role.GENERATOR, generator, {"": generator.read()}, lambda entries: generator.write(entries[""])
+            )
+
+        generators = [of_generator(name, generator) for name, generator in self._generators.find().items()]
+        pieces = [*self._pieces.of_training(), *generators, *self._pieces.of_variables()]
+        pieces = [piece for piece in pieces if piece.entries or piece.role is Role.OPTIMIZER]
+        return [*pieces, self._pieces.of_gradients()] if gradients else pieces
+
+    def describe(self, pieces: Iterable[Piece]) -> list[Held]:
+        names: dict[int, str] = {}
+        for name, value, _ in variables.walk():
+            names.setdefault(id(value), name)
+        return [self._held(piece, names.get(id(piece.owner), "")) for piece in pieces]
+
+    def _held(self, piece: Piece, name: str) -> Held:
+        key, role = piece.key, piece.role
+        if role is Role.GENERATOR:
+            # The global one anew: the code that saves it depends on whether the script has come to use a GPU.
+            generator: GeneratorAccess = (
+                self._global.global_generator() if key == self._global.GLOBAL_NAME else piece.owner
+            )
+            entries, site = {"": generator.mark(piece.entries[""])}, self._generators.drawn_at.get(key)
+            return Held(key, role, key, "", entries, generator.save, generator.load, site, detail=str(generator.seed()))
+        entries = {entry: self._values.describe(value) for entry, value in piece.entries.items()}
+        if piece.owner is None:
+            return Held(key, role, key.removeprefix("variable "), "", entries, "{name}", "{name} = {saved}")
+        method = "load_state_dict" if role is Role.SCALER else self._adapter.LOAD_METHOD
+        code = "{name}.state_dict()", f"{{name}}.{method}({{saved}})"
+        rounded = role is Role.WEIGHTS and all(map(self._adapter.fits_half, piece.entries.values()))
+        held = Held(key, role, name, type(piece.owner).__name__, entries, *code, *self._pieces.sites(piece))
+        return held._replace(detail=FITS_HALF if rounded else "", saved_with=piece.saved_with)

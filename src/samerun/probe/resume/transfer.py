@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from samerun.frameworks import resume
 from samerun.frameworks.protocols import Framework, Tensor
 from samerun.probe.resume import values
 from samerun.probe.resume.generators import Generators
@@ -64,7 +65,7 @@ class Capture:
         largest = max(_ALWAYS_CAPTURED, 8 * (self._values.size(batch) or 0))
         found = {piece.key: piece.entries[""] for piece in self._pieces.of_variables(1, largest)}
         changed = {key: value for key, value in found.items() if self._has_changed(key, value)}
-        states = {name: dial.read() for name, dial in self._generators.find().items()}
+        states = {name: generator.read() for name, generator in self._generators.find().items()}
         self._step.calls.append(_Call(callee, self._values.freeze(batch), self._values.freeze(changed), states))
 
     def update(self, optimizer: Any) -> None:
@@ -79,7 +80,7 @@ class Feed:
     def __init__(self, framework: Framework, pieces: Pieces, generators: Generators, load: Callable[[], Any]) -> None:
         """`load` gives what was captured of the step at hand."""
         self._framework, self._pieces, self._generators = framework, pieces, generators
-        self._values, self._load = values.Values(framework), load
+        self._adapter, self._values, self._load = resume.adapter(framework.name), values.Values(framework), load
         self._step: _Step | None = None
 
     def _current(self) -> _Step:
@@ -94,16 +95,16 @@ class Feed:
         call = calls.pop(index)
         for tensor, value in zip(batch, self._values.thaw(call.inputs), strict=False):
             if not self._framework.state.is_trainable(tensor) and tensor.dtype == value.dtype:
-                self._framework.resuming.rebind(tensor, value)
+                self._adapter.rebind(tensor, value)
         for piece in list(self._pieces.of_variables(depth=1)):
             if piece.key in call.variables:
                 piece.write({"": self._values.thaw(call.variables[piece.key])})
-        for name, dial in self._generators.find().items():
+        for name, generator in self._generators.find().items():
             if name in call.generators and name not in left_out:
-                dial.write(call.generators[name])
+                generator.write(call.generators[name])
 
     def update(self, optimizer: Any) -> None:
-        self._framework.resuming.put_settings(optimizer, self._values.thaw(self._current().settings))
+        self._adapter.put_settings(optimizer, self._values.thaw(self._current().settings))
 
     def end_step(self) -> None:
         self._step = None

@@ -12,6 +12,7 @@ from typing import Any
 
 import xxhash
 
+from samerun.frameworks import resume
 from samerun.frameworks.protocols import Framework
 from samerun.record import FORMAT
 
@@ -51,6 +52,7 @@ def _leaves(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
 
 class Values:
     def __init__(self, framework: Framework) -> None:
+        self._adapter = resume.adapter(framework.name)
         self._framework, self._is_tensor = framework, framework.fingerprint.is_tensor
 
     def size(self, value: object) -> int | None:
@@ -91,13 +93,13 @@ class Values:
 
         def freeze(leaf: Any) -> Any:
             if self._is_tensor(leaf):
-                return _Frozen(self._framework.resuming.freeze(leaf))
+                return _Frozen(self._adapter.freeze(leaf))
             return leaf.copy() if _is_array(leaf) else leaf
 
         return _map(value, freeze)
 
     def thaw(self, value: Any) -> Any:
-        return _map(value, lambda leaf: self._framework.resuming.thaw(leaf.tensor) if type(leaf) is _Frozen else leaf)
+        return _map(value, lambda leaf: self._adapter.thaw(leaf.tensor) if type(leaf) is _Frozen else leaf)
 
 
 def store(path: Path, value: object) -> int:

@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
+import os
+import threading
+from collections import Counter
 from collections.abc import Callable
 from types import FrameType
+
+import xxhash
 
 from samerun import causes
 from samerun.callsite import Site
 from samerun.causes.base import Pinned
-from samerun.frameworks import position
+from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Framework
 from samerun.probe import imports
-from samerun.probe.lineage import Lineage
-from samerun.probe.lines import Entering, Leaving, LineWatcher
+from samerun.probe.core.lineage import Lineage
+from samerun.probe.core.lines import Entering, Leaving, LineWatcher
 from samerun.probe.session import Session
-from samerun.probe.sources import pauses, readings
-from samerun.probe.sources.seeds import Seeds
-from samerun.record.plan import Source
+from samerun.probe.sources import pauses
+from samerun.record.plan import Plan, Source
+
+
+class Seeds:
+    """They stand in for entropy: equal from run to run, and different for every process, thread and request."""
+
+    def __init__(self, plan: Plan, lineage: Lineage) -> None:
+        self._plan, self._lineage = plan, lineage
+        self._requests: Counter[object] = Counter()
+        os.register_at_fork(after_in_child=self._requests.clear)
+
+    def draw(self, source: Source, site: Site | None = None, purpose: str = "") -> int:
+        """128 bits. In real training they do not depend on the line, so that editing the script keeps them."""
+        plan = self._plan
+        key = (source.value, tuple(site or ()) if plan.experiment else (), purpose, threading.current_thread().name)
+        self._requests[key] += 1
+        variant = plan.variant if plan.releases(source, site) else 0
+        process = self._lineage.name
+        return xxhash.xxh3_128_intdigest(ascii((plan.seed, process, key, self._requests[key], variant)).encode())
+
+    def small(self, source: Source, site: Site | None = None, purpose: str = "") -> int:
+        """A seed that every generator takes whole. Paddle reads 0 as no seed."""
+        return self.draw(source, site, purpose) % (2**31 - 1) + 1
 
 
 class _Context:
@@ -40,7 +66,7 @@ class _Context:
 
     def after_line(self, action: Leaving) -> None:
         def unrecorded(site: Site | None, frame: FrameType) -> None:
-            with position.flagged("inside_probe"):
+            with own_work():
                 action(site, frame)
 
         self._lines.leaving.append(unrecorded)
@@ -63,5 +89,7 @@ def install(session: Session, lines: LineWatcher) -> Callable[[Framework], None]
     for definition in dict.fromkeys(causes.definition(source) for source in Source if source in wanted):
         definition.install(context)
     if plan.watching is not None:
-        readings.install(session, lineage, plan.watching.first_run)
+        from samerun.probe.watch import clock
+
+        clock.install(session, lineage, plan.watching.first_run)
     return context.attach

@@ -1,0 +1,121 @@
+"""Trace, replay and pin single Paddle ops.
+
+Backward ops never pass through Python, so they are replayed at forward time, on a small graph of their own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy
+import paddle
+
+from samerun.frameworks import check, hashing, nesting, position
+from samerun.frameworks.check import OpTracer, Variation
+from samerun.frameworks.paddle import generators, pinned_op
+from samerun.frameworks.paddle.fingerprint import digests, is_tensor
+from samerun.frameworks.paddle.generators import under_same_draws
+from samerun.frameworks.paddle.ops import UNTRACED_PREFIXES, wrap_bindings
+from samerun.frameworks.position import own_work
+from samerun.frameworks.protocols import Place, Tensor
+from samerun.patching import Function
+
+
+def _tensors(value: object) -> list[Tensor]:
+    return nesting.find(value, is_tensor)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def _replay_forward(run: Function, args: Any, kwargs: Any) -> list[int]:
+    copies = nesting.convert((args, kwargs), is_tensor, _copy)
+    with paddle.no_grad():
+        return digests(_tensors((run(*copies[0], **copies[1]), copies)))
+
+
+def _replay_backward(run: Function, args: Any, kwargs: Any) -> list[int]:
+    leaves: list[Tensor] = []
+
+    def branch(tensor: Tensor) -> Tensor:
+        copy = _copy(tensor)
+        if tensor.stop_gradient:
+            return copy
+        copy.stop_gradient = False
+        leaves.append(copy)
+        return copy.clone()  # an in-place op refuses a leaf
+
+    copies = nesting.convert((args, kwargs), is_tensor, branch)
+    results = _tensors(run(*copies[0], **copies[1])) or _tensors(copies)[:1]
+    # Every output gets a gradient: a kernel that misses the one it needs, as cross entropy's does, crashes.
+    outputs = [output for output in results if not output.stop_gradient and output._is_initialized()]
+    outputs = [output for output in outputs if paddle.is_floating_point(output)]
+    draw = numpy.random.Generator(numpy.random.PCG64(0)).standard_normal
+    noise = [paddle.to_tensor(draw(out.shape, numpy.float32), place=out.place).astype(out.dtype) for out in outputs]
+    paddle.autograd.backward(outputs, noise)
+    return digests([leaf._grad_ivar() for leaf in leaves])
+
+
+def _trace_gradients(
+    tracer: OpTracer, name: str, place: Place, inputs: list[Tensor], outputs: list[Tensor], given: list[int]
+) -> None:
+    """Report the gradient that reaches each input, against what the op was `given` and what reached its outputs."""
+    arrived = list(given)
+
+    def at_output(gradient: Tensor | None) -> None:
+        with own_work():
+            arrived.extend(digests([gradient]))
+
+    def at_input(gradient: Tensor | None) -> None:
+        if tracer.active():
+            with own_work():
+                tracer.ran(name, place, backward=True, inputs=arrived, outputs=digests([gradient]))
+
+    # The public `register_hook` cannot take the None that an unused output gets.
+    for tensors, hook in ((outputs, at_output), (inputs, at_input)):
+        for tensor in tensors:
+            if not tensor.stop_gradient and not (hook is at_input and any(tensor is output for output in outputs)):
+                tensor._register_grad_hook(hook)
+
+
+def _trace(tracer: OpTracer, name: str, run: Function, args: Any, kwargs: Any) -> Any:
+    place, inputs = position.current_place(), _tensors((args, kwargs))
+    learns = paddle.is_grad_enabled() and any(not tensor.stop_gradient for tensor in inputs)
+    # What cannot be copied, such as a parameter that is being initialised, a replay would change for good.
+    if all(tensor._is_initialized() and tensor.is_dense() for tensor in inputs):
+        tracer.replay(name, place, Variation(False, under_same_draws(lambda: _replay_forward(run, args, kwargs))))
+        if learns:
+            tracer.replay(name, place, Variation(True, under_same_draws(lambda: _replay_backward(run, args, kwargs))))
+    before = [*digests(inputs), hashing.plain_digest((nesting.constants((args, kwargs)), generators.position()))]
+    result = run(*args, **kwargs)
+    outputs = _tensors(result) or inputs[:1]
+    tracer.ran(name, place, backward=False, inputs=before, outputs=digests(outputs))
+    if learns and any(not output.stop_gradient for output in outputs):
+        _trace_gradients(tracer, name, place, inputs, outputs, before)
+    return result
+
+
+def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None]) -> None:
+    def wrap(short_name: str, original: Function) -> Function | None:
+        name = f"paddle.{short_name}"
+        pin = check.matching(name, pinned)
+        if pin is None and (tracer is None or short_name.startswith(UNTRACED_PREFIXES)):
+            return None
+        run = original if pin is None else pinned_op.pin(original, in_place=short_name.endswith("_"))
+
+        def op(*args: Any, **kwargs: Any) -> Any:
+            if own_work.active or not paddle.in_dynamic_mode():
+                return original(*args, **kwargs)
+            if pin is not None:
+                on_pin(pin)
+            with own_work():
+                if tracer is not None and tracer.active():
+                    return _trace(tracer, name, run, args, kwargs)
+                return run(*args, **kwargs)
+
+        return op
+
+    paddle.jit.enable_to_static(False)  # a program would hide its ops
+    wrap_bindings(wrap, {})

@@ -1,1 +1,0 @@
-"""What `align` needs of Paddle."""

@@ -1,0 +1,199 @@
+"""Tell cheaply whether Paddle tensors are finite, and report each op that returns something that is not.
+
+Backward ops never pass through Python, so they are seen through private hooks on the nodes of the graph.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import paddle
+
+from samerun.frameworks import nesting, position
+from samerun.frameworks.paddle import ops
+from samerun.frameworks.paddle.fingerprint import floating, host_values, is_tensor
+from samerun.frameworks.paddle.generators import under_same_draws
+from samerun.frameworks.position import own_work
+from samerun.frameworks.protocols import Tensor
+from samerun.frameworks.watch import STAND_IN, Call, Value, non_finite_constants
+from samerun.patching import Function, replace
+from samerun.record.overflows import Census
+
+
+def size(tensor: Tensor) -> int:
+    return sum(math.prod(part.shape) for part in floating([tensor]))
+
+
+def _square(part: Tensor) -> Tensor:
+    if part.element_size() < 4:  # the CPU lacks most kernels for half types
+        part = part.astype("float32")
+    flat = part.reshape([-1])
+    return paddle.matmul(flat, flat)
+
+
+def norms(tensors: Sequence[Tensor]) -> list[float]:
+    # Under `auto_cast` the squares would be taken in 16 bits.
+    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+        squares = [[_square(part) for part in floating([tensor])] for tensor in tensors]
+    return [math.sqrt(sum(square.item() for square in parts)) for parts in squares]
+
+
+def census(tensor: Tensor) -> Census | None:
+    if not (parts := floating([tensor])):
+        return None
+    values = host_values(parts[-1])
+    dtype, shape = str(tensor.dtype).removeprefix("paddle."), tuple(tensor.shape)
+    low, high, zeros = float(values.min()), float(values.max()), int(values.size - numpy.count_nonzero(values))
+    if math.isfinite(low) and math.isfinite(high):
+        return Census(dtype, shape, low, high, zeros)
+    finite = values[numpy.isfinite(values)]
+    least, most = (float(finite.min()), float(finite.max())) if finite.size else (None, None)
+    counts = (int(test(values).sum()) for test in (numpy.isnan, numpy.isposinf, numpy.isneginf))
+    return Census(dtype, shape, least, most, zeros, *counts)
+
+
+def settings(optimizer: Any) -> dict[str, float]:
+    rate = optimizer.get_lr() if hasattr(optimizer, "get_lr") else None
+    found = {"lr": rate, "eps": getattr(optimizer, "_epsilon", None)}  # no public method gives it
+    return {name: float(value) for name, value in found.items() if isinstance(value, int | float)}
+
+
+_IGNORE_FIRST = {
+    "full_", "fill_", "full_like", "uniform_", "gaussian_", "uniform_inplace_", "gaussian_inplace_", "copy_",
+}  # fmt: skip
+"""They overwrite or ignore the values of their first argument."""
+Report = Callable[[Call], None]
+
+
+@dataclass(frozen=True)
+class _Memory:
+    address: int
+    holder: Tensor = field(compare=False)
+    """Keeps the address from being used again."""
+
+
+def value(tensor: Tensor) -> Value | None:
+    if (held := census(tensor)) is None:
+        return None
+    if held.finite:
+        return Value(held)
+    part = floating([tensor])[-1]
+    bad = (numpy.isnan if held.nan else numpy.isposinf if held.plus_inf else numpy.isneginf)(host_values(part))
+    rows = numpy.flatnonzero(bad.reshape(len(bad), -1).any(1)).tolist() if bad.ndim else []
+    holder = tensor.detach() if tensor.is_dense() else part
+    return Value(held, _Memory(holder.data_ptr(), holder), tuple(rows))
+
+
+def _values(tensors: object) -> list[tuple[Tensor, Value]]:
+    return [(tensor, found) for tensor in nesting.find(tensors, is_tensor) if (found := value(tensor)) is not None]
+
+
+def _count_without(run: Function, args: Any, kwargs: Any, left_out: list[Tensor]) -> int:
+    def made_finite(tensor: Tensor) -> Tensor:
+        values = numpy.nan_to_num(host_values(tensor), nan=STAND_IN, posinf=STAND_IN, neginf=STAND_IN)
+        return paddle.to_tensor(values, place=tensor.place).astype(tensor.dtype)
+
+    def count() -> list[int]:
+        finite = {id(tensor): made_finite(tensor) for tensor in left_out}
+        changed = nesting.convert((args, kwargs), is_tensor, lambda tensor: finite.get(id(tensor), tensor))
+        with paddle.no_grad():
+            return [found.census.nan + found.census.infinite for _, found in _values(run(*changed[0], **changed[1]))]
+
+    return sum(under_same_draws(count)())
+
+
+def _node(tensor: Tensor) -> int | None:
+    return None if tensor.stop_gradient or tensor.is_leaf or tensor.grad_fn is None else int(tensor.grad_fn.node_ptr())
+
+
+def _follow_gradients(
+    report: Report, forward: Call, inputs: list[Tensor], outputs: list[Tensor], *, has_own_node: bool
+) -> None:
+    arrived: list[Value] = []
+
+    def at_output(gradient: Tensor | None) -> None:
+        with own_work():  # by the time of the node's own hook it may be overwritten
+            arrived.extend(found._replace(gradient=True) for _, found in _values(gradient))
+
+    def produced(gradients: object) -> None:
+        with own_work():
+            results = [found for _, found in _values(gradients)]
+            if not all(found.census.finite for found in results):
+                read = [*arrived, *forward.inputs, *forward.outputs]
+                backward = Call(forward.op, forward.place, read, results, forward_inputs=forward.inputs)
+                report(backward._replace(shared=not has_own_node))
+
+    def after_node(gradients: object, _incoming: object) -> object:
+        produced(gradients)
+        return gradients
+
+    for output in outputs:
+        output._register_grad_hook(at_output)  # the public `register_hook` cannot take the None of an unused output
+    if has_own_node:
+        outputs[0].grad_fn._register_post_hook(after_node)
+        return
+    for tensor in inputs:
+        if not tensor.stop_gradient and not any(tensor is output for output in outputs):
+            tensor._register_grad_hook(produced)
+
+
+def _trace(report: Report, name: str, run: Function, args: Any, kwargs: Any) -> Any:
+    read = _values((args[1:] if name in _IGNORE_FIRST else args, kwargs))
+    inputs = [tensor for tensor, _ in read]
+    learns = paddle.is_grad_enabled() and any(not tensor.stop_gradient for tensor in inputs)
+    earlier_nodes = set(map(_node, inputs)) if learns else set()
+    result = run(*args, **kwargs)
+    # Batch norm writes its running statistics without saying so in its name.
+    overwritten = inputs[1:3] if "batch_norm" in name else args[:1] if name.endswith("_") else ()
+    written = _values((result, overwritten))
+    given, results = ([each for _, each in pairs] for pairs in (read, written))
+    call = Call(
+        f"paddle.{name}", position.current_place(), given, results, non_finite_constants((args, kwargs)), learns
+    )
+
+    def without(indices: Collection[int]) -> int:
+        return _count_without(run, args, kwargs, [inputs[index] for index in indices])
+
+    if not all(each.census.finite for each in call.outputs):
+        report(call._replace(without=None if overwritten else without))
+    outputs = [tensor for tensor, _ in written if _node(tensor) not in (None, *earlier_nodes)] if learns else []
+    if outputs:
+        # A hook on its node makes the backward pass raise if the op takes a list of tensors, as indexing may.
+        lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+        takes_list = name.startswith(("getitem", "setitem")) or bool(nesting.find(lists, is_tensor))
+        _follow_gradients(report, call, inputs, outputs, has_own_node=not takes_list)
+    return result
+
+
+def follow(report: Report) -> Callable[[], None]:
+    started = False
+
+    def wrap(name: str, original: Function) -> Function | None:
+        def op(*args: Any, **kwargs: Any) -> Any:
+            if not started or own_work.active or not paddle.in_dynamic_mode():
+                return original(*args, **kwargs)
+            with own_work():
+                return _trace(report, name, original, args, kwargs)
+
+        return None if name.startswith(ops.UNTRACED_PREFIXES) else op
+
+    def start() -> None:
+        nonlocal started
+        started = True
+        paddle.jit.enable_to_static(False)  # a program would hide its ops
+
+    def setting(original: Function) -> Function:
+        traced = wrap("copy_", original) or original
+
+        def set_value(tensor: Tensor, value: Any) -> Any:
+            return (traced if is_tensor(value) else original)(tensor, value)
+
+        return set_value
+
+    replace(paddle.Tensor, "set_value", setting)
+    ops.wrap_bindings(wrap, {"clone": "clone", "contiguous": "contiguous", "copy_": "copy_", "__neg__": "neg"})
+    return start

@@ -1,0 +1,245 @@
+"""What `align` needs of torch: its forward ops, a run without dropout or shuffling, and the optimizers' settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+from samerun.frameworks import align, nesting
+from samerun.frameworks.align import LOW_SCALE, Draw, Memory, Observer, Op, Operand, describe_settings, mark, marked
+from samerun.frameworks.protocols import Module, Tensor
+from samerun.frameworks.torch import ops, state
+from samerun.frameworks.torch.fingerprint import is_tensor
+from samerun.frameworks.torch.optimizers import scale_of as scale_of
+from samerun.patching import Function, before, replace, replace_for_user
+from samerun.record.porting.sketches import Array
+from samerun.record.porting.steps import Role, Schedule, Treatment
+
+BIASED_RUNNING_VARIANCE = False
+_LEFT, _RIGHT = (Role.MATRIX, -1), (Role.MATRIX, -2)
+_SCALE, _SHIFT = (Role.SCALE,), (Role.SHIFT,)
+_BATCH_NORM = {1: _SCALE, 2: _SHIFT, 3: (Role.MEAN,), 4: (Role.VARIANCE,)}
+_ROLES: dict[str, dict[int, tuple[Any, ...]]] = {
+    "mm": {0: _LEFT, 1: _RIGHT},
+    "bmm": {0: _LEFT, 1: _RIGHT},
+    "mv": {0: _LEFT},
+    "addmm": {0: _SHIFT, 1: _LEFT, 2: _RIGHT},
+    "baddbmm": {0: _SHIFT, 1: _LEFT, 2: _RIGHT},
+    "addmv": {0: _SHIFT, 1: _LEFT},
+    "embedding": {0: (Role.TABLE,)},
+    "convolution": {1: (Role.KERNEL,), 2: _SHIFT},
+    "native_layer_norm": {2: _SCALE, 3: _SHIFT},
+    "native_group_norm": {1: _SCALE, 2: _SHIFT},
+    "native_batch_norm": _BATCH_NORM,
+    "cudnn_batch_norm": _BATCH_NORM,
+    "add": {0: _SHIFT, 1: _SHIFT},
+    "mul": {0: _SCALE, 1: _SCALE},
+}
+_MOVES = {"_to_copy", "clone", "_unsafe_view", "cat", "stack", "repeat", "flip", "roll", "copy", "unsafe_split"}
+_SELECTS = {"index", "index_select", "slice"}
+_SHAPE_ONLY = ("_like", "new_zeros", "new_ones", "new_full")
+_SEEN = (ops.OpKind.COMPUTES, ops.OpKind.VIEW)
+
+
+def _draw(name: str, given: dict[str, Any]) -> Draw | None:
+    name = name.removesuffix("_like")
+    if name in ("randn", "normal"):
+        return Draw("normal", given.get("mean", 0.0), given.get("std", 1.0))
+    if name in ("rand", "uniform"):
+        return Draw("uniform", given.get("from", 0.0), given.get("to", 1.0))
+    if name == "randint":
+        return Draw("integers", given.get("low", 0), given["high"])
+    if name == "bernoulli":
+        return Draw("coin", given.get("p", given["self"]))
+    if name == "multinomial":
+        return Draw("choice", given["self"], given.get("replacement", False))
+    return Draw("permutation") if name == "randperm" else None
+
+
+def _describe(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
+    full = op._schema.name.partition("::")[2]
+    name = full.removesuffix("_")
+    roles, operands = _ROLES.get(name, {}), []
+    for place, value in enumerate((*args, *kwargs.values())):
+        if place or not name.endswith(_SHAPE_ONLY):
+            operands += [Operand(tensor, *roles.get(place, ())) for tensor in nesting.find(value, is_tensor)]
+    draw = None
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        draw = _draw(name, dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs)
+    return Op(
+        f"{op.namespace}.{full}",
+        operands,
+        lambda: op(*args, **kwargs),
+        describe_settings((args, kwargs)),
+        moves=op.is_view or name in _MOVES,
+        overwrites=args[0] if full.endswith("_") and args and is_tensor(args[0]) else None,
+        draw=draw,
+        imports=name == "lift_fresh",
+        selects=name in _SELECTS,
+        momentum=args[6] if roles is _BATCH_NORM and args[5] else 0.0,
+    )
+
+
+class _FollowingMode(ops.Mode):
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._observer.active() or ops.kind_of(op) not in _SEEN or torch.is_inference_mode_enabled():
+            return op(*args, **kwargs)
+        return self._observer.op(_describe(op, args, kwargs))
+
+
+def follow(observer: Observer) -> None:
+    # Fused kernels would hide the ops that the other side's are compared with.
+    for kernel in ("flash", "mem_efficient", "cudnn"):
+        getattr(torch.backends.cuda, f"enable_{kernel}_sdp", bool)(False)
+    torch.backends.cudnn.allow_tf32 = False  # on by default, and as coarse as float16
+    replace(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", align.fetching(observer))
+    _FollowingMode(observer).stay(eager=True)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return ordinary and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized) and tensor.numel() > 0
+
+
+def read(tensor: Tensor) -> Array | None:
+    if not _is_plain(tensor) or tensor.is_complex() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return None
+    tensor = tensor.detach().cpu().resolve_neg()
+    values: Array = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+    return values
+
+
+def _from(values: Array) -> Tensor:
+    return torch.from_numpy(numpy.require(values, requirements=["C", "W"]))
+
+
+def write(tensor: Tensor, values: Array) -> None:
+    tensor.data.copy_(_from(values))
+
+
+def like(values: Array, tensor: Tensor) -> Tensor:
+    return _from(values).to(tensor.device, tensor.dtype)
+
+
+def memory(tensor: Tensor) -> Memory | None:
+    if not _is_plain(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return None
+    return Memory(tensor.data_ptr(), tensor.element_size(), tuple(tensor.shape), tensor.stride())
+
+
+def epsilon(tensor: Tensor) -> float:
+    return float(torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0.0
+
+
+def base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def usual_role(owner: Module, name: str) -> tuple[Role, bool] | None:
+    nn = torch.nn
+    if name in ("running_mean", "running_var"):
+        return Role.MEAN if name == "running_mean" else Role.VARIANCE, False
+    if "weight" not in name or name.endswith("_g"):  # the lengths of a normalised weight
+        return None
+    if isinstance(owner, nn.Linear | nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase):
+        return Role.MATRIX, False
+    if isinstance(owner, nn.Embedding | nn.EmbeddingBag):
+        return Role.TABLE, False
+    return (Role.KERNEL, False) if hasattr(owner, "kernel_size") else None
+
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+
+
+def remove_randomness(dropped: Callable[[float], None], permutation: Callable[[int], list[int]]) -> None:
+    def without(_original: Function) -> Function:
+        def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, **kwargs: Any) -> Any:
+            if kwargs.get("train", training):
+                dropped(p)
+            return input
+
+        return dropout
+
+    for name in _DROPOUTS:
+        replace(torch.nn.functional, name, without)
+    replace_for_user(torch, "dropout", without)
+    replace(torch.nn.functional, "scaled_dot_product_attention", align.attending_without_dropout(dropped))
+    align.recur_without_dropout(torch.nn.RNNBase, dropped)
+    replace(torch.utils.data.RandomSampler, "__iter__", align.shuffling(permutation))
+
+
+_SETTINGS = {
+    "eps": "epsilon", "alpha": "rho", "rho": "rho", "momentum": "momentum", "nesterov": "nesterov",
+    "dampening": "dampening", "centered": "centered", "amsgrad": "amsgrad", "maximize": "maximize",
+    "initial_accumulator_value": "initial_accumulator_value", "lr_decay": "lr_decay",
+}  # fmt: skip
+
+
+def follow_calls(called: Callable[[str], None], clipped: Callable[[Tensor, Tensor], None]) -> None:
+    def freeze(module: Any, *_: Any, **__: Any) -> None:
+        for parameter in module.parameters():
+            mark(parameter, "frozen")
+
+    for owner in (torch.optim.Optimizer, torch.nn.Module):
+        before(owner, "zero_grad", lambda *_, **__: called("clear"))
+    before(torch.nn.Module, "requires_grad_", freeze)
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        before(torch.nn.utils, name, lambda *_, **__: called("clip"))
+    before(torch.optim.lr_scheduler.LRScheduler, "step", lambda scheduler, *_, **__: mark(scheduler, "stepped"))
+
+
+def _schedule(optimizer: Any, schedulers: list[Any]) -> Schedule | None:
+    # A scheduler that chains others is built after them.
+    last = next((each for each in reversed(schedulers) if getattr(each, "optimizer", None) is optimizer), None)
+    if last is None:
+        return None
+    built, stepped = marked(last, "built"), marked(last, "stepped")
+    return Schedule(type(last).__name__, built, getattr(last, "last_epoch", 0), None if stepped == built else stepped)
+
+
+def treatments(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, Treatment]]:
+    found, name = [], type(optimizer).__name__
+    for group in optimizer.param_groups:
+        settings = {ours: group[key] for key, ours in _SETTINGS.items() if key in group}
+        settings |= dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
+        treatment = Treatment(
+            name,
+            float(group.get("lr") or 0),
+            float(group.get("weight_decay") or 0),
+            bool(group.get("decoupled_weight_decay", name.endswith("W"))),
+            {key: float(value) for key, value in settings.items() if isinstance(value, int | float)},
+            marked(optimizer, "built"),
+            schedule=_schedule(optimizer, schedulers),
+            sparse=isinstance(optimizer, torch.optim.SparseAdam),
+        )
+        found += [(parameter, treatment) for parameter in group["params"]]
+    return found
+
+
+def lower_scale(scaler: Any) -> None:
+    if scaler.is_enabled():
+        scaler.load_state_dict(scaler.state_dict() | {"scale": min(scaler.get_scale(), LOW_SCALE)})
+
+
+def gradient(parameter: Tensor) -> Array | None:
+    found = state.gradient(parameter)
+    return None if found is None else read(found.to_dense())
+
+
+def put_gradient(parameter: Tensor, values: Array) -> None:
+    if (found := state.gradient(parameter)) is None:
+        return
+    if found.is_sparse:  # the rows that it lists decide which are updated
+        found = found.coalesce()
+        write(found.values(), values[tuple(found.indices().cpu().numpy())])
+        parameter.grad = found
+    else:
+        write(found, values)

@@ -1,0 +1,138 @@
+"""Trace, replay and pin single torch ops, through a dispatch mode."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from samerun.frameworks import check, hashing, nesting, position
+from samerun.frameworks.check import OpTracer, Variation
+from samerun.frameworks.position import own_work
+from samerun.frameworks.protocols import Place
+from samerun.frameworks.torch import generators
+from samerun.frameworks.torch.fingerprint import digests, is_tensor
+from samerun.frameworks.torch.ops import Mode, OpKind, deterministic, in_users_backward, kind_of, overwritten
+
+
+def _run_on_one_thread(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        # The switch also fills scratch memory, which some kernels read before they write it.
+        with deterministic():
+            return run_on_host(op, args, kwargs)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def run_on_host(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, always_copy: bool = False) -> Any:
+    """Run an op on CPU copies of its tensors, and bring its results and what it overwrote back to their device."""
+    away = [tensor for tensor in nesting.find((args, kwargs), is_tensor) if always_copy or not tensor.is_cpu]
+    if not away:
+        return op(*args, **kwargs)
+    copies = {id(tensor): tensor.to("cpu", copy=True) for tensor in away}
+    originals = {id(copies[id(tensor)]): tensor for tensor in away}
+    host_args, host_kwargs = nesting.convert((args, kwargs), is_tensor, lambda tensor: copies.get(id(tensor), tensor))
+    try:
+        result = op(*host_args, **host_kwargs)
+    except RuntimeError:  # no CPU kernel, as for cuDNN's and attention's own ops: its deterministic form is next best
+        with deterministic(strict=True):
+            return op(*args, **kwargs)
+    for tensor in overwritten(op, args, kwargs):
+        tensor.copy_(copies.get(id(tensor), tensor))
+    device = away[0].device
+    return nesting.convert(
+        result, is_tensor, lambda out: originals[id(out)] if id(out) in originals else out.to(device)
+    )
+
+
+def _generators(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    private = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Generator)]
+    return [torch.default_generator, *generators.on_gpus(), *private]
+
+
+class _Interceptor(Mode):
+    def __init__(self, tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None]) -> None:
+        super().__init__()
+        self._tracer, self._pinned, self._on_pin = tracer, pinned, on_pin
+        self._pin_names: dict[Any, str | None] = {}
+        # Autograd nodes are numbered as they are made; no public API ties a backward op to its forward call.
+        self._places: dict[int, Place] = {}
+        self._pinned_nodes: dict[int, None] = {}
+        self._last_node = -1
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if own_work.active or not hasattr(op, "_schema"):
+            return op(*args, **kwargs)
+        node = torch._C._current_autograd_node()
+        made = torch.autograd._get_sequence_nr() - 1
+        # Autograd makes an op's node just before the op runs, so the first op to see a number owns it.
+        owns_node, self._last_node = made != self._last_node, made
+        pinned = self._is_pinned(op, node, made if owns_node else None)
+
+        def run(args: Any, kwargs: Any) -> Any:
+            return _run_on_one_thread(op, args, kwargs) if pinned else op(*args, **kwargs)
+
+        if self._tracer is None or not self._tracer.active():
+            self._places.clear()
+            return run(args, kwargs)
+        place = position.current_place()
+        if node is not None and not in_users_backward():
+            place = self._places.get(node._sequence_nr(), place)
+        self._places.setdefault(made, place)
+        if kind_of(op) not in (OpKind.COMPUTES, OpKind.READS_NUMBER, OpKind.FOREACH):
+            return run(args, kwargs)
+        return self._trace(self._tracer, op, run, args, kwargs, place, backward=node is not None)
+
+    def _is_pinned(self, op: Any, node: Any, own_node: int | None) -> bool:
+        if op not in self._pin_names:
+            self._pin_names[op] = name = check.matching(op._schema.name, self._pinned)
+            if name is not None:
+                self._on_pin(name)
+        if op.is_view:
+            return False
+        if self._pin_names[op] is None:
+            return node is not None and node._sequence_nr() in self._pinned_nodes
+        if own_node is not None and node is None:
+            self._pinned_nodes[own_node] = None
+            if len(self._pinned_nodes) > 100_000:  # far more than one graph holds
+                del self._pinned_nodes[next(iter(self._pinned_nodes))]
+        return True
+
+    @staticmethod
+    def _trace(
+        tracer: OpTracer, op: Any, run: Callable[..., Any], args: Any, kwargs: Any, place: Place, *, backward: bool
+    ) -> Any:
+        def results(result: Any, args: Any, kwargs: Any) -> list[int]:
+            return digests(nesting.find(result, is_tensor) + overwritten(op, args, kwargs))
+
+        def replay() -> list[int]:
+            states = [(generator, generator.get_state()) for generator in _generators(args, kwargs)]
+            copies = nesting.convert((args, kwargs), is_tensor, torch.Tensor.clone)
+            try:
+                return results(run(*copies), *copies)
+            finally:
+                for generator, state in states:
+                    generator.set_state(state)
+
+        name = op._schema.name.replace("::", ".")
+        # Attention heeds the switch only where it is strict. Other ops might then raise.
+        switch = functools.partial(deterministic, strict="attention" in name)
+        tensors = nesting.find((args, kwargs), is_tensor)
+        # An op on a DTensor may hold a collective, and the ranks do not replay equally often.
+        if not any(hasattr(tensor, "device_mesh") for tensor in tensors):
+            tracer.replay(name, place, Variation(backward, replay, switch))
+        draws = _generators(args, kwargs) if torch.Tag.nondeterministic_seeded in op.tags else []
+        inputs = digests(tensors + [generator.get_state() for generator in draws])
+        inputs.append(hashing.plain_digest(nesting.constants((args, kwargs))))
+        result = run(args, kwargs)
+        tracer.ran(name, place, backward=backward, inputs=inputs, outputs=results(result, args, kwargs))
+        return result
+
+
+def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None]) -> None:
+    _Interceptor(tracer, pinned, on_pin).stay()

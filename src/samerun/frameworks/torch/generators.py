@@ -1,0 +1,49 @@
+"""Read and write the states of torch's random generators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import xxhash
+
+from samerun.frameworks.protocols import GeneratorAccess, Tensor
+
+GLOBAL_NAME = "torch's global generator"
+
+
+def on_gpus() -> list[Any]:
+    """Those of all GPUs: an op draws on its tensors' device, which need not be the current one."""
+    return list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []
+
+
+def _mark(states: list[Tensor]) -> str:
+    return xxhash.xxh3_64_hexdigest(b"".join(state.numpy().tobytes() for state in states))
+
+
+def global_generator() -> GeneratorAccess:
+    def read() -> list[Tensor]:
+        return [generator.get_state() for generator in (torch.default_generator, *on_gpus())]
+
+    def write(states: list[Tensor]) -> None:
+        torch.set_rng_state(states[0])
+        torch.cuda.set_rng_state_all(states[1:])
+
+    save, load = "torch.get_rng_state()", "torch.set_rng_state({saved})"
+    if torch.cuda.is_initialized():
+        save = f"({save}, torch.cuda.get_rng_state_all())"
+        load = "torch.set_rng_state({saved}[0]); torch.cuda.set_rng_state_all({saved}[1])"
+    return GeneratorAccess(read, write, _mark, torch.initial_seed, save, load)
+
+
+def private_generator(value: Any) -> GeneratorAccess | None:
+    if not issubclass(type(value), torch.Generator) or value is torch.default_generator:
+        return None
+    return GeneratorAccess(
+        lambda: [value.get_state()],
+        lambda states: value.set_state(states[0]),
+        _mark,
+        value.initial_seed,
+        "{name}.get_state()",
+        "{name}.set_state({saved})",
+    )

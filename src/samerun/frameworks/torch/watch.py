@@ -1,0 +1,171 @@
+"""Tell cheaply whether torch tensors are finite, and report each op that returns something that is not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from samerun.frameworks import nesting, position
+from samerun.frameworks.position import own_work
+from samerun.frameworks.protocols import Place, Tensor
+from samerun.frameworks.torch import ops
+from samerun.frameworks.torch.fingerprint import PLAIN_TYPES, dense_parts, is_tensor, real_parts, refuse_capture
+from samerun.frameworks.torch.ops import OpKind
+from samerun.frameworks.watch import STAND_IN, Call, Value, non_finite_constants
+from samerun.record.overflows import Census
+
+_WORTH_A_CALL = 4096
+"""From so many values, `dot` gains more on the CPU than a call of its own costs."""
+
+
+def size(tensor: Tensor) -> int:
+    if type(tensor) in PLAIN_TYPES:
+        return tensor.numel() if tensor.is_floating_point() or tensor.is_complex() else 0
+    return sum(part.numel() for part in real_parts(tensor))
+
+
+def _any_norm(tensor: Tensor) -> float:
+    parts = (part if part.element_size() > 1 else part.float() for part in real_parts(tensor))
+    wide = ((part, torch.promote_types(part.dtype, torch.float32)) for part in parts)
+    return math.hypot(*(torch.linalg.vector_norm(part, dtype=dtype).tolist() for part, dtype in wide))
+
+
+def norms(tensors: Sequence[Tensor]) -> list[float]:
+    results = [0.0] * len(tensors)
+    together: dict[torch.device, dict[int, Tensor]] = {}
+    with torch.no_grad():
+        for at, tensor in enumerate(tensors):
+            plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_meta
+            if not plain or tensor.dtype not in (torch.float32, torch.bfloat16) or not tensor.data_ptr():
+                results[at] = _any_norm(tensor)
+            elif tensor.numel() >= _WORTH_A_CALL and tensor.is_cpu and tensor.dtype is torch.float32:
+                flat = tensor.reshape(-1)
+                results[at] = math.sqrt(torch.dot(flat, flat).tolist())
+            else:
+                together.setdefault(tensor.device, {})[at] = tensor
+        for group in together.values():
+            refuse_capture(next(iter(group.values())))
+            # One call and one transfer per device. The public `get_total_norm` gives only the total.
+            values = torch.stack(torch._foreach_norm(list(group.values()))).tolist()
+            for at, value in zip(group, values, strict=True):
+                results[at] = value
+    return results
+
+
+def census(tensor: Tensor) -> Census | None:
+    if not (parts := real_parts(tensor)):
+        return None
+    values = parts[0] if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
+    values = values if values.element_size() > 1 else values.float()
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    shape = tuple(map(int, values.shape if tensor.is_nested else tensor.shape))
+    low, high = (each.tolist() for each in torch.aminmax(values))
+    zeros = 0 if low > 0 or high < 0 else values.numel() - int(torch.count_nonzero(values))
+    if math.isfinite(low) and math.isfinite(high):
+        return Census(dtype, shape, low, high, zeros)
+    finite = values[values.isfinite()]
+    low, high = (each.tolist() for each in torch.aminmax(finite)) if finite.numel() else (None, None)
+    counts = (int(test(values).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf))
+    return Census(dtype, shape, low, high, zeros, *counts)
+
+
+def settings(optimizer: Any) -> dict[str, float]:
+    groups = optimizer.param_groups
+    group = next((group for group in groups if not math.isfinite(group.get("lr") or 0)), groups[0])
+    return {name: float(group[name]) for name in ("lr", "eps") if isinstance(group.get(name), float | torch.Tensor)}
+
+
+_IGNORE_FIRST = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "exponential_", "_foreach_copy_"}
+"""They overwrite their first argument without reading it."""
+
+
+def value(tensor: Tensor) -> Value | None:
+    if (held := census(tensor)) is None:
+        return None
+    if held.finite:
+        return Value(held)
+    rows: list[int] = []
+    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.dim() and tensor.element_size() > 1:
+        worst = torch.isnan if held.nan or tensor.is_complex() else torch.isposinf if held.plus_inf else torch.isneginf
+        rows = worst(tensor).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
+    strided = tensor.layout is torch.strided and not hasattr(tensor, "__tensor_flatten__")
+    owner = tensor if strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor) else None
+    storage = (dense_parts(tensor)[-1] if owner is None else owner).untyped_storage()
+    return Value(held, StorageWeakRef(storage), tuple(rows))
+
+
+def _values(tensors: list[Tensor]) -> list[tuple[Tensor, Value]]:
+    return [(tensor, found) for tensor in tensors if (found := value(tensor)) is not None]
+
+
+def _read(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if "efficient_attention_backward" in name:  # the forward kernel pads its log-sum-exp with infinities
+        args = [arg for arg, formal in zip(args, op._schema.arguments, strict=False) if formal.name != "logsumexp"]
+    if name in _IGNORE_FIRST or name.endswith("_like") or name.startswith("new_"):
+        args = args[1:]
+    return nesting.find((args, {key: each for key, each in kwargs.items() if key != "out"}), is_tensor)
+
+
+def _count_without(op: Any, args: Any, kwargs: Any, left_out: list[Tensor]) -> int:
+    finite = {id(tensor): tensor.nan_to_num(STAND_IN, STAND_IN, STAND_IN) for tensor in left_out}
+    args, kwargs = nesting.convert((args, kwargs), is_tensor, lambda tensor: finite.get(id(tensor), tensor))
+    results = filter(None, map(census, nesting.find(op(*args, **kwargs), is_tensor)))
+    return sum(each.nan + each.infinite for each in results)
+
+
+class _Forward(NamedTuple):
+    op: str
+    place: Place
+    inputs: list[Value]
+
+
+class _FollowingMode(ops.Mode):
+    def __init__(self, report: Callable[[Call], None]) -> None:
+        super().__init__()
+        self._report = report
+        self._forwards: dict[int, _Forward] = {}
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if own_work.active or (kind := ops.kind_of(op)) is OpKind.OPAQUE:
+            return op(*args, **kwargs)
+        # Autograd numbers its nodes, and makes each just before its op runs. See `check`.
+        node, made = torch._C._current_autograd_node(), torch.autograd._get_sequence_nr() - 1
+        name = op._schema.name.partition("::")[2]
+        moves_nothing = kind in (OpKind.VIEW, OpKind.MANAGES_MEMORY)
+        # A buffer that the pass allocates, as FSDP's for a collective, is filled unseen. What it held is no gradient.
+        moves_nothing |= node is not None and kind is OpKind.ALLOCATES and not ops.in_users_backward()
+        with own_work():
+            read = [] if moves_nothing else _values(_read(op, name, args, kwargs))
+        this = _Forward(f"{op.namespace}.{name}", position.current_place(), [found for _, found in read])
+        self._forwards.setdefault(made, this)
+        result = op(*args, **kwargs)
+        if moves_nothing:
+            return result
+        with own_work():
+            written = ops.overwritten(op, args, kwargs)
+            outputs = [found for _, found in _values(nesting.find(result, is_tensor) + written)]
+            if all(found.census.finite for found in outputs):
+                return result
+
+            def without(indices: Collection[int]) -> int:
+                return _count_without(op, args, kwargs, [read[index][0] for index in indices])
+
+            # An op on sharded tensors may wait for the other ranks, which do not repeat it.
+            sharded = any(hasattr(tensor, "device_mesh") for tensor, _ in read)
+            repeatable = not (written or sharded) and torch.Tag.nondeterministic_seeded not in op.tags
+            learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor, _ in read)
+            call = Call(this.op, this.place, this.inputs, outputs, non_finite_constants((args, kwargs)), learns)
+            if node is not None:
+                forward = this if ops.in_users_backward() else self._forwards.get(node._sequence_nr(), this)
+                call = call._replace(op=forward.op, place=forward.place, forward_inputs=forward.inputs)
+            self._report(call._replace(without=without if repeatable else None))
+        return result
+
+
+def follow(report: Callable[[Call], None]) -> Callable[[], None]:
+    return lambda: _FollowingMode(report).stay(eager=True)

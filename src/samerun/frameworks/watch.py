@@ -1,0 +1,70 @@
+"""What `watch` asks of a framework: to screen tensors, and to report the ops that return non-finite values."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from samerun.frameworks import nesting
+from samerun.frameworks.protocols import Place, Tensor
+from samerun.record.overflows import Census
+
+STAND_IN = 0.5
+"""Takes the place of values that are not finite when an op is tried without them. It lies in most ops' domain."""
+
+
+class Value(NamedTuple):
+    census: Census
+    memory: Hashable = None
+    """For a tensor that is not finite: equal for all that share its memory, and never used for other memory."""
+    rows: tuple[int, ...] = ()
+    """The indices in its first dimension that hold NaN; failing that inf; failing that -inf, which may be a mask."""
+    gradient: bool = False
+    """Autograd may have summed it from others, unseen."""
+
+
+class Call(NamedTuple):
+    """An op that has returned something that is not finite."""
+
+    op: str
+    place: Place
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    constants: Sequence[float] = ()
+    learns: bool = False
+    forward_inputs: Sequence[Value] | None = None
+    """Set in the backward pass."""
+    without: Callable[[Collection[int]], int] | None = None
+    """Runs the op again with these inputs made finite, and counts the results that still are not."""
+    shared: bool = False
+    """Other ops have added to its outputs."""
+
+
+class WatchAdapter(Protocol):
+    def size(self, tensor: Tensor) -> int:
+        """How many floating-point values it holds."""
+
+    def norms(self, tensors: Sequence[Tensor]) -> list[float]:
+        """As fast as memory can be read. A finite norm proves the values finite, but large ones overflow it."""
+
+    def census(self, tensor: Tensor) -> Census | None:
+        """None for a tensor without floating-point values."""
+
+    def settings(self, optimizer: Any) -> dict[str, float]:
+        """The rate and epsilon in force."""
+
+    def value(self, tensor: Tensor) -> Value | None: ...
+
+    def follow(self, report: Callable[[Call], None]) -> Callable[[], None]:
+        """Prepare to report ops. They are reported once the result has been called."""
+
+
+def adapter(framework: str) -> WatchAdapter:
+    module: WatchAdapter = importlib.import_module(f"samerun.frameworks.{framework}.watch")
+    return module
+
+
+def non_finite_constants(arguments: object) -> list[float]:
+    return [each for each in nesting.constants(arguments) if isinstance(each, float) and not math.isfinite(each)]

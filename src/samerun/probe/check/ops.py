@@ -1,0 +1,81 @@
+"""Trace one step op by op, and replay each op to see whether it varies on equal inputs."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from samerun.findings import Stage
+from samerun.frameworks.check import Variation
+from samerun.frameworks.protocols import Place
+from samerun.probe.core import lineage
+from samerun.probe.core.tracker import Tracker
+from samerun.record.events import OpTraced
+from samerun.record.steps import summarize
+
+_CALLS_REPLAYED = 4
+"""Per op, line and direction. An optimizer calls the same op for every tensor."""
+_FEWEST_REPLAYS, _MOST_REPLAYS = 4, 12
+_SECONDS_PER_CALL = 0.1
+_MOST_STEPS_BEFORE = 4
+
+
+class Tracer:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker, self._session, self._models = tracker, tracker.session, tracker.models
+        self._calls: Counter[object] = Counter()
+
+    def active(self) -> bool:
+        """True in the step to be traced, and in those steps before it that may compute a part of it.
+
+        Optimizers that take turns share forward and backward passes, and an update by hand is seen late.
+        """
+        session = self._session
+        before = min(len(session.optimizers) - 1, _MOST_STEPS_BEFORE) if session.optimizers else 1
+        step = session.plan.trace_step
+        return step is not None and step - before <= session.steps <= step and not session.broken
+
+    def _report(
+        self, op: str, place: Place, backward: bool, inputs: str, outputs: list[str], **replays: object
+    ) -> None:
+        session = self._session
+        by_hand = session.step_may_be_over and session.steps == session.plan.trace_step and place.module is None
+        stage = Stage.BACKWARD if backward else Stage.UPDATE if self._tracker.is_updating or by_hand else Stage.FORWARD
+        module = None
+        if place.module is not None:
+            module = self._models.name(place.module) or f"<{type(place.module).__name__}>"
+        stream = lineage.role(self._tracker.framework.state.rank())
+        self._session.report(OpTraced(stream, op, stage, place.site, module, inputs, outputs, **replays))  # type: ignore[arg-type]
+
+    def ran(self, op: str, place: Place, *, backward: bool, inputs: list[int], outputs: list[int]) -> None:
+        self._report(op, place, backward, summarize(inputs), [f"{digest:016x}" for digest in outputs])
+
+    def replay(self, op: str, place: Place, variation: Variation) -> None:
+        key = (self._session.steps, op, place.site, variation.backward, id(place.module))
+        self._calls[key] += 1
+        if self._calls[key] > _CALLS_REPLAYED or not self._session.plan.replay_ops:
+            return
+        # An op that cannot be run on copies is still compared between two traces.
+        with contextlib.suppress(Exception):
+            results = _repeat(variation.replay)
+            if len(set(results)) == 1:
+                return
+            switchable = False
+            if variation.switch is not None:
+                with variation.switch():
+                    switchable = len(set(_repeat(variation.replay))) == 1
+            auxiliary = not variation.backward and len({result[:1] for result in results}) == 1
+            facts = {"replays": len(results), "distinct": len(set(results)), "auxiliary": auxiliary}
+            self._report(op, place, variation.backward, "", [], switchable=switchable, **facts)
+
+
+def _repeat(replay: Callable[[], list[int]]) -> list[tuple[int, ...]]:
+    results: list[tuple[int, ...]] = []
+    start = time.perf_counter()
+    while len(results) < _MOST_REPLAYS:
+        results.append(tuple(replay()))
+        if len(results) >= _FEWEST_REPLAYS and time.perf_counter() - start > _SECONDS_PER_CALL:
+            break
+    return results

@@ -1,0 +1,99 @@
+"""Each command as a list of listeners, in the order in which they hear of an event."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from samerun.probe.check.fingerprints import Fingerprints
+from samerun.probe.core.events import Listener
+from samerun.probe.core.lines import LineWatcher
+from samerun.probe.core.listeners import Optimizers, StepLimit, WrongOptimizerLoads
+from samerun.probe.core.tracker import Tracker
+from samerun.probe.files import FileGuard
+from samerun.probe.session import Session
+from samerun.record.overflows import Watching
+from samerun.record.porting.plan import Aligning
+
+# A command's own modules are imported only when it runs. Those of `align` import numpy, which must wait for the script.
+if TYPE_CHECKING:
+    from samerun.probe.resume.listeners import ProcessState
+    from samerun.probe.watch.variables import VariableTrace
+
+
+def choose(session: Session, lines: LineWatcher, files: FileGuard | None) -> Callable[[Tracker], None]:
+    """Set up what the plan's command needs before the script starts. The result gives a tracker its listeners."""
+    plan = session.plan
+    if plan.watching is not None:
+        from samerun.probe.watch.variables import VariableTrace
+
+        follows_variables = plan.watching.first_run is not None and plan.watching.find_lines
+        return functools.partial(_watch, plan.watching, VariableTrace(session, lines) if follows_variables else None)
+    if plan.aligning is not None:
+        return functools.partial(_align, plan.aligning)
+    if plan.resuming is not None and files is not None:
+        from samerun.probe.resume.listeners import ProcessState
+
+        return functools.partial(_resume, ProcessState(session, plan.resuming, lines, files))
+    return _guard if plan.guard and plan.resuming is None else _check
+
+
+def _recording(tracker: Tracker) -> list[Listener]:
+    return [WrongOptimizerLoads(tracker.session), StepLimit(tracker), Fingerprints(tracker)]
+
+
+def _check(tracker: Tracker) -> None:
+    tracker.listen(_recording(tracker))
+
+
+def _guard(tracker: Tracker) -> None:
+    from samerun.probe.guard import OptimizerGuards
+
+    optimizers = Optimizers(tracker.framework)
+    # The guard comes first, so that the fingerprint covers the gradients as it has left them.
+    tracker.listen([optimizers, OptimizerGuards(tracker, optimizers), *_recording(tracker)])
+
+
+def _resume(process: ProcessState, tracker: Tracker) -> None:
+    from samerun.probe.resume.listeners import Fetches, StepOpenings
+
+    # The state and the batch are put back before they are fingerprinted.
+    listeners = [StepOpenings(tracker, process), *_recording(tracker)]
+    if process.plan.capture or process.plan.donor:
+        listeners.append(Fetches(process.generators))
+    tracker.listen(listeners)
+
+
+def _watch(plan: Watching, variables: VariableTrace | None, tracker: Tracker) -> None:
+    from samerun.frameworks import watch
+    from samerun.probe.watch import evidence
+    from samerun.probe.watch.rerun import Rerun
+    from samerun.probe.watch.screener import FirstRun, Screener
+    from samerun.probe.watch.weights import WeightScreen
+
+    framework, adapter = tracker.framework, watch.adapter(tracker.framework.name)
+    optimizers, weights = Optimizers(framework), WeightScreen(framework, adapter, tracker.models)
+    first = [WrongOptimizerLoads(tracker.session), StepLimit(tracker), optimizers]
+    evidence.keep_stack(tracker.session.folder)
+    if plan.first_run is None:
+        tracker.listen([*first, Screener(tracker, optimizers, weights, FirstRun(tracker, plan, weights))])
+        return
+    if variables is not None:
+        variables.adapters.append((framework.fingerprint.is_tensor, adapter))
+    rerun = Rerun(tracker, plan, weights, variables)
+    start_tracing = adapter.follow(rerun.ran)  # before `listen`, whose hooks hide some of Paddle's bindings
+    tracker.listen([*first, Screener(tracker, optimizers, weights, rerun), rerun])
+    rerun.begin(start_tracing)
+
+
+def _align(plan: Aligning, tracker: Tracker) -> None:
+    from samerun.probe.align.port import Port
+    from samerun.probe.align.reference import Reference
+    from samerun.probe.align.side import Side
+
+    side = Side(tracker, plan, Reference if plan.side == "ref" else Port)
+    side.adapter.follow(side)
+    side.adapter.remove_randomness(side.dropped, side.graph.draws.permutation)
+    side.adapter.follow_calls(side.called_by_script, side.clipped)
+    tracker.listen([*_recording(tracker), side], by_hand=False)

@@ -1,0 +1,401 @@
+"""Screen each step for harm: a loss, gradient, weight or running statistic that is not finite."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from samerun import frameworks
+from samerun.callsite import Site, user_site
+from samerun.frameworks import hashing, nesting, watch
+from samerun.frameworks.protocols import Module, Tensor
+from samerun.patching import override
+from samerun.probe.core import lineage
+from samerun.probe.core.events import ByHand, Listener, Update
+from samerun.probe.core.listeners import Optimizers
+from samerun.probe.core.tracker import Tracker
+from samerun.probe.watch import evidence
+from samerun.probe.watch.weights import Spoilt, WeightScreen
+from samerun.record.overflows import WEIGHTS_FILE, Blame, Excuse, Excused, Fault, Symptom, Watching, batch_file
+from samerun.record.steps import Layout, Part, Step
+
+_LAYOUT = Layout((), ("the norms of watch",))
+_CALLS_KEPT = 16
+_MOST_SKIPS = 32
+"""A scaler halves its scale at each skip. After so many in a row, the scale is not the cause."""
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    fault: Fault
+    batch: dict[str, Tensor]
+    blame: Blame | None
+    weights: dict[str, Any] | None = None
+    """Copies from before the harm, if the weights have been spoilt since."""
+
+
+@dataclass
+class _Step:
+    losses: list[float] = field(default_factory=list)
+    path: int = 0
+    """A digest of the gradients' norms. With the losses it tells whether a rerun goes the same way."""
+    norm: float | None = None
+    skipped: bool = False
+    models: dict[int, weakref.ref[Module]] = field(default_factory=dict)
+
+
+class Response(Protocol):
+    """What the first run and a rerun do differently."""
+
+    def screens_before_forward(self) -> bool:
+        """Whether to screen all weights before the model call that is beginning."""
+
+    def entered(self, batch: object, *, leading: bool) -> None:
+        """Part of the batch enters a module or a loss. A `leading` part tells the batch's size."""
+
+    def before_update(self, update: Update) -> None:
+        """The gradients have passed the screening."""
+
+    def blame(self, symptom: Symptom, tensors: list[Tensor]) -> Blame | None: ...
+
+    def conclude(self, suspicion: Suspicion) -> None:
+        """The fault is certain, and has been reported."""
+
+
+class FirstRun:
+    """The response in the user's real training: keep the evidence, tell the user, and stop if asked to."""
+
+    def __init__(self, tracker: Tracker, watching: Watching, weights: WeightScreen) -> None:
+        self._tracker, self._stop, self._weights = tracker, watching.stop, weights
+
+    def screens_before_forward(self) -> bool:
+        return False
+
+    def entered(self, batch: object, *, leading: bool) -> None: ...
+
+    def before_update(self, update: Update) -> None: ...
+
+    def blame(self, symptom: Symptom, tensors: list[Tensor]) -> Blame | None:
+        return None
+
+    def conclude(self, suspicion: Suspicion) -> None:
+        fault, session, framework = suspicion.fault, self._tracker.session, self._tracker.framework
+        if fault.symptom is Symptom.EVALUATION:  # it may be a sign of a fault in the training, which comes first
+            return
+        if fault.step == fault.seen or fault.skips:
+            evidence.save(framework, suspicion.batch, session.folder / batch_file(fault.stream))
+        if fault.symptom is not Symptom.WEIGHTS:
+            weights = suspicion.weights or evidence.arrays(framework, self._weights.named())
+            evidence.write(weights, session.folder / WEIGHTS_FILE)
+        later = "" if self._stop else ". The cause is traced when the run ends; Ctrl-C ends it now."
+        session.tell(fault.describe() + later)
+        if self._stop:
+            self._tracker.stream.open()
+            session.halt(differed=False)
+
+
+class Screener(Listener):
+    def __init__(self, tracker: Tracker, optimizers: Optimizers, weights: WeightScreen, response: Response) -> None:
+        self._tracker, self._session, self._framework = tracker, tracker.session, tracker.framework
+        self._state, self._fingerprint = self._framework.state, self._framework.fingerprint
+        self._models, self._adapter = tracker.models, watch.adapter(self._framework.name)
+        self._optimizers, self._weights, self._response = optimizers, weights, response
+        self._now = _Step()
+        self._calls: list[Any] = []
+        self._opener: weakref.ref[Module] | None = None
+        """The first model called since the last backward pass."""
+        self._opened_in_evaluation = False
+        self._scaler: Any = None
+        self._unscaled: object = None
+        self._odd_gradients: set[int] = set()
+        self._skips: Counter[int] = Counter()
+        # Harm that is not yet certain: a loss that may be dropped, gradients that may be skipped, and the last skip.
+        self._odd_loss: Suspicion | None = None
+        self._doubt: Suspicion | None = None
+        self._last_skip: Suspicion | None = None
+        self._sound_weights: dict[str, Any] | None = None
+        """Copies from before an update by hand whose gradients are in doubt."""
+        self._spoilt_at_last: tuple[Spoilt, int] | None = None
+        """What the last update of an optimizer that is gone has spoilt, and the step of that update."""
+        self._training_failed = self._evaluation_failed = False
+        self._excused: set[Excuse] = set()
+
+    def _odd(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+        counted = ((name, self._adapter.census(tensor)) for name, tensor in named.items())
+        return {name: named[name] for name, census in counted if census is not None and not census.finite}
+
+    def _has_nan(self, tensor: Tensor) -> bool:
+        return (census := self._adapter.census(tensor)) is not None and census.nan > 0
+
+    def _suspect(self, symptom: Symptom, named: dict[str, Tensor], site: Site | None = None, **facts: Any) -> Suspicion:
+        step = self._tracker.steps
+        if symptom not in (Symptom.WEIGHTS, Symptom.STATISTICS) and (earlier := self._spoilt_earlier()):
+            return earlier
+        batch = evidence.name_batch(self._calls, self._fingerprint.is_tensor)
+        batch = {name: tensor for name, tensor in batch.items() if not self._state.is_computed(tensor)}
+        has_nan = not named or any(map(self._has_nan, named.values()))
+        names = [] if symptom in (Symptom.LOSS, Symptom.EVALUATION) else list(named)
+        stream = self._session.stream or lineage.role(self._state.rank())
+        fault = Fault(stream, symptom, step, step, step, names, site or user_site(), has_nan, bool(self._odd(batch)))
+        return Suspicion(
+            dataclasses.replace(fault, **facts), batch, self._response.blame(symptom, list(named.values()))
+        )
+
+    def _spoilt(self, spoilt: Spoilt, step: int) -> Suspicion:
+        symptom = Symptom.WEIGHTS if spoilt.learnt else Symptom.STATISTICS
+        return self._suspect(symptom, spoilt.learnt or spoilt.statistics, step=step, since=min(step, spoilt.since))
+
+    def _spoilt_earlier(self) -> Suspicion | None:
+        """Harm to the trainable weights that an earlier step has done, and that has not been seen yet."""
+        if (step := self._tracker.steps) and (spoilt := self._weights.everything(step)) and spoilt.learnt:
+            return self._spoilt(spoilt, step - 1)
+        return None
+
+    def _convict(self, suspicion: Suspicion, **facts: Any) -> None:
+        fault = dataclasses.replace(suspicion.fault, seconds=time.monotonic() - self._session.began, **facts)
+        in_evaluation = fault.symptom is Symptom.EVALUATION
+        if self._training_failed or (in_evaluation and self._evaluation_failed):
+            return
+        if in_evaluation:
+            self._evaluation_failed = True
+        else:
+            self._training_failed = True
+        self._odd_loss = self._doubt = self._last_skip = None
+        self._session.report(fault)
+        self._response.conclude(dataclasses.replace(suspicion, fault=fault, weights=self._sound_weights))
+
+    def _excuse(self, excuse: Excuse) -> None:
+        if excuse not in self._excused:
+            self._excused.add(excuse)
+            self._session.report(Excused(excuse, self._tracker.steps, user_site()))
+
+    @override
+    def call_begins(self, module: Module, inputs: object) -> None:
+        if self._training_failed:
+            return
+        model = self._models.model_of(module)
+        if model is not None:
+            self._weights.meet(model, self._tracker.steps)
+            self._now.models[id(model)] = weakref.ref(model)
+        if not self._state.records_gradients():
+            return
+        opener = None if self._opener is None else self._opener()
+        if opener is module and self._odd_loss is not None:
+            self._convict(self._odd_loss, dropped=True)
+        training = getattr(module, "training", True)
+        if model is not None and (opener is None or (training and self._opened_in_evaluation)):
+            opener, self._opener = module, weakref.ref(module)
+            self._opened_in_evaluation, self._calls = not training, []
+        self._keep(inputs)
+        self._entered(inputs, leading=opener is module)
+
+    def _keep(self, inputs: object) -> None:
+        """Without computed tensors, which would keep their graphs and activations alive."""
+        is_tensor, is_computed = self._fingerprint.is_tensor, self._state.is_computed
+        if any(map(is_computed, nesting.find(inputs, is_tensor))):
+            inputs = nesting.convert(inputs, is_tensor, lambda tensor: None if is_computed(tensor) else tensor)
+        self._calls = [*self._calls[1 - _CALLS_KEPT :], inputs]
+
+    def _entered(self, batch: object, *, leading: bool) -> None:
+        # What the script does to its weights after an update belongs to that update.
+        if leading and self._response.screens_before_forward() and (spoilt := self._spoilt_earlier()):
+            self._convict(spoilt)
+        self._response.entered(batch, leading=leading)
+
+    @override
+    def targets_given(self, targets: object) -> None:
+        if not self._training_failed and self._state.records_gradients():
+            self._keep(((), {"target": targets}))
+            self._entered(targets, leading=False)
+
+    @override
+    def evaluated(self, module: Module, inputs: object, outputs: object) -> None:
+        if self._training_failed or self._evaluation_failed:
+            return
+        tensors = nesting.find(outputs, self._fingerprint.is_tensor)
+        if self._models.model_of(module) is None:  # a loss gives one number; a transform may pass gaps on
+            tensors = [tensor for tensor in tensors if self._adapter.size(tensor) == 1]
+        norms = self._adapter.norms(tensors)
+        counted = ((at, self._adapter.census(tensors[at])) for at, norm in enumerate(norms) if not norm < math.inf)
+        if odd := {str(at): tensors[at] for at, census in counted if census and census.nan + census.plus_inf}:
+            calls, self._calls = self._calls, [inputs]
+            self._entered(inputs, leading=True)
+            self._convict(self._suspect(Symptom.EVALUATION, odd, step=max(0, self._tracker.steps - 1)))
+            self._calls = calls
+
+    @override
+    def non_finite_read(self, tensor: Tensor) -> None:
+        opener = None if self._opener is None else self._opener()
+        if self._training_failed or self._odd_loss is not None:
+            return
+        computed, nan = self._state.is_computed(tensor), self._has_nan(tensor)
+        if opener is not None and getattr(opener, "training", True) and (computed or nan):
+            self._odd_loss = self._suspect(Symptom.LOSS, {"loss": tensor})
+        elif opener is not None and computed and not self._evaluation_failed:
+            self._convict(self._suspect(Symptom.EVALUATION, {"loss": tensor}, step=max(0, self._tracker.steps - 1)))
+        elif nan and self._scaler is None:
+            self._excuse(Excuse.ONLY_READ)
+
+    @override
+    def scaling(self, scaler: Any, losses: object) -> None:
+        self._scaler, self._unscaled = scaler, losses
+
+    @override
+    def backward_begins(self, losses: object) -> None:
+        self._tracker.stream.open()
+        if self._unscaled is None:
+            self._scaler = None
+        else:  # a scaled loss may overflow, and the scaler is there for that
+            losses, self._unscaled = self._unscaled, None
+        self._opener = self._odd_loss = None
+        for tensor in nesting.find(losses, self._fingerprint.is_tensor):
+            value = self._fingerprint.scalar(tensor)
+            self._now.losses.append(value := self._adapter.norms([tensor])[0] if value is None else value)
+            if not self._training_failed and not math.isfinite(value) and (odd := self._odd({"loss": tensor})):
+                self._convict(self._suspect(Symptom.LOSS, odd))
+
+    @override
+    def backward_ended(self) -> None:
+        if not self._training_failed and not self._session.step_may_be_over:
+            self._screen_gradients(self._optimizers.parameters())
+        # Within a closure, the script has no chance to drop or clean the gradients before the update.
+        if self._doubt is not None and self._tracker.is_updating and self._scaler is None:
+            self._convict(self._doubt)
+
+    @override
+    def hand_update_expected(self, update: ByHand, gradients: dict[int, Tensor | None]) -> None:
+        if self._training_failed:
+            return
+        self._weights.meet_optimizer(update, self._tracker.steps)
+        had_doubt = self._doubt is not None
+        self._screen_gradients(update.parameters, lambda parameter: gradients[id(parameter)])
+        if self._doubt is not None and not had_doubt:  # by the time that it is certain, the weights are spoilt
+            self._sound_weights = evidence.arrays(self._framework, self._weights.named())
+        self._response.before_update(Update(update))
+
+    @override
+    def hand_update_seen(self, update: ByHand) -> None:
+        reached = zip(update.parameters, update.origins(), strict=True)
+        harmed = {str(origin): parameter for parameter, origin in reached if origin in self._odd_gradients}
+        if not self._training_failed and self._doubt is not None and harmed:
+            if self._odd(harmed):
+                self._convict(self._doubt)
+            else:
+                self._excuse(Excuse.CLEANED)
+        self.hand_update_cancelled()
+        self._end_step(update, skipped=False)
+
+    @override
+    def hand_update_cancelled(self) -> None:
+        self._doubt, self._odd_gradients, self._sound_weights = None, set(), None
+
+    def _screen_gradients(
+        self, parameters: list[Tensor], read: Callable[[Tensor], Tensor | None] | None = None
+    ) -> None:
+        read = read or self._state.gradient
+        gradients = {id(each): found for each in parameters if (found := read(each)) is not None}
+        norms = self._adapter.norms(list(gradients.values()))
+        self._now.path, self._now.norm = hashing.digest_of_numbers(norms, self._now.path), math.hypot(*norms)
+        self._odd_gradients = set()
+        if not math.isfinite(self._now.norm):
+            doubtful = {str(key): gradients[key] for key, n in zip(gradients, norms, strict=True) if not n < math.inf}
+            self._odd_gradients = set(map(int, self._odd(doubtful)))
+        if self._odd_gradients and self._doubt is None:
+            named = self._models.tensors(self._models.owning(parameters), parameters)[0].items()
+            odd = {name: gradients[id(tensor)] for name, tensor in named if id(tensor) in self._odd_gradients}
+            self._doubt = self._suspect(Symptom.GRADIENTS, odd)
+        elif not self._odd_gradients and self._doubt is not None and self._scaler is None:
+            self._convict(self._doubt, dropped=True)
+
+    @override
+    def update_begins(self, update: Update) -> None:
+        if self._training_failed:
+            return
+        optimizer = update.optimizer
+        if not self._weights.knows(optimizer):
+            self._weights.meet_optimizer(optimizer, self._tracker.steps)
+        # Gradients from `grad`, or from no pass at all, have not been screened yet.
+        if self._optimizers.add(optimizer) or (self._now.norm is None and not update.with_closure):
+            self._screen_gradients(self._optimizers.parameters())
+        parameters = self._state.optimized(optimizer) if self._odd_gradients else []
+        odd = [each for each in parameters if id(each) in self._odd_gradients]
+        if odd and self._doubt is not None:
+            self._judge_gradients(optimizer, odd, self._doubt)
+        elif self._skips.pop(id(optimizer), None):
+            self._last_skip = None
+        self._response.before_update(update)
+
+    def _judge_gradients(self, optimizer: Any, odd: list[Tensor], doubt: Suspicion) -> None:
+        gradients = {str(id(each)): found for each in odd if (found := self._state.gradient(each)) is not None}
+        if self._scaler is not None and doubt.fault.symptom is Symptom.GRADIENTS:
+            self._now.skipped = True
+            self._skips[id(optimizer)] += 1
+            skips = self._skips[id(optimizer)]
+            fault = dataclasses.replace(doubt.fault, step=max(0, self._tracker.steps - skips + 1), skips=skips)
+            self._last_skip = dataclasses.replace(doubt, fault=fault)
+            if skips >= _MOST_SKIPS:
+                self._convict(self._last_skip)
+        elif self._odd(gradients) or doubt.fault.symptom is not Symptom.GRADIENTS:
+            self._convict(doubt)
+        else:
+            self._excuse(Excuse.CLEANED)
+        self._odd_gradients -= set(map(id, odd))
+        self._doubt = self._doubt if self._odd_gradients else None
+
+    @override
+    def update_ended(self, update: Update) -> None:
+        self._end_step(update.optimizer, skipped=update.skipped)
+
+    @override
+    def last_weights(self, parameters: list[Tensor]) -> None:
+        if not self._training_failed and self._spoilt_at_last is None and (spoilt := self._weights.among(parameters)):
+            self._spoilt_at_last = spoilt, self._tracker.steps - 1
+
+    def _end_step(self, optimizer: Any, *, skipped: bool) -> None:
+        now, self._now = self._now, _Step()
+        called = [model for reference in now.models.values() if (model := reference()) is not None]
+        screened = not self._training_failed
+        if not self._training_failed and (spoilt := self._weights.after_update(optimizer, called, self._tracker.steps)):
+            self._convict(self._spoilt(spoilt, self._tracker.steps))
+        digests = {Part.LOSS: hashing.digest_of_numbers(now.losses), Part.GRADIENTS: now.path}
+        loss = sum(now.losses) if now.losses else None
+        norms = (None if self._scaler else now.norm, self._weights.norm) if screened else None
+        named = {part: f"{digest:016x}" for part, digest in digests.items()}
+        finite = not self._training_failed
+        self._tracker.stream.write(
+            Step(self._tracker.steps, named, _LAYOUT, {}, loss, skipped or now.skipped, finite, norms)
+        )
+
+    @override
+    def run_ended(self) -> None:
+        if (
+            not self._training_failed
+            and self._tracker.steps
+            and (spoilt := self._weights.everything(self._tracker.steps))
+        ):
+            self._convict(self._spoilt(spoilt, self._tracker.steps - 1))
+        elif not self._training_failed and self._spoilt_at_last is not None:
+            self._convict(self._spoilt(*self._spoilt_at_last))
+
+    @override
+    def script_ended(self) -> None:
+        """Decide on what is still in doubt. A loader's worker has nothing to decide."""
+        if self._training_failed or (self._tracker.stream.writer is None and lineage.worker_number()):
+            return
+        if (left := self._odd_loss or (None if self._scaler else self._doubt)) is not None:
+            self._convict(left, dropped=True)
+        elif self._last_skip is not None and self._scaler is not None and self._scale() <= 1:
+            self._convict(self._last_skip)
+        elif crash := evidence.last_crash(self._fingerprint.is_tensor):
+            odd = {name: tensor for name, tensor in crash.tensors.items() if self._has_nan(tensor)}
+            if self._calls and (odd or crash.names_nan):
+                self._convict(self._suspect(Symptom.CRASH, odd, crash.site))
+
+    def _scale(self) -> float:
+        return frameworks.backend(self._framework.name).optimizers.scale_of(self._scaler)
