@@ -1,9 +1,10 @@
-"""Tensors inside the tuples, lists, dicts and batch objects that scripts pass around."""
+"""Walk the tuples, lists, dicts and batch objects that scripts pass around."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 _DEEPEST = 5
@@ -11,7 +12,10 @@ _PLAIN = (str, bytes, int, float, type(None), type)
 
 
 def find(value: object, is_tensor: Callable[[object], bool], depth: int = _DEEPEST) -> list[Any]:
-    """The tensors in `value`. Mappings are read in key order, since their own may follow string hashing."""
+    """The tensors in `value`. Mappings are read in key order, since their own may follow string hashing.
+
+    It runs several times in every step, so it does without the generators of `leaves`.
+    """
     if is_tensor(value):
         return [value]
     if depth == 0 or isinstance(value, _PLAIN):
@@ -26,23 +30,36 @@ def find(value: object, is_tensor: Callable[[object], bool], depth: int = _DEEPE
     return [tensor for part in parts for tensor in find(part, is_tensor, depth - 1)]
 
 
+def leaves(value: Any, parts_of: Callable[[Any], Iterable[Any] | None], depth: int = _DEEPEST) -> Iterator[Any]:
+    """Walk a value lazily, depth first. `parts_of` gives what a container holds, and None for anything else."""
+    if not depth or (parts := parts_of(value)) is None:
+        yield value
+    else:
+        for part in parts:
+            yield from leaves(part, parts_of, depth - 1)
+
+
+def items(value: object) -> Iterable[Any] | None:
+    """What a list or a tuple holds, or the values of a mapping."""
+    if isinstance(value, Mapping):
+        return value.values()
+    return value if isinstance(value, list | tuple) else None
+
+
 def constants(value: object) -> list[object]:
     """The numbers and words among an op's arguments."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [constant for part in value for constant in constants(part)]
-    return [value] if isinstance(value, int | float | complex | str) else []
+    return [leaf for leaf in leaves(value, items) if isinstance(leaf, int | float | complex | str)]
 
 
-def convert(value: Any, is_tensor: Callable[[object], bool], change: Callable[[Any], Any]) -> Any:
-    """An op's arguments or results with each tensor changed."""
-    if is_tensor(value):
+def convert(value: Any, is_leaf: Callable[[object], bool], change: Callable[[Any], Any]) -> Any:
+    """A copy of nested dicts, lists and tuples, such as an op's arguments, with each leaf changed."""
+    if is_leaf(value):
         return change(value)
     if isinstance(value, dict):
-        return {key: convert(part, is_tensor, change) for key, part in value.items()}
+        table = {key: convert(part, is_leaf, change) for key, part in value.items()}
+        return OrderedDict(table) if type(value) is OrderedDict else table
     if isinstance(value, list | tuple):
-        parts = [convert(part, is_tensor, change) for part in value]
+        parts = [convert(part, is_leaf, change) for part in value]
         return parts if isinstance(value, list) else tuple(parts)
     return value
 

@@ -343,9 +343,8 @@ class Side(Listener):
 
     def dropped(self, rate: float) -> None:
         if rate and self.step.index == 0 and self.active():
-            built = (
-                marked(running.modules[-1], "built") if running.modules and is_librarys(running.modules[-1]) else None
-            )
+            modules = running.modules
+            built = marked(modules[-1], "built") if modules and is_librarys(modules[-1]) else None
             self.step.dropouts.append(Dropout(float(rate), built or user_site()))
 
     @override

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
 import xxhash
 
 from samerun.callsite import Site, user_file
+from samerun.frameworks import nesting
 from samerun.frameworks.position import own_work
-from samerun.frameworks.protocols import Framework
+from samerun.frameworks.protocols import Framework, Tensor
 from samerun.probe.core import lineage
 from samerun.probe.core.lines import LineWatcher, names_by_line
+from samerun.probe.core.variables import is_users_object
 from samerun.probe.session import Session
 from samerun.record.events import ValueTraced
 
@@ -29,7 +30,6 @@ class ValueTrace:
         self.frameworks: list[Framework] = []
         self._session, self._lines = session, lines
         self._restarted = session.plan.trace_step == 0
-        self._budget = 0
         lines.leaving.append(self._after_line)
 
     def _after_line(self, site: Site | None, frame: FrameType) -> None:
@@ -47,36 +47,42 @@ class ValueTrace:
         self._session.report(ValueTraced(lineage.role(None), site, digest))
 
     def _variable(self, value: object) -> object:
-        self._budget = _MOST_ITEMS
         try:
-            return self._outline(value, _DEEPEST)
+            return list(map(self._digest, itertools.islice(nesting.leaves(value, self._parts, _DEEPEST), _MOST_ITEMS)))
         except Exception:  # a half-built object, or a container that another thread is changing
             return None
 
-    def _outline(self, value: Any, depth: int) -> object:
-        self._budget -= 1
-        if isinstance(value, str | bytes | int | float):
-            return value
-        if depth == 0 or self._budget < 0:
-            return None
+    def _tensors(self, value: Any) -> tuple[Framework, list[Tensor]] | None:
         for framework in self.frameworks:
             if framework.fingerprint.is_tensor(value):
-                return framework.fingerprint.digests([value])
+                return framework, [value]
             if framework.state.is_module(value):
-                return framework.fingerprint.digests(list(value.parameters()))
-        package = type(value).__module__.partition(".")[0]
-        if package == "pandas" and hasattr(value, "to_numpy"):
-            return self._outline(value.to_numpy(), depth)
-        if package == "numpy" and hasattr(value, "tobytes"):
-            if value.dtype.hasobject:
-                return self._outline(value.ravel()[:_MOST_ITEMS].tolist(), depth)
-            return xxhash.xxh3_64_intdigest(value.tobytes())
-        if isinstance(value, set | frozenset):
-            return len(value)  # its order matters only once something is made from it
-        if isinstance(value, Mapping):
-            value = list(itertools.islice(value.items(), _MOST_ITEMS))
-        elif user_file(getattr(sys.modules.get(type(value).__module__), "__file__", None) or "<built-in>"):
-            value = list(getattr(value, "__dict__", {}).values())
-        if isinstance(value, list | tuple):
-            return [self._outline(item, depth - 1) for item in value[: max(0, self._budget)]]
+                return framework, list(value.parameters())
         return None
+
+    def _parts(self, value: Any) -> Iterable[Any] | None:
+        if isinstance(value, str | bytes | int | float | set | frozenset) or self._tensors(value):
+            return None
+        if (array := _array(value)) is not None:
+            return array.ravel()[:_MOST_ITEMS].tolist() if array.dtype.hasobject else None
+        if isinstance(value, Mapping):
+            return value.items()  # with the keys, whose order may be what differs
+        return list(getattr(value, "__dict__", {}).values()) if is_users_object(value) else nesting.items(value)
+
+    def _digest(self, leaf: Any) -> object:
+        if isinstance(leaf, str | bytes | int | float):
+            return leaf
+        if isinstance(leaf, set | frozenset):
+            return len(leaf)  # its order matters only once something is made from it
+        if found := self._tensors(leaf):
+            return found[0].fingerprint.digests(found[1])
+        array = _array(leaf)
+        return None if array is None or array.dtype.hasobject else xxhash.xxh3_64_intdigest(array.tobytes())
+
+
+def _array(value: Any) -> Any:
+    """The numpy array that a value of numpy or pandas holds, or None."""
+    package = type(value).__module__.partition(".")[0]
+    if package == "pandas" and hasattr(value, "to_numpy"):
+        return value.to_numpy()
+    return value if package == "numpy" and hasattr(value, "tobytes") else None

@@ -63,12 +63,17 @@ def _is_users_module(module: object) -> bool:
     return isinstance(file, str) and user_file(file) is not None
 
 
+def is_users_object(value: object) -> bool:
+    """Its class is defined in the user's code."""
+    return _is_users_module(sys.modules.get(type(value).__module__))
+
+
 def _attributes(path: str, value: object) -> Iterator[Variable]:
     try:
         fields = object.__getattribute__(value, "__dict__")
     except AttributeError:
         return
-    own = _is_users_module(sys.modules.get(type(value).__module__))
+    own = is_users_object(value)
     for name, member in list(fields.items()):
         if name in _CHILD_TABLES and isinstance(member, dict):
             for key, child in member.items():

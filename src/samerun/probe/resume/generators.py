@@ -83,7 +83,7 @@ class Generators:
         self._scanned: set[Hashable] = set()
         self._open: tuple[Hashable, Site | None, dict[str, tuple[GeneratorAccess, Any, str]]] | None = None
         self._explained: set[str] = set()
-        """The generators whose state the probe has set. That one is in its saved state does not show a restore."""
+        """The generators that the probe has written to. Finding one in its saved state does not prove a restore."""
         self.running_fetches = 0
         self._add_module(_PYTHON, random, "random", ("getstate", "setstate"))
         imports.after_import("numpy.random", self._add_numpy)

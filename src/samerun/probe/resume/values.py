@@ -5,14 +5,14 @@ from __future__ import annotations
 import pickle
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from samerun.frameworks import resume
+from samerun.frameworks import nesting, resume
 from samerun.frameworks.protocols import Framework
 from samerun.record import FORMAT
 
@@ -33,21 +33,20 @@ def _is_array(value: object) -> bool:
     return numpy is not None and issubclass(type(value), numpy.ndarray | numpy.generic)
 
 
-def _map(value: Any, change: Callable[[Any], Any]) -> Any:
-    if type(value) in _TABLES:
-        return type(value)((key, _map(item, change)) for key, item in value.items())
-    if type(value) in (list, tuple):
-        return type(value)(_map(item, change) for item in value)
-    return change(value)
+def _is_leaf(value: object) -> bool:
+    """A subclass of a container is one too, since a copy of it would lose its type."""
+    return type(value) not in (*_TABLES, list, tuple)
 
 
-def _leaves(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
-    is_table = type(value) in _TABLES and all(type(key) in _SCALARS for key in value)
-    if depth and (is_table or type(value) in (list, tuple)) and len(value) <= _MOST_ITEMS:
-        for item in value.values() if is_table else value:
-            yield from _leaves(item, depth - 1)
-    else:
-        yield value
+def _plain_parts(value: Any) -> Iterable[Any] | None:
+    if _is_leaf(value) or len(value) > _MOST_ITEMS:
+        return None
+    has_plain_keys = type(value) not in _TABLES or all(type(key) in _SCALARS for key in value)
+    return nesting.items(value) if has_plain_keys else None
+
+
+def _leaves(value: object) -> Iterator[Any]:
+    return nesting.leaves(value, _plain_parts, _DEEPEST)
 
 
 class Values:
@@ -96,10 +95,13 @@ class Values:
                 return _Frozen(self._adapter.freeze(leaf))
             return leaf.copy() if _is_array(leaf) else leaf
 
-        return _map(value, freeze)
+        return nesting.convert(value, _is_leaf, freeze)
 
     def thaw(self, value: Any) -> Any:
-        return _map(value, lambda leaf: self._adapter.thaw(leaf.tensor) if type(leaf) is _Frozen else leaf)
+        def thaw(leaf: Any) -> Any:
+            return self._adapter.thaw(leaf.tensor) if type(leaf) is _Frozen else leaf
+
+        return nesting.convert(value, _is_leaf, thaw)
 
 
 def store(path: Path, value: object) -> int:

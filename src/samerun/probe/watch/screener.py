@@ -108,17 +108,20 @@ class Screener(Listener):
         self._optimizers, self._weights, self._response = optimizers, weights, response
         self._now = _Step()
         self._calls: list[Any] = []
-        self._opener: weakref.ref[Module] | None = None
+        self._first_model: weakref.ref[Module] | None = None
         """The first model called since the last backward pass."""
-        self._opened_in_evaluation = False
+        self._first_was_evaluating = False
         self._scaler: Any = None
         self._unscaled: object = None
-        self._odd_gradients: set[int] = set()
+        self._non_finite_ids: set[int] = set()
         self._skips: Counter[int] = Counter()
-        # Harm that is not yet certain: a loss that may be dropped, gradients that may be skipped, and the last skip.
-        self._odd_loss: Suspicion | None = None
-        self._doubt: Suspicion | None = None
+        # These three are not yet certain to be faults.
+        self._suspect_loss: Suspicion | None = None
+        """A non-finite loss that the script has read. It is a fault if the script drops the batch because of it."""
+        self._suspect_gradients: Suspicion | None = None
+        """Non-finite gradients, which the script may still clean, or a gradient scaler skip."""
         self._last_skip: Suspicion | None = None
+        """The latest update that a gradient scaler has skipped, until it makes one again."""
         self._sound_weights: dict[str, Any] | None = None
         """Copies from before an update by hand whose gradients are in doubt."""
         self._spoilt_at_last: tuple[Spoilt, int] | None = None
@@ -126,7 +129,7 @@ class Screener(Listener):
         self._training_failed = self._evaluation_failed = False
         self._excused: set[Excuse] = set()
 
-    def _odd(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _non_finite(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
         counted = ((name, self._adapter.census(tensor)) for name, tensor in named.items())
         return {name: named[name] for name, census in counted if census is not None and not census.finite}
 
@@ -142,10 +145,11 @@ class Screener(Listener):
         has_nan = not named or any(map(self._has_nan, named.values()))
         names = [] if symptom in (Symptom.LOSS, Symptom.EVALUATION) else list(named)
         stream = self._session.stream or lineage.role(self._state.rank())
-        fault = Fault(stream, symptom, step, step, step, names, site or user_site(), has_nan, bool(self._odd(batch)))
-        return Suspicion(
-            dataclasses.replace(fault, **facts), batch, self._response.blame(symptom, list(named.values()))
+        fault = Fault(
+            stream, symptom, step, step, step, names, site or user_site(), has_nan, bool(self._non_finite(batch))
         )
+        blame = self._response.blame(symptom, list(named.values()))
+        return Suspicion(dataclasses.replace(fault, **facts), batch, blame)
 
     def _spoilt(self, spoilt: Spoilt, step: int) -> Suspicion:
         symptom = Symptom.WEIGHTS if spoilt.learnt else Symptom.STATISTICS
@@ -157,7 +161,7 @@ class Screener(Listener):
             return self._spoilt(spoilt, step - 1)
         return None
 
-    def _convict(self, suspicion: Suspicion, **facts: Any) -> None:
+    def _report_fault(self, suspicion: Suspicion, **facts: Any) -> None:
         fault = dataclasses.replace(suspicion.fault, seconds=time.monotonic() - self._session.began, **facts)
         in_evaluation = fault.symptom is Symptom.EVALUATION
         if self._training_failed or (in_evaluation and self._evaluation_failed):
@@ -166,7 +170,7 @@ class Screener(Listener):
             self._evaluation_failed = True
         else:
             self._training_failed = True
-        self._odd_loss = self._doubt = self._last_skip = None
+        self._suspect_loss = self._suspect_gradients = self._last_skip = None
         self._session.report(fault)
         self._response.conclude(dataclasses.replace(suspicion, fault=fault, weights=self._sound_weights))
 
@@ -185,18 +189,18 @@ class Screener(Listener):
             self._now.models[id(model)] = weakref.ref(model)
         if not self._state.records_gradients():
             return
-        opener = None if self._opener is None else self._opener()
-        if opener is module and self._odd_loss is not None:
-            self._convict(self._odd_loss, dropped=True)
+        first_model = None if self._first_model is None else self._first_model()
+        if first_model is module and self._suspect_loss is not None:
+            self._report_fault(self._suspect_loss, dropped=True)
         training = getattr(module, "training", True)
-        if model is not None and (opener is None or (training and self._opened_in_evaluation)):
-            opener, self._opener = module, weakref.ref(module)
-            self._opened_in_evaluation, self._calls = not training, []
+        if model is not None and (first_model is None or (training and self._first_was_evaluating)):
+            first_model, self._first_model = module, weakref.ref(module)
+            self._first_was_evaluating, self._calls = not training, []
         self._keep(inputs)
-        self._entered(inputs, leading=opener is module)
+        self._entered(inputs, leading=first_model is module)
 
     def _keep(self, inputs: object) -> None:
-        """Without computed tensors, which would keep their graphs and activations alive."""
+        """Keep a call's inputs as evidence, without the computed tensors, which would keep their graphs alive."""
         is_tensor, is_computed = self._fingerprint.is_tensor, self._state.is_computed
         if any(map(is_computed, nesting.find(inputs, is_tensor))):
             inputs = nesting.convert(inputs, is_tensor, lambda tensor: None if is_computed(tensor) else tensor)
@@ -205,7 +209,7 @@ class Screener(Listener):
     def _entered(self, batch: object, *, leading: bool) -> None:
         # What the script does to its weights after an update belongs to that update.
         if leading and self._response.screens_before_forward() and (spoilt := self._spoilt_earlier()):
-            self._convict(spoilt)
+            self._report_fault(spoilt)
         self._response.entered(batch, leading=leading)
 
     @override
@@ -226,19 +230,21 @@ class Screener(Listener):
         if odd := {str(at): tensors[at] for at, census in counted if census and census.nan + census.plus_inf}:
             calls, self._calls = self._calls, [inputs]
             self._entered(inputs, leading=True)
-            self._convict(self._suspect(Symptom.EVALUATION, odd, step=max(0, self._tracker.steps - 1)))
+            self._report_fault(self._suspect(Symptom.EVALUATION, odd, step=max(0, self._tracker.steps - 1)))
             self._calls = calls
 
     @override
     def non_finite_read(self, tensor: Tensor) -> None:
-        opener = None if self._opener is None else self._opener()
-        if self._training_failed or self._odd_loss is not None:
+        first_model = None if self._first_model is None else self._first_model()
+        if self._training_failed or self._suspect_loss is not None:
             return
         computed, nan = self._state.is_computed(tensor), self._has_nan(tensor)
-        if opener is not None and getattr(opener, "training", True) and (computed or nan):
-            self._odd_loss = self._suspect(Symptom.LOSS, {"loss": tensor})
-        elif opener is not None and computed and not self._evaluation_failed:
-            self._convict(self._suspect(Symptom.EVALUATION, {"loss": tensor}, step=max(0, self._tracker.steps - 1)))
+        if first_model is not None and getattr(first_model, "training", True) and (computed or nan):
+            self._suspect_loss = self._suspect(Symptom.LOSS, {"loss": tensor})
+        elif first_model is not None and computed and not self._evaluation_failed:
+            self._report_fault(
+                self._suspect(Symptom.EVALUATION, {"loss": tensor}, step=max(0, self._tracker.steps - 1))
+            )
         elif nan and self._scaler is None:
             self._excuse(Excuse.ONLY_READ)
 
@@ -253,39 +259,41 @@ class Screener(Listener):
             self._scaler = None
         else:  # a scaled loss may overflow, and the scaler is there for that
             losses, self._unscaled = self._unscaled, None
-        self._opener = self._odd_loss = None
+        self._first_model = self._suspect_loss = None
         for tensor in nesting.find(losses, self._fingerprint.is_tensor):
             value = self._fingerprint.scalar(tensor)
             self._now.losses.append(value := self._adapter.norms([tensor])[0] if value is None else value)
-            if not self._training_failed and not math.isfinite(value) and (odd := self._odd({"loss": tensor})):
-                self._convict(self._suspect(Symptom.LOSS, odd))
+            if not self._training_failed and not math.isfinite(value) and (odd := self._non_finite({"loss": tensor})):
+                self._report_fault(self._suspect(Symptom.LOSS, odd))
 
     @override
     def backward_ended(self) -> None:
         if not self._training_failed and not self._session.step_may_be_over:
             self._screen_gradients(self._optimizers.parameters())
         # Within a closure, the script has no chance to drop or clean the gradients before the update.
-        if self._doubt is not None and self._tracker.is_updating and self._scaler is None:
-            self._convict(self._doubt)
+        if self._suspect_gradients is not None and self._tracker.is_updating and self._scaler is None:
+            self._report_fault(self._suspect_gradients)
 
     @override
     def hand_update_expected(self, update: ByHand, gradients: dict[int, Tensor | None]) -> None:
         if self._training_failed:
             return
         self._weights.meet_optimizer(update, self._tracker.steps)
-        had_doubt = self._doubt is not None
+        had_doubt = self._suspect_gradients is not None
         self._screen_gradients(update.parameters, lambda parameter: gradients[id(parameter)])
-        if self._doubt is not None and not had_doubt:  # by the time that it is certain, the weights are spoilt
+        if (
+            self._suspect_gradients is not None and not had_doubt
+        ):  # by the time that it is certain, the weights are spoilt
             self._sound_weights = evidence.arrays(self._framework, self._weights.named())
         self._response.before_update(Update(update))
 
     @override
     def hand_update_seen(self, update: ByHand) -> None:
         reached = zip(update.parameters, update.origins(), strict=True)
-        harmed = {str(origin): parameter for parameter, origin in reached if origin in self._odd_gradients}
-        if not self._training_failed and self._doubt is not None and harmed:
-            if self._odd(harmed):
-                self._convict(self._doubt)
+        harmed = {str(origin): parameter for parameter, origin in reached if origin in self._non_finite_ids}
+        if not self._training_failed and self._suspect_gradients is not None and harmed:
+            if self._non_finite(harmed):
+                self._report_fault(self._suspect_gradients)
             else:
                 self._excuse(Excuse.CLEANED)
         self.hand_update_cancelled()
@@ -293,7 +301,7 @@ class Screener(Listener):
 
     @override
     def hand_update_cancelled(self) -> None:
-        self._doubt, self._odd_gradients, self._sound_weights = None, set(), None
+        self._suspect_gradients, self._non_finite_ids, self._sound_weights = None, set(), None
 
     def _screen_gradients(
         self, parameters: list[Tensor], read: Callable[[Tensor], Tensor | None] | None = None
@@ -302,16 +310,16 @@ class Screener(Listener):
         gradients = {id(each): found for each in parameters if (found := read(each)) is not None}
         norms = self._adapter.norms(list(gradients.values()))
         self._now.path, self._now.norm = hashing.digest_of_numbers(norms, self._now.path), math.hypot(*norms)
-        self._odd_gradients = set()
+        self._non_finite_ids = set()
         if not math.isfinite(self._now.norm):
             doubtful = {str(key): gradients[key] for key, n in zip(gradients, norms, strict=True) if not n < math.inf}
-            self._odd_gradients = set(map(int, self._odd(doubtful)))
-        if self._odd_gradients and self._doubt is None:
+            self._non_finite_ids = set(map(int, self._non_finite(doubtful)))
+        if self._non_finite_ids and self._suspect_gradients is None:
             named = self._models.tensors(self._models.owning(parameters), parameters)[0].items()
-            odd = {name: gradients[id(tensor)] for name, tensor in named if id(tensor) in self._odd_gradients}
-            self._doubt = self._suspect(Symptom.GRADIENTS, odd)
-        elif not self._odd_gradients and self._doubt is not None and self._scaler is None:
-            self._convict(self._doubt, dropped=True)
+            odd = {name: gradients[id(tensor)] for name, tensor in named if id(tensor) in self._non_finite_ids}
+            self._suspect_gradients = self._suspect(Symptom.GRADIENTS, odd)
+        elif not self._non_finite_ids and self._suspect_gradients is not None and self._scaler is None:
+            self._report_fault(self._suspect_gradients, dropped=True)
 
     @override
     def update_begins(self, update: Update) -> None:
@@ -323,10 +331,10 @@ class Screener(Listener):
         # Gradients from `grad`, or from no pass at all, have not been screened yet.
         if self._optimizers.add(optimizer) or (self._now.norm is None and not update.with_closure):
             self._screen_gradients(self._optimizers.parameters())
-        parameters = self._state.optimized(optimizer) if self._odd_gradients else []
-        odd = [each for each in parameters if id(each) in self._odd_gradients]
-        if odd and self._doubt is not None:
-            self._judge_gradients(optimizer, odd, self._doubt)
+        parameters = self._state.optimized(optimizer) if self._non_finite_ids else []
+        odd = [each for each in parameters if id(each) in self._non_finite_ids]
+        if odd and self._suspect_gradients is not None:
+            self._judge_gradients(optimizer, odd, self._suspect_gradients)
         elif self._skips.pop(id(optimizer), None):
             self._last_skip = None
         self._response.before_update(update)
@@ -340,13 +348,13 @@ class Screener(Listener):
             fault = dataclasses.replace(doubt.fault, step=max(0, self._tracker.steps - skips + 1), skips=skips)
             self._last_skip = dataclasses.replace(doubt, fault=fault)
             if skips >= _MOST_SKIPS:
-                self._convict(self._last_skip)
-        elif self._odd(gradients) or doubt.fault.symptom is not Symptom.GRADIENTS:
-            self._convict(doubt)
+                self._report_fault(self._last_skip)
+        elif self._non_finite(gradients) or doubt.fault.symptom is not Symptom.GRADIENTS:
+            self._report_fault(doubt)
         else:
             self._excuse(Excuse.CLEANED)
-        self._odd_gradients -= set(map(id, odd))
-        self._doubt = self._doubt if self._odd_gradients else None
+        self._non_finite_ids -= set(map(id, odd))
+        self._suspect_gradients = self._suspect_gradients if self._non_finite_ids else None
 
     @override
     def update_ended(self, update: Update) -> None:
@@ -360,42 +368,38 @@ class Screener(Listener):
     def _end_step(self, optimizer: Any, *, skipped: bool) -> None:
         now, self._now = self._now, _Step()
         called = [model for reference in now.models.values() if (model := reference()) is not None]
-        screened = not self._training_failed
-        if not self._training_failed and (spoilt := self._weights.after_update(optimizer, called, self._tracker.steps)):
-            self._convict(self._spoilt(spoilt, self._tracker.steps))
+        step, screened = self._tracker.steps, not self._training_failed
+        if screened and (spoilt := self._weights.after_update(optimizer, called, step)):
+            self._report_fault(self._spoilt(spoilt, step))
         digests = {Part.LOSS: hashing.digest_of_numbers(now.losses), Part.GRADIENTS: now.path}
         loss = sum(now.losses) if now.losses else None
         norms = (None if self._scaler else now.norm, self._weights.norm) if screened else None
         named = {part: f"{digest:016x}" for part, digest in digests.items()}
         finite = not self._training_failed
-        self._tracker.stream.write(
-            Step(self._tracker.steps, named, _LAYOUT, {}, loss, skipped or now.skipped, finite, norms)
-        )
+        self._tracker.stream.write(Step(step, named, _LAYOUT, {}, loss, skipped or now.skipped, finite, norms))
 
     @override
     def run_ended(self) -> None:
-        if (
-            not self._training_failed
-            and self._tracker.steps
-            and (spoilt := self._weights.everything(self._tracker.steps))
-        ):
-            self._convict(self._spoilt(spoilt, self._tracker.steps - 1))
-        elif not self._training_failed and self._spoilt_at_last is not None:
-            self._convict(self._spoilt(*self._spoilt_at_last))
+        if self._training_failed:
+            return
+        if (step := self._tracker.steps) and (spoilt := self._weights.everything(step)):
+            self._report_fault(self._spoilt(spoilt, step - 1))
+        elif self._spoilt_at_last is not None:
+            self._report_fault(self._spoilt(*self._spoilt_at_last))
 
     @override
     def script_ended(self) -> None:
         """Decide on what is still in doubt. A loader's worker has nothing to decide."""
         if self._training_failed or (self._tracker.stream.writer is None and lineage.worker_number()):
             return
-        if (left := self._odd_loss or (None if self._scaler else self._doubt)) is not None:
-            self._convict(left, dropped=True)
+        if (left := self._suspect_loss or (None if self._scaler else self._suspect_gradients)) is not None:
+            self._report_fault(left, dropped=True)
         elif self._last_skip is not None and self._scaler is not None and self._scale() <= 1:
-            self._convict(self._last_skip)
+            self._report_fault(self._last_skip)
         elif crash := evidence.last_crash(self._fingerprint.is_tensor):
             odd = {name: tensor for name, tensor in crash.tensors.items() if self._has_nan(tensor)}
             if self._calls and (odd or crash.names_nan):
-                self._convict(self._suspect(Symptom.CRASH, odd, crash.site))
+                self._report_fault(self._suspect(Symptom.CRASH, odd, crash.site))
 
     def _scale(self) -> float:
         return frameworks.backend(self._framework.name).optimizers.scale_of(self._scaler)

@@ -9,19 +9,21 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from samerun.callsite import Site, is_users, user_file
+from samerun.frameworks import nesting
 from samerun.frameworks.position import own_work
 from samerun.frameworks.watch import Value, WatchAdapter
 from samerun.probe.core import lineage
 from samerun.probe.core.lines import LineWatcher, names_by_line
+from samerun.probe.core.variables import is_users_object
 from samerun.probe.session import Session
 from samerun.record.overflows import MadeInWorker
 
-_DEEPEST, _MOST_ITEMS = 5, 20_000
+_MOST_ITEMS = 20_000
 _SECONDS = 3.0
 """For so long, every visit of a line is followed: in the set-up, and again in the traced steps."""
 _HOLDERS = ("dataset", "datasets", "tensors", "data")
@@ -85,25 +87,21 @@ class VariableTrace:
         self._seconds_left = _SECONDS
         self._lines.visits.clear()
 
-    def _leaves(self, value: Any, depth: int) -> Iterator[Any]:
+    def _is_numeric(self, value: object) -> bool:
         package = type(value).__module__.partition(".")[0]
-        if isinstance(value, float) or package in ("numpy", "pandas") or any(test(value) for test, _ in self.adapters):
-            yield value
-            return
-        parts: Any = ()
-        if depth == 0 or isinstance(value, str | bytes | int | type | ModuleType):
-            yield None
-        elif isinstance(value, list | tuple):
-            parts = value
-        elif isinstance(value, Mapping):
-            parts = value.values()
-        elif user_file(getattr(sys.modules.get(type(value).__module__), "__file__", None) or "<built-in>"):
-            parts = list(getattr(value, "__dict__", {}).values())
-        else:
-            fields = getattr(value, "__dict__", {})
-            parts = [fields[name] for name in _HOLDERS if name in fields]
-        for part in parts:
-            yield from self._leaves(part, depth - 1)
+        return (
+            isinstance(value, float) or package in ("numpy", "pandas") or any(test(value) for test, _ in self.adapters)
+        )
+
+    def _parts(self, value: object) -> Iterable[Any] | None:
+        if self._is_numeric(value) or isinstance(value, str | bytes | int | type | ModuleType):
+            return None
+        if (items := nesting.items(value)) is not None:
+            return items
+        fields = getattr(value, "__dict__", {})
+        return (
+            list(fields.values()) if is_users_object(value) else [fields[name] for name in _HOLDERS if name in fields]
+        )
 
     def _count(self, leaf: Any) -> _NonFinite | None:
         if isinstance(leaf, float):
@@ -123,10 +121,11 @@ class VariableTrace:
         is_mask = bool(((array == 0) | (array == -math.inf)).all())
         return _NonFinite(leaf, int(numpy.isnan(array).sum()), int(numpy.isinf(array).sum()), is_mask)
 
-    def _odd(self, value: object) -> list[_NonFinite]:
+    def _non_finite(self, value: object) -> list[_NonFinite]:
         odd: list[_NonFinite] = []
         with contextlib.suppress(Exception):  # a half-built object, or a container that another thread is changing
-            odd += filter(None, map(self._count, itertools.islice(self._leaves(value, _DEEPEST), _MOST_ITEMS)))
+            leaves = itertools.islice(nesting.leaves(value, self._parts), _MOST_ITEMS)
+            odd += filter(None, map(self._count, filter(self._is_numeric, leaves)))
         return odd
 
     @staticmethod
@@ -136,7 +135,7 @@ class VariableTrace:
 
     def _see(self, site: Site, frame: FrameType, variables: dict[str, object]) -> list[_Held]:
         """A new non-finite value comes from an older one that the line names, or else from the line."""
-        found = {name: self._odd(value) for name, value in variables.items()}
+        found = {name: self._non_finite(value) for name, value in variables.items()}
         present = {id(odd.holder): odd for entries in found.values() for odd in entries}
         earlier = [*map(self._held.get, present), *(self._named.pop((id(frame), name), None) for name in found)]
         for key, odd in present.items():
@@ -190,7 +189,9 @@ class VariableTrace:
         frame: FrameType | None = sys._getframe()
         while frame is not None:
             if is_users(frame):
-                at_hand = (odd for each in self._variables(frame, frame.f_lineno).values() for odd in self._odd(each))
+                at_hand = (
+                    odd for each in self._variables(frame, frame.f_lineno).values() for odd in self._non_finite(each)
+                )
                 candidates = [self._returned, *(self._held.get(id(odd.holder)) for odd in at_hand)]
                 if source := _source(_NonFinite.of(value, value), candidates):
                     return source.site

@@ -58,7 +58,7 @@ class WeightScreen:
             self._groups = {key: each for key, each in self._groups.items() if each.owner() is not None}
             group = self._groups[id(owner)] = _Group(weakref.ref(owner), tensors, step)
             named = tensors()
-            group.known, group.at_first = set(named), dict(self._odd(named)[0])
+            group.known, group.at_first = set(named), dict(self._non_finite(named)[0])
             group.names = {id(tensor): name for name, tensor in named.items()}
         return group
 
@@ -86,7 +86,7 @@ class WeightScreen:
         groups = [self.meet(model, step) for model in owners]
         return [*groups, own] if own.known else groups
 
-    def _odd(self, named: dict[str, Tensor]) -> tuple[dict[str, Census], list[float]]:
+    def _non_finite(self, named: dict[str, Tensor]) -> tuple[dict[str, Census], list[float]]:
         """Those that are not finite, and the norms of all."""
         norms = self._adapter.norms(list(named.values()))
         doubtful = (name for name, norm in zip(named, norms, strict=True) if not math.isfinite(norm))
@@ -94,7 +94,7 @@ class WeightScreen:
         return {name: census for name, census in counted if census is not None and not census.finite}, norms
 
     def _spoilt(self, group: _Group, named: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[float]]:
-        odd, norms = self._odd(named)
+        odd, norms = self._non_finite(named)
         spoilt = {}
         for name, census in odd.items():
             if name not in group.known and not census.nan:  # a mask that the forward pass has registered
