@@ -200,15 +200,6 @@ def test_the_loss_of_grad_counts_only_in_a_step_without_backward(script, with_ba
     assert losses == [2.0 if with_backward else 7.0]
 
 
-def test_only_a_call_in_evaluation_mode_is_an_evaluation(script):
-    log = log_of(script, "evaluated")
-    script.tracker.call_ended(script.model, (), None)
-    assert not log
-    script.model.training = False
-    script.tracker.call_ended(script.model, (), None)
-    assert log == [("evaluated", 0)]
-
-
 def test_listeners_hear_in_order_and_their_own_work_is_no_event(script):
     heard = []
 

@@ -78,7 +78,8 @@ class HookReceiver(Protocol):
     def call_begins(self, module: Module, inputs: object) -> None:
         """Of an outermost module, outside a backward pass. `inputs` holds the arguments and the keyword arguments."""
 
-    def call_ended(self, module: Module, inputs: object, outputs: object) -> None: ...
+    def evaluated(self, module: Module, inputs: object, outputs: object) -> None:
+        """Such a call has returned, of a module in evaluation mode or without gradients."""
 
     def targets_given(self, targets: object) -> None:
         """To a loss function outside any module."""

@@ -47,8 +47,8 @@ def install(receiver: HookReceiver) -> None:
                 outputs = original(layer, *args, **kwargs)
             finally:
                 layers.pop()
-            if outermost:
-                receiver.call_ended(layer, (args, kwargs), outputs)
+            if outermost and not (paddle.is_grad_enabled() and getattr(layer, "training", True)):
+                receiver.evaluated(layer, (args, kwargs), outputs)
             return outputs
 
         return call

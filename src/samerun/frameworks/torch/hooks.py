@@ -72,8 +72,8 @@ def install(receiver: HookReceiver) -> None:
                 outputs = original(module, *args, **kwargs)
             finally:
                 modules.pop()
-            if outermost:
-                eagerly(receiver.call_ended, module, (args, kwargs), outputs)
+            if outermost and not (torch.is_grad_enabled() and getattr(module, "training", True)):
+                eagerly(receiver.evaluated, module, (args, kwargs), outputs)
             return outputs
 
         return call

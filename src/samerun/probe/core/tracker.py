@@ -163,11 +163,8 @@ class Tracker:
             self._by_hand.before_call(module)
         self.emit(Listener.call_begins, module, inputs)
 
-    def call_ended(self, module: Module, inputs: object, outputs: object) -> None:
-        if self._handlers[Listener.evaluated] and not (
-            self.framework.state.records_gradients() and getattr(module, "training", True)
-        ):
-            self.emit(Listener.evaluated, module, inputs, outputs)
+    def evaluated(self, module: Module, inputs: object, outputs: object) -> None:
+        self.emit(Listener.evaluated, module, inputs, outputs)
 
     def targets_given(self, targets: object) -> None:
         self.emit(Listener.targets_given, targets)
