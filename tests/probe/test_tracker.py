@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from samerun.frameworks.position import own_work
-from samerun.probe.check.fingerprints import Fingerprints
+from samerun.probe.check.fingerprints import StepFingerprints
 from samerun.probe.core.events import Listener
 from samerun.probe.core.listeners import StepLimit
 from samerun.probe.core.tracker import Tracker
@@ -253,7 +253,7 @@ def test_the_limit_halts_only_a_script_that_goes_on(tmp_path):
 
 
 def test_weights_that_are_freed_with_their_optimizer_are_screened(script):
-    script.tracker.listen([Fingerprints(script.tracker)])
+    script.tracker.listen([StepFingerprints(script.tracker)])
     optimizer = script.optimizer()
     for change in (0.5, float("nan")):
         script.backward()
@@ -272,7 +272,7 @@ def test_a_run_halts_at_the_first_step_that_differs_from_an_earlier_run(tmp_path
         folder.mkdir()
     earlier, later = Script(first), Script(second, against=str(first))
     for script in (earlier, later):
-        script.tracker.listen([Fingerprints(script.tracker)])
+        script.tracker.listen([StepFingerprints(script.tracker)])
     earlier.train([1.0, 2.0, 3.0])
     with pytest.raises(Halted, match="True"):
         later.train([1.0, 5.0, 3.0])

@@ -1,4 +1,4 @@
-"""What the floors above may ask of a framework. Each part is a module of `torch/` and of `paddle/`."""
+"""What every command may ask of a framework. Each part of a `Framework` is a module of `torch/` and of `paddle/`."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class State(Protocol):
     def is_trainable(self, parameter: Tensor) -> bool: ...
 
     def is_computed(self, tensor: Tensor) -> bool:
-        """It is the result of differentiable ops, so not part of the batch."""
+        """True for the result of differentiable ops, which is never part of the batch."""
 
     def records_gradients(self) -> bool: ...
 
@@ -146,7 +146,7 @@ class Place(NamedTuple):
 
 class GlobalGenerator(Protocol):
     def seed(self, seed: int) -> None:
-        """Seed it without it counting as seeded by the script."""
+        """Seed the generator. It still counts as unseeded, since the script has not seeded it."""
 
     def unseeded(self) -> bool: ...
 
@@ -187,7 +187,7 @@ class GeneratorAccess(NamedTuple):
     """The user's code for `read` and `write`, with the fields `name` and `saved`."""
 
 
-class Generators(Protocol):
+class GeneratorAdapter(Protocol):
     GLOBAL_NAME: str
 
     def global_generator(self) -> GeneratorAccess: ...
@@ -203,5 +203,5 @@ class Framework:
     state: State
     hooks: Hooks
     graphs: Graphs
-    generators: Generators
+    generators: GeneratorAdapter
     pins: Pins

@@ -22,7 +22,7 @@ class Value(NamedTuple):
     rows: tuple[int, ...] = ()
     """The indices in its first dimension that hold NaN; failing that inf; failing that -inf, which may be a mask."""
     gradient: bool = False
-    """Autograd may have summed it from others, unseen."""
+    """The tensor is a gradient, which autograd may have summed from others without a visible op."""
 
 
 class Call(NamedTuple):
@@ -47,7 +47,7 @@ class WatchAdapter(Protocol):
         """How many floating-point values it holds."""
 
     def norms(self, tensors: Sequence[Tensor]) -> list[float]:
-        """As fast as memory can be read. A finite norm proves the values finite, but large ones overflow it."""
+        """A cheap test. A finite norm proves the values finite, but large finite values may overflow the norm."""
 
     def census(self, tensor: Tensor) -> Census | None:
         """None for a tensor without floating-point values."""
@@ -58,7 +58,7 @@ class WatchAdapter(Protocol):
     def value(self, tensor: Tensor) -> Value | None: ...
 
     def follow(self, report: Callable[[Call], None]) -> Callable[[], None]:
-        """Prepare to report ops. They are reported once the result has been called."""
+        """Prepare to report ops. Returns the function that starts the reporting."""
 
 
 def adapter(framework: str) -> WatchAdapter:

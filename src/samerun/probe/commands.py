@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from samerun.probe.check.fingerprints import Fingerprints
+from samerun.probe.check.fingerprints import StepFingerprints
 from samerun.probe.core.events import Listener
 from samerun.probe.core.lines import LineWatcher
-from samerun.probe.core.listeners import Optimizers, StepLimit, WrongOptimizerLoads
+from samerun.probe.core.listeners import LiveOptimizers, StepLimit, WrongOptimizerLoads
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.files import FileGuard
 from samerun.probe.session import Session
@@ -40,7 +40,7 @@ def choose(session: Session, lines: LineWatcher, files: FileGuard | None) -> Cal
 
 
 def _recording(tracker: Tracker) -> list[Listener]:
-    return [WrongOptimizerLoads(tracker.session), StepLimit(tracker), Fingerprints(tracker)]
+    return [WrongOptimizerLoads(tracker.session), StepLimit(tracker), StepFingerprints(tracker)]
 
 
 def _check(tracker: Tracker) -> None:
@@ -50,7 +50,7 @@ def _check(tracker: Tracker) -> None:
 def _guard(tracker: Tracker) -> None:
     from samerun.probe.guard import OptimizerGuards
 
-    optimizers = Optimizers(tracker.framework)
+    optimizers = LiveOptimizers(tracker.framework)
     # The guard comes first, so that the fingerprint covers the gradients as it has left them.
     tracker.listen([optimizers, OptimizerGuards(tracker, optimizers), *_recording(tracker)])
 
@@ -73,7 +73,7 @@ def _watch(plan: Watching, variables: VariableTrace | None, tracker: Tracker) ->
     from samerun.probe.watch.weights import WeightScreen
 
     framework, adapter = tracker.framework, watch.adapter(tracker.framework.name)
-    optimizers, weights = Optimizers(framework), WeightScreen(framework, adapter, tracker.models)
+    optimizers, weights = LiveOptimizers(framework), WeightScreen(framework, adapter, tracker.models)
     first = [WrongOptimizerLoads(tracker.session), StepLimit(tracker), optimizers]
     evidence.keep_stack(tracker.session.folder)
     if plan.first_run is None:

@@ -15,7 +15,7 @@ from samerun.guard.policy import Action
 from samerun.guard.screening import Event
 from samerun.patching import override
 from samerun.probe.core.events import ByHand, Listener, Update
-from samerun.probe.core.listeners import Optimizers
+from samerun.probe.core.listeners import LiveOptimizers
 from samerun.probe.core.tracker import Tracker
 from samerun.record.overflows import GuardActed
 
@@ -48,7 +48,7 @@ class _ScriptGuard(Guard):
 class OptimizerGuards(Listener):
     ESSENTIAL = True
 
-    def __init__(self, tracker: Tracker, optimizers: Optimizers) -> None:
+    def __init__(self, tracker: Tracker, optimizers: LiveOptimizers) -> None:
         self._tracker, self._session, self._framework = tracker, tracker.session, tracker.framework
         self._state, self._fingerprint, self._optimizers = (
             self._framework.state,

@@ -95,13 +95,6 @@ def install(receiver: HookReceiver) -> None:
 
         return step
 
-    def iterating(original: Function) -> Function:
-        def iterate(loader: Any) -> Any:
-            receiver.epoch_begins(loader)
-            return original(loader)
-
-        return iterate
-
     def loading(original: Function) -> Function:
         def set_state_dict(optimizer: Any, state_dict: object) -> Any:
             receiver.optimizer_loading(optimizer, state_dict)
@@ -129,7 +122,7 @@ def install(receiver: HookReceiver) -> None:
             replace(paddle.nn.functional, name, taking_targets)
     replace(paddle.Tensor, "backward", differentiating)
     replace(paddle.autograd, "backward", differentiating)
-    replace(paddle.io.DataLoader, "__iter__", iterating)
+    announce(paddle.io.DataLoader, "__iter__", 0, (), receiver.epoch_begins)
     for name in ("step", "minimize"):
         replace(paddle.amp.GradScaler, name, scaling)
     for name in ("set_state_dict", "load_state_dict"):

@@ -105,13 +105,6 @@ def install(receiver: HookReceiver) -> None:
 
         return load_state_dict
 
-    def iterating(original: Function) -> Function:
-        def iterate(loader: Any) -> Any:
-            receiver.epoch_begins(loader)
-            return original(loader)
-
-        return iterate
-
     def update(optimizer: Any, closure: Any = None, *_: Any, **__: Any) -> Any:
         return receiver.updating(optimizer, with_closure=callable(closure))
 
@@ -122,7 +115,7 @@ def install(receiver: HookReceiver) -> None:
     replace(torch.nn.Module, "__setstate__", building)
     replace(torch.nn.Module, "__call__", calling)
     replace(torch.autograd, "backward", differentiating)
-    replace(torch.utils.data.DataLoader, "__iter__", iterating)
+    announce(torch.utils.data.DataLoader, "__iter__", 0, (), receiver.epoch_begins)
     replace(torch.optim.Optimizer, "load_state_dict", loading)
     # An optimizer calls this private method when it is built, and when it is unpickled.
     before(torch.optim.Optimizer, "_patch_step_function", receiver.optimizer_created)

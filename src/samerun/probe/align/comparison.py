@@ -40,7 +40,7 @@ def _terms(step: Step) -> dict[int, int]:
     return terms
 
 
-class Comparison:
+class StepComparison:
     def __init__(self, outcome: Outcome, tolerances: Tolerances) -> None:
         self.variances = equivalences.RunningVariances()
         self._outcome, self._tolerances = outcome, tolerances

@@ -19,7 +19,7 @@ from samerun.frameworks.align import AlignAdapter, Draw, Op, marked
 from samerun.frameworks.position import running
 from samerun.frameworks.protocols import Framework, Tensor
 from samerun.patching import override
-from samerun.probe.align.weights import Held, Seen, Weights, how_used, is_librarys
+from samerun.probe.align.weights import LiveWeight, Weights, WeightView, how_used, is_librarys
 from samerun.probe.core.models import Models
 from samerun.record.porting import sketches
 from samerun.record.porting.sketches import Array, Sketch
@@ -33,7 +33,7 @@ _REACH = 3
 
 @dataclass(eq=False)
 class Tag:
-    """It lives on its tensor and in the tags of what is computed from it, so what leads to no loss is freed."""
+    """A tensor's node. Only the tensor and the tags computed from it hold the tag, so unused tags are freed."""
 
     node: Node
     epoch: int
@@ -48,8 +48,8 @@ class Tag:
         return type(None), ()  # a tensor that is copied or saved leaves it behind
 
 
-class Client(Protocol):
-    def using(self, held: Held, use: Use) -> None:
+class GraphClient(Protocol):
+    def using(self, held: LiveWeight, use: Use) -> None:
         """Called before the op reads it."""
 
     def computed(self, tag: Tag, tensor: Tensor, values: Array, op: Op) -> Array:
@@ -73,7 +73,7 @@ def _user_stack() -> tuple[Site, ...]:
 
 class Graph:
     def __init__(
-        self, framework: Framework, adapter: AlignAdapter, models: Models, weights: Weights, client: Client
+        self, framework: Framework, adapter: AlignAdapter, models: Models, weights: Weights, client: GraphClient
     ) -> None:
         self.epoch = 0
         """Tags from before the latest update count as values from outside."""
@@ -103,7 +103,7 @@ class Graph:
         return [tag for tag in self._learning if tag.epoch == self.epoch]
 
     def is_layer(self, tag: Tag) -> bool:
-        """Its result means the same in any framework. What a recurrent layer computes in which op does not."""
+        """True if the op's result has a counterpart in any framework. The ops inside a recurrent layer have none."""
         uses = tag.node.uses
         if not uses or not tag.parents or not uses[-1].learning:
             return False
@@ -111,8 +111,8 @@ class Graph:
             return False
         return uses[0].role <= Role.TABLE or uses[-1].after is not None or "norm" in tag.node.op
 
-    def meets_data(self, op: Op, seen: dict[int, Seen]) -> bool:
-        """An op on weights alone may be averaging or logging, and so belong to the step before."""
+    def meets_data(self, op: Op, seen: dict[int, WeightView]) -> bool:
+        """True if the op also reads data. An op on weights alone may be averaging or logging, in the step before."""
         others = (operand.tensor for place, operand in enumerate(op.operands) if place not in seen)
         return any(
             math.prod(each.shape) > 1 and not ((tag := self._tag_on(each)) and tag.node.learned) for each in others
@@ -143,14 +143,14 @@ class Graph:
         return tag
 
     def _link(self, tag: Tag, *, live: bool) -> None:
-        """It may be a result that went through numpy, or through an op that is not seen."""
+        """Give a parent to a tensor that no op seems to have made. It may come through numpy, or from an unseen op."""
         same = self._by_values.get(tag.node.sketch.ranks)
         if (origin := same or (self._latest if live else None)) is not None:
             tag.parents, tag.node.inputs = [origin], [Edge(origin.node.number, live)]
             tag.node.learned, tag.node.moves = True, same is not None
 
     def enter(self, inputs: object, *, model: bool) -> None:
-        """These go into an outermost module call, or into an op beside the model's results."""
+        """Mark the batch among the inputs of an outermost module call, or of an op on a model's results."""
         for tensor in nesting.find(inputs, self._is_tensor):
             tag = None if self._weights.seen_in(tensor) else self.tag(tensor)
             if tag is not None and not tag.node.learned and (shape := tag.node.sketch.shape):
@@ -159,12 +159,12 @@ class Graph:
                 if not self._batch_rows or any(shape[0] % rows == 0 for rows in self._batch_rows):
                     tag.node.entered = tag.node.entered or user_site()
 
-    def weights_of(self, op: Op) -> dict[int, Seen]:
-        """By the places of the operands."""
+    def weights_of(self, op: Op) -> dict[int, WeightView]:
+        """The weights that the op reads, by their positions among its operands."""
         seen = (self._weights.seen_in(operand.tensor) for operand in op.operands)
         return {place: each for place, each in enumerate(seen) if each is not None}
 
-    def matters(self, op: Op, seen: dict[int, Seen]) -> bool:
+    def matters(self, op: Op, seen: dict[int, WeightView]) -> bool:
         """Initialising, loading, logging and averaging weights are no part of the forward pass."""
         if op.overwrites is not None and self._weights.seen_in(op.overwrites) and not op.momentum:
             return False
@@ -178,7 +178,7 @@ class Graph:
         trainable = self._state.is_trainable
         return all(trainable(op.operands[at].tensor) == trainable(each.held.tensor) for at, each in seen.items())
 
-    def plan(self, op: Op, seen: dict[int, Seen]) -> PendingOp:
+    def plan(self, op: Op, seen: dict[int, WeightView]) -> PendingOp:
         learning, plan = self._state.records_gradients(), PendingOp([], [], [], {})
         for place, operand in enumerate(op.operands):
             if place not in seen and (tag := self.tag(operand.tensor)) is not None:
@@ -305,7 +305,7 @@ class Draws:
             return numpy.asarray(generator.integers(first, second, shape))
         if draw.kind == "coin":
             return numpy.asarray(generator.random(shape) < first)
-        # The largest of chance over an exponential draw is a weighted choice.
+        # Dividing each probability by an exponential draw, and taking the largest, makes a weighted choice.
         if second:
             races = first[..., None, :] / generator.exponential(size=(*shape, first.shape[-1]))
             return numpy.asarray(races.argmax(-1))

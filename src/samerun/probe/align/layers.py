@@ -38,7 +38,7 @@ def _layouts(values: Array, shape: tuple[int, ...]) -> Iterator[Array]:
 
 
 def _fits(own: Array, other: Array, scale: float) -> bool:
-    """A few may differ, as rows of padding do."""
+    """True if most sampled values agree. A few may differ, as rows of padding do."""
     places = numpy.arange(1, _SAMPLES + 1) * 2654435761 % own.size
     return bool((numpy.abs(own.flat[places] - other.flat[places]) <= 1e-2 * scale).mean() > 0.6)
 

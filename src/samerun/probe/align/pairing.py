@@ -52,7 +52,7 @@ def _width(weight: Weight, use: Use) -> int:
 
 
 def _slot(name: str) -> str:
-    """Which of a recurrent layer's four it is."""
+    """Which of a recurrent layer's four weights this is, such as `bias_hh`. Empty for any other weight."""
     found = re.search(r"(weight|bias)_(ih|hh)", name.rpartition(".")[2])
     return found[0] if found else ""
 
@@ -63,7 +63,7 @@ def _projection(name: str) -> int | None:
 
 
 def _pattern(name: str) -> str:
-    """One for the same weight of every layer in a stack."""
+    """The name without layer numbers, so that it is equal for the same weight of every layer in a stack."""
     parts = name.split(".")
     return ".".join([*("#" if part.isdecimal() else part for part in parts[:-2]), *parts[-2:]])
 
@@ -132,7 +132,7 @@ class Pairing:
         return self.pairs.get(use.after[0]) if follows and use.after else None
 
     def _following(self, weight: Weight, use: Use) -> tuple[list[Piece], bool] | None:
-        """A bias goes where its matrix went."""
+        """Pair a bias with the bias that the reference uses after the counterpart of its matrix."""
         if (partner := self._partner(weight, use)) is None or use.after is None:
             return None
         pieces, start = [], use.rows[0]
@@ -185,7 +185,7 @@ class Pairing:
         return next(other.weight for other in self._offered if other.given == given)
 
     def _alike(self, weight: Weight, ranked: list[_Option]) -> list[_Option]:
-        """The best, and those that nothing so far tells from it."""
+        """The best option, and the options that nothing seen so far tells apart from it."""
         best, uses = ranked[0], self._offered
         if _slot(weight.name):
             return [best]

@@ -14,13 +14,13 @@ import numpy
 from samerun.findings import Stage
 from samerun.frameworks.align import Op
 from samerun.frameworks.protocols import Tensor
-from samerun.probe.align.comparison import Comparison
+from samerun.probe.align.comparison import StepComparison
 from samerun.probe.align.graph import Tag
 from samerun.probe.align.layers import Layers
 from samerun.probe.align.pairing import Pairing, compose
 from samerun.probe.align.side import Side
 from samerun.probe.align.tolerances import SINGLE, Tolerances, disturbed, gap
-from samerun.probe.align.weights import Held
+from samerun.probe.align.weights import LiveWeight
 from samerun.record.alignment import Measure
 from samerun.record.porting import batches, mapping
 from samerun.record.porting.outcome import Miss, Outcome, Start
@@ -31,11 +31,11 @@ from samerun.record.porting.tape import largest
 _EXACT = (
     "max", "min", "relu", "where", "masked_fill", "clamp", "clip", "round", "floor", "ceil", "sign", "sort", "topk",
 )  # fmt: skip
-"""These round nothing, and scripts compare their results for equality."""
+"""The twin leaves the results of these ops alone: they round nothing, and scripts test them for equality."""
 
 
 class Port:
-    """The `Part` of a `Side`."""
+    """The `SideRole` of a `Side`."""
 
     def __init__(self, side: Side) -> None:
         self._side, self._plan, self._tape = side, side.plan, side.tape
@@ -44,7 +44,7 @@ class Port:
         self._twin = self._plan.side == "twin"
         self._outcome, self._pairing = Outcome(), Pairing(self._plan.choices, self._plan.mapping)
         self._tolerances = Tolerances({} if self._twin else self._tape.read_outcome("twin").noise)
-        self._comparison, self._counterparts = Comparison(self._outcome, self._tolerances), batches.Counterparts()
+        self._comparison, self._counterparts = StepComparison(self._outcome, self._tolerances), batches.Counterparts()
         self._uncovered: dict[int, float] = {}
         self._before: dict[int, Array] = {}
         """The weights as the update found them, and the statistics as the step did."""
@@ -65,19 +65,19 @@ class Port:
         self._pairing.offer(ref)
         self._counterparts.add(ref.batches)
 
-    def _values(self, held: Held) -> Array:
+    def _values(self, held: LiveWeight) -> Array:
         values = self._adapter.read(held.tensor)
         assert values is not None  # it was found by its memory
         return values
 
-    def _assign(self, held: Held, values: Array) -> None:
+    def _assign(self, held: LiveWeight, values: Array) -> None:
         if held.statistic:
             self._before[held.number] = values.copy()
         elif self._twin:
             values = disturbed(values, self._adapter.epsilon(held.tensor), held.number)
         self._adapter.write(held.tensor, values)
 
-    def _initial(self, held: Held) -> Array:
+    def _initial(self, held: LiveWeight) -> Array:
         stored = self._ref.initial
         return compose(
             self._pairing.pairs[held.number],
@@ -85,7 +85,7 @@ class Port:
             self._values(held),
         )
 
-    def use(self, held: Held, use: Use) -> None:
+    def use(self, held: LiveWeight, use: Use) -> None:
         try:
             paired = self._pairing.pair(self._weights.describe(held), use)
         except mapping.MappingError as error:
@@ -136,8 +136,10 @@ class Port:
         return values
 
     def _follow_layer(self, tag: Tag, values: Array) -> Array:
-        """What agrees gets the reference's very bits. So errors do not grow from layer to layer, and a value next to
-        the kink of a ReLU or a maximum falls on the same side of it."""
+        """Measure a layer's output, and replace the values that agree by the reference's.
+
+        So errors do not grow from layer to layer, and both sides take the same branch of a ReLU or a maximum.
+        """
         node, (low, high) = tag.node, tag.node.uses[-1].rows
         pair = self._pairing.pairs.get(node.uses[-1].weight)
         pieces = [piece for piece in pair.pieces if low <= piece.rows[0] < high] if pair else []

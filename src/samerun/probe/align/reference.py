@@ -6,13 +6,13 @@ from samerun.frameworks.align import Op
 from samerun.frameworks.protocols import Tensor
 from samerun.probe.align.graph import Tag
 from samerun.probe.align.side import Side
-from samerun.probe.align.weights import Held
+from samerun.probe.align.weights import LiveWeight
 from samerun.record.porting.sketches import Array
 from samerun.record.porting.steps import Batch, Use
 
 
 class Reference:
-    """The `Part` of a `Side`."""
+    """The `SideRole` of a `Side`."""
 
     def __init__(self, side: Side) -> None:
         self._side, self._plan, self._tape = side, side.plan, side.tape
@@ -24,7 +24,7 @@ class Reference:
 
     def entering(self) -> None: ...
 
-    def use(self, held: Held, use: Use) -> None: ...
+    def use(self, held: LiveWeight, use: Use) -> None: ...
 
     def weights_written(self) -> None: ...
 

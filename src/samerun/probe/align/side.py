@@ -19,7 +19,7 @@ from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.align.graph import Graph, Tag, ancestry
 from samerun.probe.align.tolerances import norm
-from samerun.probe.align.weights import Held, Weights, is_librarys
+from samerun.probe.align.weights import LiveWeight, Weights, is_librarys
 from samerun.probe.core.events import Listener, Update
 from samerun.probe.core.tracker import Tracker
 from samerun.record.events import Problem
@@ -68,13 +68,13 @@ class TrainingObjects:
         self._adapter.put_gradient(parameter, values if scale == 1 else values * scale)
 
 
-class Part(Protocol):
+class SideRole(Protocol):
     """What the reference and the port do differently."""
 
     def entering(self) -> None:
         """An outermost module is called."""
 
-    def use(self, held: Held, use: Use) -> None:
+    def use(self, held: LiveWeight, use: Use) -> None:
         """An op is about to read a weight."""
 
     def weights_written(self) -> None:
@@ -87,7 +87,7 @@ class Part(Protocol):
         """Returns the tensor that the script is to get."""
 
     def traced(self, tags: list[Tag]) -> None:
-        """These led to a loss, whose backward pass is about to run."""
+        """The ops of these tags have led to a loss, whose backward pass is about to run."""
 
     def differentiated(self) -> None: ...
 
@@ -107,7 +107,7 @@ class Side(Listener):
     a row, and all that the script does to its weights afterwards.
     """
 
-    def __init__(self, tracker: Tracker, plan: Aligning, make_part: Callable[[Side], Part]) -> None:
+    def __init__(self, tracker: Tracker, plan: Aligning, make_role: Callable[[Side], SideRole]) -> None:
         framework = tracker.framework
         self.plan, self.tape, self.adapter = plan, Tape(Path(plan.tape)), align.adapter(framework.name)
         self.tracker, self._session, self._models = tracker, tracker.session, tracker.models
@@ -122,7 +122,7 @@ class Side(Listener):
         self._batch_values, self._process, self._frozen = 0, os.getpid(), False
         self._awaited: Any = None
         """The optimizer whose closure is running."""
-        self._part = make_part(self)
+        self._role = make_role(self)
 
     # Ops.
 
@@ -159,12 +159,12 @@ class Side(Listener):
             with self._session.guarded():
                 return self.graph.ran(op, plan, result)
 
-    def using(self, held: Held, use: Use) -> None:
+    def using(self, held: LiveWeight, use: Use) -> None:
         if not self.over:
-            self._part.use(held, use)
+            self._role.use(held, use)
 
     def computed(self, tag: Tag, tensor: Tensor, values: Array, op: Op) -> Array:
-        return self._part.computed(tag, tensor, values, op)
+        return self._role.computed(tag, tensor, values, op)
 
     def fetch(self, run: Callable[[], Any]) -> Any:
         if not self.active():
@@ -184,12 +184,12 @@ class Side(Listener):
         if self._batch_values > _BATCH_VALUES_PER_STEP:
             return tensor
         batch = Batch(self.graph.epoch, self.tape.batches(self.plan.side).put(values), user_site(), is_mask(values))
-        return self._part.keep_batch(tensor, batch)
+        return self._role.keep_batch(tensor, batch)
 
     # Steps.
 
     def _go_on(self) -> NoReturn:
-        self._part.went_on()
+        self._role.went_on()
         self._session.halt(differed=False)
 
     @override
@@ -227,14 +227,14 @@ class Side(Listener):
             for use in tag.node.uses:
                 step.weights[use.weight] = self.weights.describe(self.weights.held[use.weight])
         with numpy.errstate(all="ignore"):
-            self._part.traced(fresh)
+            self._role.traced(fresh)
 
     @override
     def backward_ended(self) -> None:
         if not self._ours():
             return
         with numpy.errstate(all="ignore"):
-            self._part.differentiated()
+            self._role.differentiated()
         if (optimizer := self._awaited) is not None:
             self._awaited = None
             self._treat(optimizer)
@@ -273,7 +273,7 @@ class Side(Listener):
                 name = "a parameter" if number is None else self.weights.held[number].name
                 self.refuse(f"It trains {name} through ops that are not seen, or without calling `backward`.")
         with numpy.errstate(all="ignore"):
-            self._part.before_update()
+            self._role.before_update()
 
     def clipped(self, parameter: Tensor, gradient: Tensor) -> None:
         with own_work(), self._session.guarded():
@@ -293,7 +293,7 @@ class Side(Listener):
             return
         self._has_updated, self._batch_values, ended = False, 0, self.step
         with numpy.errstate(all="ignore"):
-            self._part.close()
+            self._role.close()
         self.step = Step(ended.index + 1, ended.framework, weights=dict(ended.weights), calls=dict(ended.calls))
         self.over |= self.step.index >= self.plan.steps
         self._stale = True
@@ -314,7 +314,7 @@ class Side(Listener):
         if self._stale or self.step.index == 0:
             self._refresh()
         if not self.over:
-            self._part.entering()
+            self._role.entering()
             with numpy.errstate(all="ignore"):
                 self.graph.enter(inputs, model=self._models.model_of(module) is not None)
 
@@ -339,7 +339,7 @@ class Side(Listener):
             self.step.calls[what] = site
             self.step.wrote |= what == "write" and self._has_updated
         if what in ("write", "load"):
-            self._part.weights_written()
+            self._role.weights_written()
 
     def dropped(self, rate: float) -> None:
         if rate and self.step.index == 0 and self.active():

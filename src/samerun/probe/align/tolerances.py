@@ -16,11 +16,11 @@ SINGLE = 2.0**-23
 _TIMES_NOISE = 4
 _UNITS = 16
 _UNEXPLAINED = 32
-"""A gradient alone must be this much further out. Faults of the backward pass are gross, and its rounding is least
-well measured. One that a layer's output already shows gets no such allowance."""
+"""A gradient's tolerance is this many times wider while no layer's output differs. Faults of the backward pass are
+large, and its rounding is the least well measured."""
 _ALL_NOISE = 0.05
 _WIDEST = 3e-3
-"""However much the twin strays, as it does where a maximum changes places."""
+"""The measured part of a relative tolerance is at most this. The twin strays far where a maximum changes places."""
 
 
 def norm(values: Array | None) -> float:
@@ -59,7 +59,7 @@ class Tolerances:
         return 8 * self._relative("statistic", 0, terms) * scale
 
     def is_all_noise(self, number: int, scale: float, largest: float) -> bool:
-        """It has no true gradient, as the bias of attention's keys has not."""
+        """True for a weight whose gradient is only rounding noise, such as the bias of attention's keys."""
         return self._noise.get(("gradient", number), 0.0) > _ALL_NOISE and scale < self.negligible(largest)
 
     def negligible(self, largest: float) -> float:

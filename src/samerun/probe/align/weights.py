@@ -19,7 +19,7 @@ _STATISTICS = (Role.MEAN, Role.VARIANCE)
 
 
 @dataclass
-class Held:
+class LiveWeight:
     number: int
     name: str
     tensor: Tensor
@@ -31,8 +31,8 @@ class Held:
         return self.usual is not None and self.usual[0] in _STATISTICS
 
 
-class Seen(NamedTuple):
-    held: Held
+class WeightView(NamedTuple):
+    held: LiveWeight
     whole: Memory
     view: Memory
 
@@ -44,14 +44,14 @@ def is_librarys(module: Module) -> bool:
 
 class Weights:
     def __init__(self, models: Models, framework: Framework, adapter: AlignAdapter) -> None:
-        self.held: list[Held] = []
+        self.held: list[LiveWeight] = []
         self._models, self._state, self._adapter = models, framework.state, adapter
         self._digests = framework.fingerprint.digests
         self._buffer_digests: dict[str, int] = {}
         self._known: set[int] = set()
         self._prefixes: dict[int, str] = {}
         self._starts: list[int] = []
-        self._places: list[tuple[Held, Memory]] = []
+        self._places: list[tuple[LiveWeight, Memory]] = []
 
     def _name(self, module: Module, attribute: str) -> str:
         root, path = self._models.root(module), self._models.name(module)
@@ -64,7 +64,7 @@ class Weights:
 
     def _add(self, tensor: Tensor, name: str, owner: Module | None, usual: tuple[Role, bool] | None) -> None:
         self._known.add(id(tensor))
-        self.held.append(Held(len(self.held), name, tensor, owner, usual))
+        self.held.append(LiveWeight(len(self.held), name, tensor, owner, usual))
 
     def refresh(self, loose: Iterable[Tensor]) -> None:
         """`loose` are the optimizers' parameters, which need not belong to any module."""
@@ -84,7 +84,7 @@ class Weights:
         self._starts = sorted(places)
         self._places = [places[start] for start in self._starts]
 
-    def seen_in(self, tensor: Tensor) -> Seen | None:
+    def seen_in(self, tensor: Tensor) -> WeightView | None:
         view = self._adapter.memory(tensor)
         if view is None or not (index := bisect.bisect_right(self._starts, view.address)):
             return None
@@ -92,9 +92,9 @@ class Weights:
         if view.address >= whole.address + whole.element * math.prod(whole.shape):
             return None
         # The weight may have moved since, and left its memory to another tensor.
-        return Seen(held, whole, view) if self._adapter.memory(held.tensor) == whole else None
+        return WeightView(held, whole, view) if self._adapter.memory(held.tensor) == whole else None
 
-    def describe(self, held: Held) -> Weight:
+    def describe(self, held: LiveWeight) -> Weight:
         trainable = self._state.is_trainable(held.tensor)
         built = marked(held.owner, "built") if is_librarys(held.owner) else None
         frozen = marked(held.tensor, "frozen")
@@ -113,7 +113,7 @@ class Weights:
         return {name: values for name in changed if (values := self._adapter.read(buffers[name])) is not None}
 
 
-def how_used(seen: Seen, operand: Operand) -> tuple[Role, bool, Rows]:
+def how_used(seen: WeightView, operand: Operand) -> tuple[Role, bool, Rows]:
     """The weight's role, whether it is stored [in, out], and the part of it that the op reads."""
     held, whole, view = seen
     size, offset = math.prod(whole.shape), (view.address - whole.address) // whole.element

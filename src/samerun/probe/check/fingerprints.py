@@ -45,7 +45,7 @@ class _PerThread(threading.local):
         self.pending = _Pending()
 
 
-class Fingerprints(Listener):
+class StepFingerprints(Listener):
     def __init__(self, tracker: Tracker) -> None:
         self._tracker, self._session, self._models = tracker, tracker.session, tracker.models
         self._state, self._fingerprint = tracker.framework.state, tracker.framework.fingerprint

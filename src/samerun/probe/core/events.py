@@ -23,7 +23,7 @@ class Update:
 
 
 class ByHand:
-    """An update that the script writes itself, in the shape of an optimizer of either framework."""
+    """An update that the script writes itself. It lists its parameters as an optimizer of either framework does."""
 
     def __init__(self) -> None:
         self.parameters: list[Tensor] = []

@@ -33,7 +33,7 @@ class StepLimit(Listener):
             self._tracker.halt()
 
 
-class Optimizers(Listener):
+class LiveOptimizers(Listener):
     """The optimizers that the script still holds."""
 
     ESSENTIAL = True  # the guard relies on it

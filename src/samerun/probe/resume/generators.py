@@ -1,8 +1,8 @@
 """Follow a script's random generators up to the opening of one step, or lead them there as another run went.
 
-By then the batch has been drawn, so it is too late to put a generator back. One run therefore notes the state before
-each moment at which it last drew: a line, the start of a pass over a loader, the fetch of certain samples. The other
-gets that state when it comes to the same moment.
+When a step opens, its batch has already been drawn, so it is too late to restore a generator. The first run therefore
+notes each generator's state before each moment at which it draws. A moment is a line, the start of a pass over a
+loader, or the fetch of certain samples. The second run is given that state when it comes to the same moment.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def _private(value: Any) -> GeneratorAccess | None:
 
 
 @dataclass
-class Trail:
+class GeneratorHistory:
     """What the generators of a run did before a step opened, by their names."""
 
     moments: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
@@ -78,7 +78,7 @@ class Generators:
         self._seedings: Counter[str] = Counter()
         self._following = False
         self._leading: Sequence[str] | None = None
-        self._trail = Trail()
+        self._history = GeneratorHistory()
         self._visits: Counter[Hashable] = Counter()
         self._scanned: set[Hashable] = set()
         self._open: tuple[Hashable, Site | None, dict[str, tuple[GeneratorAccess, Any, str]]] | None = None
@@ -118,12 +118,12 @@ class Generators:
     def pause(self) -> None:
         self._following = False
 
-    def lead(self, trail: Trail, names: Sequence[str]) -> None:
-        self._following, self._trail, self._leading = True, trail, names
+    def lead(self, history: GeneratorHistory, names: Sequence[str]) -> None:
+        self._following, self._history, self._leading = True, history, names
 
-    def opening(self) -> Trail:
+    def opening(self) -> GeneratorHistory:
         self.moment("opening")
-        return self._trail
+        return self._history
 
     def stop(self) -> None:
         self._following = False
@@ -134,7 +134,7 @@ class Generators:
 
     def saving(self) -> None:
         if self._following and self._leading is None:
-            self._trail.saved = {name: generator.mark(generator.read()) for name, generator in self.find().items()}
+            self._history.saved = {name: generator.mark(generator.read()) for name, generator in self.find().items()}
 
     def at_line(self, _left: Site | None, frame: FrameType) -> None:
         if self._following and not (self.running_fetches or running.modules or own_work.active):
@@ -148,7 +148,7 @@ class Generators:
         if not self._following or threading.current_thread() is not threading.main_thread():
             return
         with self._session.guarded(), own_work():
-            if scan is None or scan not in self._scanned or (self._leading and key in self._trail.moments):
+            if scan is None or scan not in self._scanned or (self._leading and key in self._history.moments):
                 self._scanned.add(scan)
                 self.find()
             states = {name: (generator, generator.read()) for name, generator in self._found.items()}
@@ -162,7 +162,7 @@ class Generators:
     def _close_moment(self) -> None:
         if self._open is None:
             return
-        (key, site, before), moments = self._open, self._trail.moments
+        (key, site, before), moments = self._open, self._history.moments
         drew = {
             name: state for name, (generator, state, mark) in before.items() if generator.mark(generator.read()) != mark
         }
@@ -176,11 +176,11 @@ class Generators:
 
     def _lead_through(self, key: Hashable, marks: dict[str, str]) -> None:
         for name in set(self._leading or ()).intersection(marks):
-            is_as_saved = marks[name] == self._trail.saved.get(name)
+            is_as_saved = marks[name] == self._history.saved.get(name)
             if is_as_saved and name not in self._explained:
                 self._session.report_once(Restored(name))
             elif not is_as_saved:
                 self._explained.discard(name)
-            if (state := self._trail.moments.get(key, {}).get(name)) is not None:
+            if (state := self._history.moments.get(key, {}).get(name)) is not None:
                 self._found[name].write(state)
                 self._explained.add(name)

@@ -76,8 +76,8 @@ class StepOpenings(Listener):
     def _watch_generators(self) -> None:
         if self._plan.capture:
             self._generators.follow()
-        elif self._plan.donor and (trail := self._file("trail", self._plan.donor)).exists():
-            self._generators.lead(values.fetch(trail), self._plan.put_back)
+        elif self._plan.donor and (history := self._file("history", self._plan.donor)).exists():
+            self._generators.lead(values.fetch(history), self._plan.put_back)
 
     @override
     def object_built(self, role: Role, thing: Any) -> None:
@@ -159,7 +159,7 @@ class StepOpenings(Listener):
             elif plan.capture:
                 self._capture.reopen()
                 values.store(self._file("opening"), {each.key: self._values.freeze(each.entries) for each in pieces})
-                values.store(self._file("trail"), self._generators.opening())
+                values.store(self._file("history"), self._generators.opening())
 
     def _put_back(self, pieces: Iterable[Piece]) -> None:
         path = self._file("opening", self._plan.donor)

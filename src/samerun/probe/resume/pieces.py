@@ -23,7 +23,7 @@ from samerun.record.events import Held
 from samerun.record.resuming import BINDING, FITS_HALF, Role
 
 _LARGEST_VARIABLE = 2**24
-"""In numbers. Anything larger is a data set."""
+"""A variable with more numbers than this is taken for a data set."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Pieces:
         return self._built_at.get(id(piece.owner)), loaded
 
     def _living(self, role: Role) -> list[Any]:
-        """Newest first: a resume may build one more, to load into and then drop."""
+        """Newest first, since a resumed script may build an extra one, to load into and then drop."""
         return [thing for thing, its_role in self._objects.items() if its_role is role][::-1]
 
     def of_models(self) -> Iterator[Piece]:
@@ -195,7 +195,7 @@ class Inventory:
     def _held(self, piece: Piece, name: str) -> Held:
         key, role = piece.key, piece.role
         if role is Role.GENERATOR:
-            # The global one anew: the code that saves it depends on whether the script has come to use a GPU.
+            # Ask for the global generator again: the code that saves it changes once the script uses a GPU.
             generator: GeneratorAccess = (
                 self._global.global_generator() if key == self._global.GLOBAL_NAME else piece.owner
             )

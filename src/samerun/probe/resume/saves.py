@@ -18,7 +18,7 @@ class Saves:
     def __init__(self, session: Session, on_save: Callable[[], None]) -> None:
         self.count = 0
         self.first: int | None = None
-        """The steps before the first checkpoint."""
+        """How many steps had ended when the first checkpoint was written."""
         self._session, self._on_save = session, on_save
         self._leftovers = set(session.plan.leftovers)
         self._reads = 0
@@ -38,7 +38,8 @@ class Saves:
         if self._session.steps or path.endswith((".py", ".pyc")):
             return
         real = os.path.realpath(path)
-        self._reads += may_be_checkpoint(real)
+        if may_be_checkpoint(real):
+            self._reads += 1
         if real in self._leftovers or (self._reads < _MOST_READS and may_be_checkpoint(real) and os.path.isfile(real)):
             self._session.report_once(Loaded(real, user_site()))
 

@@ -15,20 +15,20 @@ from samerun.probe.resume.pieces import Piece, Pieces
 from samerun.record.resuming import Role
 
 _MOST_BYTES = 2**30
-"""The experiments that need more end where the captured steps do."""
+"""Capturing stops at this size. An experiment that is fed the captured steps ends with the last of them."""
 _ALWAYS_CAPTURED = 2**18
-"""The numbers that a variable may hold, whatever the size of the batch."""
+"""A variable with at most this many numbers is captured, however small the batch is."""
 
 
 @dataclass(frozen=True)
 class _Call:
-    """What an outermost module call found."""
+    """The inputs, variables and generator states at the start of an outermost module call."""
 
     callee: object
-    """Tells it from other kinds of call, such as those of an evaluation, which may come at other steps."""
+    """The module's class and mode. They tell a training call from an evaluation's, which may come at other steps."""
     inputs: list[Any]
     variables: dict[str, Any]
-    """Those that have changed since the first step."""
+    """Only the variables that have changed since the first step."""
     generators: dict[str, Any]
 
 
@@ -53,7 +53,8 @@ class Capture:
         self._first = {key: (value, self._values.describe(value)) for key, value in found.items()}
 
     def _has_changed(self, key: str, value: object) -> bool:
-        # A counter or a batch may come round to its first value, but only a small integer as the same object.
+        # A value that has returned to its first one is a new object, and counts as changed. Python shares small
+        # integers, so for an integer that cannot be told.
         first, description = self._first.get(key, (self, ""))
         return type(value) is int or first is not value or description != self._values.describe(value)
 

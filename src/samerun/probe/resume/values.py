@@ -19,7 +19,7 @@ from samerun.record import FORMAT
 _SCALARS = (bool, int, float, str, type(None))
 _DEEPEST = 4
 _MOST_ITEMS = 50_000
-"""Of Python objects in one value. More would be a data set, and slow to read at every step."""
+"""A value with more Python objects than this is taken for a data set, which would be slow to read at every step."""
 _TABLES = (dict, OrderedDict)
 
 

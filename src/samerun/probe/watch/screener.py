@@ -18,10 +18,10 @@ from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.core import lineage
 from samerun.probe.core.events import ByHand, Listener, Update
-from samerun.probe.core.listeners import Optimizers
+from samerun.probe.core.listeners import LiveOptimizers
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.watch import evidence
-from samerun.probe.watch.weights import Spoilt, WeightScreen
+from samerun.probe.watch.weights import NonFiniteWeights, WeightScreen
 from samerun.record.overflows import WEIGHTS_FILE, Blame, Excuse, Excused, Fault, Symptom, Watching, batch_file
 from samerun.record.steps import Layout, Part, Step
 
@@ -101,7 +101,7 @@ class FirstRun:
 
 
 class Screener(Listener):
-    def __init__(self, tracker: Tracker, optimizers: Optimizers, weights: WeightScreen, response: Response) -> None:
+    def __init__(self, tracker: Tracker, optimizers: LiveOptimizers, weights: WeightScreen, response: Response) -> None:
         self._tracker, self._session, self._framework = tracker, tracker.session, tracker.framework
         self._state, self._fingerprint = self._framework.state, self._framework.fingerprint
         self._models, self._adapter = tracker.models, watch.adapter(self._framework.name)
@@ -124,7 +124,7 @@ class Screener(Listener):
         """The latest update that a gradient scaler has skipped, until it makes one again."""
         self._sound_weights: dict[str, Any] | None = None
         """Copies from before an update by hand whose gradients are in doubt."""
-        self._spoilt_at_last: tuple[Spoilt, int] | None = None
+        self._spoilt_at_last: tuple[NonFiniteWeights, int] | None = None
         """What the last update of an optimizer that is gone has spoilt, and the step of that update."""
         self._training_failed = self._evaluation_failed = False
         self._excused: set[Excuse] = set()
@@ -151,7 +151,7 @@ class Screener(Listener):
         blame = self._response.blame(symptom, list(named.values()))
         return Suspicion(dataclasses.replace(fault, **facts), batch, blame)
 
-    def _spoilt(self, spoilt: Spoilt, step: int) -> Suspicion:
+    def _spoilt(self, spoilt: NonFiniteWeights, step: int) -> Suspicion:
         symptom = Symptom.WEIGHTS if spoilt.learnt else Symptom.STATISTICS
         return self._suspect(symptom, spoilt.learnt or spoilt.statistics, step=step, since=min(step, spoilt.since))
 

@@ -47,7 +47,7 @@ class Origin:
 
     @property
     def is_uninitialised(self) -> bool:
-        """Such memory is nearly always overwritten."""
+        """Uninitialised memory may hold NaN, but is nearly always overwritten before it is read."""
         return "empty" in (self.op or "")
 
     @property
@@ -75,7 +75,7 @@ class Taints:
         self.step, self.stage = 0, Stage.DATA
         self.batch_size: int | None = None
         self.latest: Origin | None = None
-        """Of the last op that returned a NaN."""
+        """The origin of the NaN that an op has returned most recently."""
         self._holder, self._line = holder, line
         self._taints: dict[Hashable, _Taint] = {}
         self._latest_gradient: Origin | None = None
@@ -127,7 +127,7 @@ class Taints:
             origin.rows = value.rows
 
     def enter(self, value: Value, place: Place) -> None:
-        """It is part of the batch."""
+        """Note that a non-finite value is part of the batch."""
         for origin in filter(None, self._taint(value, Call("", place, [value], []))):
             if origin.place.module is None and not origin.learns and origin.holder is None:
                 origin.is_mask = origin.is_mask and value.census.is_additive_mask
@@ -171,7 +171,7 @@ class Taints:
         if inherited.inf is not None and not inherited.inf.is_mask:
             return inherited.inf
         if inherited.inf is not None and _is_logarithm(inherited.inf.op) and call.op.endswith(("mul", "multiply")):
-            inherited.inf.is_mask = False  # as in p * log(p): it only looked like one
+            inherited.inf.is_mask = False  # in p * log(p), the logarithm's -inf only looked like a mask
             return inherited.inf
         origin = self._new(call, result)
         if inherited.inf is not None and not self._overflows_anyway(call):

@@ -36,7 +36,7 @@ class _NonFinite(NamedTuple):
     """A number, array, table or tensor that is not finite."""
 
     holder: object
-    """Keeps its id from being used again."""
+    """The value itself. Holding it keeps its id from being used again."""
     nan: int
     inf: int
     is_mask: bool = False
@@ -47,16 +47,16 @@ class _NonFinite(NamedTuple):
         return cls(holder, value.census.nan, value.census.infinite, value.census.is_additive_mask, value.memory)
 
 
-class _Held(NamedTuple):
+class _Sourced(NamedTuple):
     odd: _NonFinite
     site: Site
     turn: int
 
 
-def _source(odd: _NonFinite, candidates: Iterable[_Held | None]) -> _Held | None:
+def _source(odd: _NonFinite, candidates: Iterable[_Sourced | None]) -> _Sourced | None:
     """The candidate that a non-finite value most likely comes from. An infinity can turn into NaN, but not back."""
 
-    def fit(held: _Held) -> tuple[bool, bool, bool, int]:
+    def fit(held: _Sourced) -> tuple[bool, bool, bool, int]:
         same_counts = (held.odd.nan, held.odd.inf) == (odd.nan, odd.inf)
         return held.odd.is_mask == odd.is_mask, bool(odd.nan and held.odd.nan), same_counts, held.turn
 
@@ -69,11 +69,11 @@ class VariableTrace:
         self.adapters: list[tuple[Callable[[object], bool], WatchAdapter]] = []
         """For each framework: the test for its tensors, and its adapter."""
         self._session, self._lines, self._seconds_left = session, lines, _SECONDS
-        self._held: dict[int, _Held] = {}
+        self._held: dict[int, _Sourced] = {}
         self._by_memory: dict[Hashable, Site] = {}
-        self._named: dict[tuple[int, str], _Held] = {}
-        """What each variable of a frame last held, for a line that assigns to one that it also reads."""
-        self._returned: _Held | None = None
+        self._named: dict[tuple[int, str], _Sourced] = {}
+        """What each variable of a frame last held. A line such as `x = f(x)` has overwritten its own input."""
+        self._returned: _Sourced | None = None
         self._seen_on_return = False
         self._turns = itertools.count()
         os.register_at_fork(after_in_child=self.follow_all_visits)
@@ -133,7 +133,7 @@ class VariableTrace:
         local = frame.f_locals
         return {name: local.get(name, frame.f_globals.get(name)) for name in names_by_line(frame.f_code).get(line, ())}
 
-    def _see(self, site: Site, frame: FrameType, variables: dict[str, object]) -> list[_Held]:
+    def _see(self, site: Site, frame: FrameType, variables: dict[str, object]) -> list[_Sourced]:
         """A new non-finite value comes from an older one that the line names, or else from the line."""
         found = {name: self._non_finite(value) for name, value in variables.items()}
         present = {id(odd.holder): odd for entries in found.values() for odd in entries}
@@ -142,7 +142,7 @@ class VariableTrace:
             before = self._held.get(key)
             if before is None or odd.nan + odd.inf > before.odd.nan + before.odd.inf:
                 source = _source(odd, [*earlier, self._returned])
-                self._held[key] = source._replace(odd=odd) if source else _Held(odd, site, next(self._turns))
+                self._held[key] = source._replace(odd=odd) if source else _Sourced(odd, site, next(self._turns))
             if odd.memory is not None:
                 self._by_memory.setdefault(odd.memory, self._held[key].site)
         for name, entries in found.items():

@@ -20,11 +20,11 @@ _WHOLE_AT_FIRST = 4
 _SMALL_MODEL, _SMALL_BUFFER = 2**19, 2**14
 
 
-class Spoilt(NamedTuple):
+class NonFiniteWeights(NamedTuple):
     learnt: dict[str, Tensor]
     statistics: dict[str, Tensor]
     since: int
-    """The earliest step that may have done it."""
+    """The earliest step that may have made them non-finite."""
 
 
 @dataclass
@@ -87,7 +87,7 @@ class WeightScreen:
         return [*groups, own] if own.known else groups
 
     def _non_finite(self, named: dict[str, Tensor]) -> tuple[dict[str, Census], list[float]]:
-        """Those that are not finite, and the norms of all."""
+        """The counts of the tensors that are not finite, and the norms of all tensors."""
         norms = self._adapter.norms(list(named.values()))
         doubtful = (name for name, norm in zip(named, norms, strict=True) if not math.isfinite(norm))
         counted = ((name, self._adapter.census(named[name])) for name in doubtful)
@@ -106,12 +106,12 @@ class WeightScreen:
         group.known.update(named)
         return spoilt, norms
 
-    def _sorted(self, spoilt: dict[str, Tensor], since: int) -> Spoilt | None:
+    def _sorted(self, spoilt: dict[str, Tensor], since: int) -> NonFiniteWeights | None:
         learnt = {name: tensor for name, tensor in spoilt.items() if self._state.is_trainable(tensor)}
         statistics = {name: tensor for name, tensor in spoilt.items() if name not in learnt}
-        return Spoilt(learnt, statistics, since) if spoilt else None
+        return NonFiniteWeights(learnt, statistics, since) if spoilt else None
 
-    def after_update(self, optimizer: object, called: list[Module], step: int) -> Spoilt | None:
+    def after_update(self, optimizer: object, called: list[Module], step: int) -> NonFiniteWeights | None:
         groups = [*self.meet_optimizer(optimizer, step), *(self.meet(model, step) for model in called)]
         spoilt: dict[str, Tensor] = {}
         since, squares, all_whole = step, 0.0, True
@@ -137,12 +137,12 @@ class WeightScreen:
         small = (name for name, size in sizes.items() if 0 < size <= _SMALL_BUFFER)
         return {name: named[name] for name in small if not self._state.is_trainable(named[name])}
 
-    def everything(self, step: int) -> Spoilt | None:
+    def everything(self, step: int) -> NonFiniteWeights | None:
         found = [(self._spoilt(group, group.tensors())[0], group) for group in self._groups.values()]
         since = min((group.unscreened_from for spoilt, group in found if spoilt), default=step)
         return self._sorted({name: tensor for spoilt, _ in found for name, tensor in spoilt.items()}, since)
 
-    def among(self, parameters: list[Tensor]) -> Spoilt | None:
+    def among(self, parameters: list[Tensor]) -> NonFiniteWeights | None:
         for group in list(self._groups.values()):
             named = {group.names[id(each)]: each for each in parameters if id(each) in group.names}
             if spoilt := self._spoilt(group, named)[0]:
