@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from samerun.frameworks import resume
 from samerun.frameworks.protocols import Framework, Tensor
 from samerun.probe.resume import values
 from samerun.probe.resume.generators import Generators
@@ -14,20 +15,20 @@ from samerun.probe.resume.pieces import Piece, Pieces
 from samerun.record.resuming import Role
 
 _MOST_BYTES = 2**30
-"""The experiments that need more end where the captured steps do."""
+"""Capturing stops at this size. An experiment that is fed the captured steps ends with the last of them."""
 _ALWAYS_CAPTURED = 2**18
-"""The numbers that a variable may hold, whatever the size of the batch."""
+"""A variable with at most this many numbers is captured, however small the batch is."""
 
 
 @dataclass(frozen=True)
 class _Call:
-    """What an outermost module call found."""
+    """The inputs, variables and generator states at the start of an outermost module call."""
 
     callee: object
-    """Tells it from other kinds of call, such as those of an evaluation, which may come at other steps."""
+    """The module's class and mode. They tell a training call from an evaluation's, which may come at other steps."""
     inputs: list[Any]
     variables: dict[str, Any]
-    """Those that have changed since the first step."""
+    """Only the variables that have changed since the first step."""
     generators: dict[str, Any]
 
 
@@ -52,7 +53,8 @@ class Capture:
         self._first = {key: (value, self._values.describe(value)) for key, value in found.items()}
 
     def _has_changed(self, key: str, value: object) -> bool:
-        # A counter or a batch may come round to its first value, but only a small integer as the same object.
+        # A value that has returned to its first one is a new object, and counts as changed. Python shares small
+        # integers, so for an integer that cannot be told.
         first, description = self._first.get(key, (self, ""))
         return type(value) is int or first is not value or description != self._values.describe(value)
 
@@ -64,7 +66,7 @@ class Capture:
         largest = max(_ALWAYS_CAPTURED, 8 * (self._values.size(batch) or 0))
         found = {piece.key: piece.entries[""] for piece in self._pieces.of_variables(1, largest)}
         changed = {key: value for key, value in found.items() if self._has_changed(key, value)}
-        states = {name: dial.read() for name, dial in self._generators.find().items()}
+        states = {name: generator.read() for name, generator in self._generators.find().items()}
         self._step.calls.append(_Call(callee, self._values.freeze(batch), self._values.freeze(changed), states))
 
     def update(self, optimizer: Any) -> None:
@@ -79,7 +81,7 @@ class Feed:
     def __init__(self, framework: Framework, pieces: Pieces, generators: Generators, load: Callable[[], Any]) -> None:
         """`load` gives what was captured of the step at hand."""
         self._framework, self._pieces, self._generators = framework, pieces, generators
-        self._values, self._load = values.Values(framework), load
+        self._adapter, self._values, self._load = resume.adapter(framework.name), values.Values(framework), load
         self._step: _Step | None = None
 
     def _current(self) -> _Step:
@@ -94,16 +96,16 @@ class Feed:
         call = calls.pop(index)
         for tensor, value in zip(batch, self._values.thaw(call.inputs), strict=False):
             if not self._framework.state.is_trainable(tensor) and tensor.dtype == value.dtype:
-                self._framework.resuming.rebind(tensor, value)
+                self._adapter.rebind(tensor, value)
         for piece in list(self._pieces.of_variables(depth=1)):
             if piece.key in call.variables:
                 piece.write({"": self._values.thaw(call.variables[piece.key])})
-        for name, dial in self._generators.find().items():
+        for name, generator in self._generators.find().items():
             if name in call.generators and name not in left_out:
-                dial.write(call.generators[name])
+                generator.write(call.generators[name])
 
     def update(self, optimizer: Any) -> None:
-        self._framework.resuming.put_settings(optimizer, self._values.thaw(self._current().settings))
+        self._adapter.put_settings(optimizer, self._values.thaw(self._current().settings))
 
     def end_step(self) -> None:
         self._step = None
