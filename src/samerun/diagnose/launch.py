@@ -15,7 +15,7 @@ from pathlib import Path
 
 import samerun
 from samerun import causes, signals
-from samerun.diagnose import processes
+from samerun.diagnose import offline, processes
 from samerun.diagnose.commands import start
 from samerun.diagnose.monitors import Halts, Output
 from samerun.record.events import INTACT_FILE, Exited, Training, read_events
@@ -24,13 +24,6 @@ from samerun.record.run import Ending, Manifest, Run
 from samerun.record.secrets import redact, redact_command
 
 _BOOT_FOLDER = str(Path(samerun.__file__).parent / "probe" / "boot")
-_OFFLINE_TRACKERS = {
-    "WANDB_MODE": "offline",
-    "COMET_START_ONLINE": "0",
-    "NEPTUNE_MODE": "offline",
-    "CLEARML_OFFLINE_MODE": "1",
-    "SWANLAB_MODE": "offline",
-}
 _input_starts: dict[tuple[int, int], int] = {}
 
 
@@ -41,10 +34,8 @@ def environment_for(plan: Plan, plan_file: Path) -> dict[str, str]:
     for source in plan.pins:
         environment |= causes.definition(source).variables(plan)
     if plan.launcher is not None:
-        environment |= _OFFLINE_TRACKERS
+        environment |= offline.variables(environment)
         environment["PYTHONUNBUFFERED"] = "1"  # or a killed run's last output would be lost
-        if "://" in environment.get("MLFLOW_TRACKING_URI", ""):
-            environment["MLFLOW_TRACKING_URI"] = (plan_file.parent / "mlruns").as_uri()
     return environment
 
 

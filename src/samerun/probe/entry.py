@@ -13,7 +13,7 @@ from types import TracebackType
 from samerun import __version__, frameworks
 from samerun.frameworks.protocols import Framework
 from samerun.patching import Function, replace
-from samerun.probe import collector, files, imports, loads, sources
+from samerun.probe import collector, files, imports, loads, sources, uploads
 from samerun.probe.by_hand import HandSteps
 from samerun.probe.lines import LineWatcher
 from samerun.probe.recorder import Recorder
@@ -40,6 +40,7 @@ def enter() -> None:
         return
     path = Path(os.environ[PLAN_VARIABLE])
     text = path.read_text()
+    uploads.install(json.loads(text))
     if (version := json.loads(text)["version"]) != __version__:
         problem = f"{sys.executable} has samerun {__version__}, and this is {version}. Install the same in both."
         write_event(path.parent, Problem(problem))

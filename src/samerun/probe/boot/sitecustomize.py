@@ -8,6 +8,20 @@ import os
 import sys
 
 
+def _stop_uploads(plan: str) -> None:
+    """A tool such as `hf` often has an environment of its own. It borrows that one part of the launcher's samerun."""
+    if sys.version_info < (3, 10):  # noqa: UP036
+        return
+    import importlib.util
+
+    package = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    spec = importlib.util.spec_from_file_location("samerun", os.path.join(package, "__init__.py"))
+    assert spec is not None
+    sys.modules["samerun"] = importlib.util.module_from_spec(spec)
+    with open(plan) as file:
+        importlib.import_module("samerun.probe.uploads").install(json.load(file))
+
+
 def _start(plan: str) -> None:
     try:
         from samerun.probe.entry import enter
@@ -15,6 +29,7 @@ def _start(plan: str) -> None:
         message = sys.executable + " cannot import samerun (" + str(error) + "). Install samerun in that environment."
         with open(os.path.join(os.path.dirname(plan), "events.jsonl"), "a") as events:
             events.write(json.dumps({"event": "Problem", "message": message}) + "\n")
+        _stop_uploads(plan)
     else:
         enter()
 
