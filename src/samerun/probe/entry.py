@@ -12,7 +12,7 @@ from types import TracebackType
 from samerun import __version__, frameworks
 from samerun.frameworks import check
 from samerun.patching import Function, replace
-from samerun.probe import collector, commands, files, imports, sources
+from samerun.probe import collector, commands, files, imports, sources, uploads
 from samerun.probe.check.ops import Tracer
 from samerun.probe.check.values import ValueTrace
 from samerun.probe.core.lines import LineWatcher
@@ -37,6 +37,7 @@ def enter() -> None:
         return
     path = Path(os.environ[PLAN_VARIABLE])
     text = path.read_text()
+    uploads.install(json.loads(text))
     if (version := json.loads(text)["version"]) != __version__:
         problem = f"{sys.executable} has samerun {__version__}, and this is {version}. Install the same in both."
         write_event(path.parent, Problem(problem))
