@@ -12,7 +12,8 @@ from unittest import mock
 from urllib.parse import unquote
 
 from samerun.diagnose.launch import environment_for
-from samerun.record.plan import Plan
+
+from samerun.record.plan import CheckPlan, Plan
 
 
 @dataclass
@@ -91,7 +92,7 @@ class Service(ThreadingHTTPServer):
         """Run the command as a diagnosis does, but to its end. It must succeed. Returns its output."""
         record = self.project.folder.parent / "record"
         record.mkdir(exist_ok=True)
-        plan = Plan(launcher=os.getpid())
+        plan = Plan(CheckPlan(), supervisor=os.getpid())
         (record / "plan.json").write_text(plan.to_json())
         users = self.project.environment
         with mock.patch.dict(os.environ, users, clear=True):

@@ -10,7 +10,7 @@ from ports.pairs import BACKWARD, PAIRS, TORCH, Pair
 from samerun.diagnose.align import mapping_file
 from samerun.errors import SamerunError
 from samerun.probe.align.tolerances import gap
-from samerun.record import alignment
+from samerun.record.align import measures
 
 TESTS = Path(__file__).parent
 EXAMPLE = TESTS.parent / "examples" / "port"
@@ -56,7 +56,7 @@ def test_faithful_ports_pass_and_a_fault_of_each_stage_is_found_at_its_line(tmp_
     *results, refused = align(tmp_path, *pairs, narrow)
     for pair, result in zip(pairs, results, strict=True):
         assert_as_expected(pair, result)
-    paired = alignment.load(next(tmp_path.glob("0/.samerun/align-*"))).pairs
+    paired = measures.load(next(tmp_path.glob("0/.samerun/align-*"))).pairs
     assert paired["Layer.attention.key.weight"] == "h.0.c_attn.weight[16:32].T"
     assert paired["Layer#2.first.bias"] == "h.1.ln_1.bias"
     assert results[5]["first_step"] == 6

@@ -8,7 +8,7 @@ import venv
 
 import pytest
 
-from samerun.record.plan import PLAN_VARIABLE, Plan
+from samerun.record.plan import PLAN_VARIABLE
 
 
 def assert_inconclusive(result, *words):
@@ -73,7 +73,7 @@ def test_an_interpreter_without_samerun(project):
 
 
 def test_an_interpreter_with_another_version(tmp_path):
-    (tmp_path / "plan.json").write_text(Plan(version="0.0.1").to_json())
+    (tmp_path / "plan.json").write_text('{"version": "0.0.1"}')
     subprocess.run([sys.executable, "-c", "pass"], env={PLAN_VARIABLE: str(tmp_path / "plan.json")}, check=True)
     event = json.loads((tmp_path / "events.jsonl").read_text().splitlines()[0])
     assert event["event"] == "Problem"

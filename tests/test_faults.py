@@ -29,7 +29,7 @@ from samerun.diagnose.lab.launch import Launch
 from samerun.errors import RecordError
 from samerun.record import drafts
 from samerun.record.file_changes import Effect
-from samerun.record.plan import Plan
+from samerun.record.plan import Plan, RunPlan
 from samerun.record.run import Ending, Run
 from samerun.tasks import cache
 
@@ -115,7 +115,7 @@ def test_json_can_go_to_a_pipe_and_a_full_log_costs_no_verdict(project):
 @mostly_slow("kind", KINDS, "kill")
 def test_a_struck_record_never_passes_for_a_finished_one(project, kind):
     def work():
-        return 2 * (Launch(["false"], project / "r", Plan(), {}).in_foreground().ending is Ending.FINISHED)
+        return 2 * (Launch(["false"], project / "r", Plan(RunPlan()), {}).in_foreground().ending is Ending.FINISHED)
 
     for _ in struck(work, kind, before=lambda: empty(project / "r")):
         try:

@@ -11,8 +11,9 @@ from test_report import record
 from samerun import api
 from samerun.api import reporting, training
 from samerun.errors import ConfigError, RecordError
-from samerun.record import alignment, events, typed
-from samerun.record.plan import Plan
+from samerun.record import events, typed
+from samerun.record.align import measures
+from samerun.record.outline import ListedRun
 from samerun.record.run import checksum
 from samerun.report.kept import Kept
 
@@ -66,13 +67,13 @@ def test_a_record_that_has_lost_a_checksum_is_refused(tmp_path, name):
 def test_a_wrong_value_in_an_alignment_is_named(tmp_path, error):
     measure = {"stage": "forward", "what": "loss", "name": "", "step": 0, "error": error, "tolerance": 1.0, "scale": 1}
     fields = {"format": 1, "measures": [measure], "ref_losses": [], "port_losses": [], "pairs": {}}
-    (tmp_path / alignment.FILE).write_text(json.dumps(fields))
-    with pytest.raises(RecordError, match=alignment.FILE):
+    (tmp_path / measures.FILE).write_text(json.dumps(fields))
+    with pytest.raises(RecordError, match=measures.FILE):
         reporting.report([tmp_path], tmp_path / "page.html")
 
 
 def test_every_stored_class_can_be_read_by_its_annotations():
-    for kind in (*events.Event.__args__, Plan, Kept):
+    for kind in (*events.Event.__args__, ListedRun, Kept):
         with pytest.raises(TypeError, match="is no dict"):
             typed.built(kind, [])
 

@@ -9,9 +9,9 @@ from samerun.findings import Stage, Verdict
 from samerun.frameworks.protocols import Place
 from samerun.frameworks.watch import Call, Value
 from samerun.probe.watch.taint import Taints
-from samerun.record.overflows import Census
 from samerun.record.run import Ending, Manifest, Run
 from samerun.record.steps import Layout, Part, Step, StreamWriter
+from samerun.record.watch import Census
 
 FINITE = Value(Census("float32", (4,), 0.0, 1.0))
 

@@ -11,14 +11,14 @@ import pytest
 from samerun.api import diagnosing, reporting
 from samerun.diagnose import verdicts
 from samerun.findings import Diagnosis, Finding, Kind, Stage, Verdict
-from samerun.record import alignment
+from samerun.record import outline
+from samerun.record.align.measures import Alignment, Measure, save
 from samerun.record.events import Saved, Training, write_event
-from samerun.record.overflows import Fault, GuardActed, Symptom, Watching
-from samerun.record.plan import Plan
-from samerun.record.porting.plan import Aligning
-from samerun.record.resuming import Resuming
+from samerun.record.outline import RunRole
+from samerun.record.plan import Plan, RunPlan
 from samerun.record.run import Ending, Manifest, Run
 from samerun.record.steps import Layout, Part, Step, StreamWriter, summarize, tag
+from samerun.record.watch import Fault, GuardActed, Symptom
 from samerun.report import kept
 from samerun.report.page import rendering
 
@@ -49,11 +49,13 @@ class Page(HTMLParser):
         return {name: re.findall(r'<i class="(\w+)">', cells) for name, cells in rows}
 
 
-def record(folder, losses, *, changed=lambda step, part, name: False, plan=None, events=(), **fields):
+def record(folder, losses, *, changed=lambda step, part, name: False, role=None, events=(), **fields):
     """A run whose tensors are those of any other, except where they are `changed`."""
     names, start, norms = fields.get("names", NAMES), fields.get("start", 0), fields.get("norms")
     folder.mkdir(parents=True)
-    (folder / "plan.json").write_text((plan or Plan()).to_json())
+    (folder / "plan.json").write_text(Plan(RunPlan()).to_json())
+    if role is not None:
+        outline.add(folder, role, start)
     for stream in fields.get("streams", ["main"]):
         writer, last = StreamWriter(folder, stream), stream == fields.get("streams", ["main"])[-1]
         for index, loss in enumerate(losses):
@@ -84,11 +86,11 @@ def from_step_3(step, part, name):
 
 
 def checked(folder, text="words", **fields):
-    losses, plan = [1 / (1 + step) for step in range(8)], Plan(launcher=1)
+    losses = [1 / (1 + step) for step in range(8)]
     fields |= {"names": (text, "head.weight"), "command": ["python", text], "environment": {text: text}}
-    record(folder / "run-1", losses, plan=plan, **fields)
-    record(folder / "run-2", losses[:4], plan=plan, changed=from_step_3, ending=Ending.STOPPED, **fields)
-    record(folder / "run-3", [777.0] * 8, plan=Plan(launcher=1, experiment=True))
+    record(folder / "run-1", losses, role=RunRole.CHECKED, **fields)
+    record(folder / "run-2", losses[:4], role=RunRole.CHECKED, changed=from_step_3, ending=Ending.STOPPED, **fields)
+    record(folder / "run-3", [777.0] * 8)
     words = dict.fromkeys(("evidence", "op", "module", "file", "code", "workaround"), text)
     finding = Finding(Kind.CLOCK, text, text, True, step=3, stage=Stage.BACKWARD, line=12, details=(text,), **words)
     summary = f"diverged at step 3: {text}"
@@ -154,7 +156,7 @@ def test_a_page_that_fails_changes_no_verdict(tmp_path, monkeypatch, capsys, err
 def test_a_folder_without_a_result_shows_a_fault_but_never_a_pass(tmp_path):
     checked(tmp_path / "differs")
     for name in ("run-1", "run-2"):
-        record(tmp_path / "agrees" / name, [1.0, 2.0], plan=Plan(launcher=1))
+        record(tmp_path / "agrees" / name, [1.0, 2.0], role=RunRole.CHECKED)
     assert "diverged at step 3: the loss is identical, the gradients are not" in draw(tmp_path / "differs").text
     text = draw(tmp_path / "agrees").text
     assert "inconclusive" in text and "keeps no result" in text and "identical" not in text
@@ -199,12 +201,10 @@ def test_a_large_model_is_shown_by_layer(tmp_path, pattern):
 
 def test_a_resumed_run_is_drawn_from_its_checkpoint(tmp_path):
     losses, saved = [float(step) for step in range(10)], [Saved("last.pt", 3, None)]
-    plans = [Resuming(window=9), Resuming(stop_at=3, describe_at=3), Resuming(describe_at=0)]
-    first, stopped, resumed = (Plan(launcher=1, resuming=plan) for plan in plans)
-    record(tmp_path / "c/run-1", losses, plan=first, events=saved)
-    record(tmp_path / "c/run-2", losses[:3], plan=stopped, events=saved, ending=Ending.STOPPED)
+    record(tmp_path / "c/run-1", losses, role=RunRole.UNBROKEN, events=saved)
+    record(tmp_path / "c/run-2", losses[:3], events=saved, ending=Ending.STOPPED)
     options = {"start": 3, "command": ["python", "train.py", "--resume"], "changed": lambda step, *_: step > 5}
-    record(tmp_path / "c/run-3", losses[3:], plan=resumed, **options)
+    record(tmp_path / "c/run-3", losses[3:], role=RunRole.RESUMED, **options)
     page = draw(tmp_path / "c")
     assert all(words in page.text for words in ("resumed at step 3", "difference, step 6", "train.py --resume"))
     assert page.spread["head.weight"] == ["same"] * 3 + ["both"] * 4
@@ -213,7 +213,7 @@ def test_a_resumed_run_is_drawn_from_its_checkpoint(tmp_path):
 def test_a_watch_shows_its_norms_and_what_is_not_finite(tmp_path):
     losses, norms = [1.0, 2.0, 3.0, math.inf, math.nan, math.nan, -math.inf], [1.0, 1e9, math.inf, *[None] * 4]
     fault = Fault("main", Symptom.GRADIENTS, 2, 2, 2, ["head.weight"], None, has_nan=False)
-    record(tmp_path / "w/run-1", losses, plan=Plan(watching=Watching(1)), norms=norms, events=[fault])
+    record(tmp_path / "w/run-1", losses, role=RunRole.WATCHED, norms=norms, events=[fault])
     text = draw(tmp_path / "w").text
     expected = ["non-finite at step 2", "first fault, step 2", "Gradient norm", "Weight norm", "logarithmic"]
     expected += ["NaN at steps 4, 5", "+inf at step 3", "-inf at step 6", "+inf at step 2"]
@@ -222,14 +222,14 @@ def test_a_watch_shows_its_norms_and_what_is_not_finite(tmp_path):
 
 def test_a_norm_that_the_probe_left_out_is_taken_from_the_fault(tmp_path):
     fault = Fault("main", Symptom.GRADIENTS, 2, 2, 2, ["head.weight"], None)
-    record(tmp_path / "w/run-1", [1.0] * 3, plan=Plan(watching=Watching(1)), norms=[1.0, 2.0, None], events=[fault])
+    record(tmp_path / "w/run-1", [1.0] * 3, role=RunRole.WATCHED, norms=[1.0, 2.0, None], events=[fault])
     assert "NaN at step 2" in draw(tmp_path / "w").text
 
 
 def test_an_align_whose_port_crashed_shows_both_commands(tmp_path):
     for number, side in enumerate(("ref", "twin", "port"), 1):
-        plan, settings = Plan(launcher=1, experiment=True, aligning=Aligning(side, "tape", 20)), {"numpy": side}
-        record(tmp_path / f"a/run-{number}", [], plan=plan, command=["python", f"{side}.py"], environment=settings)
+        role, settings = {"ref": RunRole.REFERENCE, "port": RunRole.PORT}.get(side), {"numpy": side}
+        record(tmp_path / f"a/run-{number}", [], role=role, command=["python", f"{side}.py"], environment=settings)
     text = draw(tmp_path / "a").text
     assert all(words in text for words in ("samerun align", "inconclusive", "ref.py", "port.py", "numpyrefport"))
     assert "twin" not in text
@@ -256,9 +256,9 @@ def test_a_run_shows_what_the_guard_did(tmp_path):
 
 def test_an_align_shows_each_error_against_its_tolerance(tmp_path):
     errors = [0.0, *[1e-7] * 400, 0.25, *[0.5] * 400, math.inf, math.nan]
-    measures = [alignment.Measure(Stage.FORWARD, "output", f"层{at}.", 0, e, 1e-5, 1.0) for at, e in enumerate(errors)]
+    measures = [Measure(Stage.FORWARD, "output", f"层{at}.", 0, e, 1e-5, 1.0) for at, e in enumerate(errors)]
     (tmp_path / "a").mkdir()
-    alignment.save(alignment.Alignment(tuple(measures), (1.0, None, 2.0), (1.5, math.nan), {}), tmp_path / "a")
+    save(Alignment(tuple(measures), (1.0, None, 2.0), (1.5, math.nan), {}), tmp_path / "a")
     sides = {"file": "port.py", "line": 3, "code": "gelu(x)", "ref_file": "ref.py", "ref_line": 9, "ref_code": MARKUP}
     findings = (Finding(Kind.PORT_MISMATCH, "differs", "mend", **sides),)
     kept.save(Diagnosis(Verdict.DIVERGED, "diverged", first_step=0, findings=findings), tmp_path / "a")
@@ -270,9 +270,9 @@ def test_an_align_shows_each_error_against_its_tolerance(tmp_path):
 
 @pytest.mark.parametrize("error", [1e-7, 0.5])
 def test_an_align_stresses_no_loss_or_rate_that_is_within_tolerance(tmp_path, error):
-    measures = [alignment.Measure(Stage.UPDATE, what, f"my {what}", 0, error, 1e-5, 1.0) for what in ("loss", "rate")]
+    measures = [Measure(Stage.UPDATE, what, f"my {what}", 0, error, 1e-5, 1.0) for what in ("loss", "rate")]
     (tmp_path / "a").mkdir()
-    alignment.save(alignment.Alignment(tuple(measures), (1.0,), (1.0 + error,), {}), tmp_path / "a")
+    save(Alignment(tuple(measures), (1.0,), (1.0 + error,), {}), tmp_path / "a")
     kept.save(Diagnosis(Verdict.DIVERGED, "diverged", first_step=0), tmp_path / "a")
     page = draw(tmp_path / "a")
     assert "my loss" in page.text and ("my rate" in page.text) == ("<mark>" in page.html) == (error > 1e-5)

@@ -17,7 +17,7 @@ from samerun.api import diagnosing, reporting
 from samerun.diagnose import stored
 from samerun.findings import Diagnosis, Finding, Kind, Verdict
 from samerun.record import credentials, secrets
-from samerun.record.plan import Plan
+from samerun.record.outline import RunRole
 from samerun.record.run import Run
 from samerun.report import excerpts, terminal
 
@@ -124,7 +124,7 @@ def test_a_path_that_exists_on_one_machine_only_is_no_difference(tmp_path, monke
 def test_what_an_older_record_holds_in_the_clear_is_not_passed_on(tmp_path):
     command = ["t.py", "--cfg", '{"x":\n"swordfish"}']
     variables = {"$FLAGS_store": "me:swordfish@host", "$FLAGS_hubToken": "swordfish", "$OMP_NUM_THREADS": "2"}
-    run = record(tmp_path / "check/run-1", [1.0], command=command, environment=variables, plan=Plan(launcher=1))
+    run = record(tmp_path / "check/run-1", [1.0], command=command, environment=variables, role=RunRole.CHECKED)
     source = {"file": "t.py", "line": 1, "code": f"load('{TOKEN}')"}
     finding = Finding(Kind.CLOCK, "m", "f", workaround=f"samerun run --pin -- {shlex.join(command)}", **source)
     summary = f"diverged: samerun check -- {shlex.join(command)}"

@@ -1,14 +1,13 @@
 """Tracing and replaying a step of many kinds of op neither crashes, nor changes its bits, nor accuses a sound op."""
 
-import os
-
 import pytest
 
 from samerun.diagnose.compare import compare
-from samerun.diagnose.lab.launch import Launch
+from samerun.diagnose.lab.reruns import open_lab
 from samerun.record.events import OpTraced
-from samerun.record.plan import Plan
+from samerun.record.plan import CheckPlan, Plan
 from samerun.record.run import Ending
+from samerun.report.terminal import TerminalProgress
 
 SCRIPTS = {
     "paddle": """
@@ -65,11 +64,9 @@ def test_a_traced_step_is_the_same_step(project, monkeypatch, framework):
     monkeypatch.chdir(project.folder)
     monkeypatch.setenv("PATH", project.environment["PATH"])
 
-    def launch(name, **plan):
-        plan = Plan(launcher=os.getpid(), **plan)
-        return Launch(["python", "train.py"], project / name, plan, {}).supervised(None, lambda _: None)
-
-    plain, traced = launch("plain"), launch("traced", trace_ops=True, trace_step=0)
+    (records := project / "../records").mkdir()
+    with TerminalProgress() as progress, open_lab(["python", "train.py"], records.resolve(), progress, None) as lab:
+        plain, traced = (lab.trial("", Plan(plan)) for plan in (CheckPlan(), CheckPlan(0, trace_ops=True)))
     assert (plain.ending, traced.ending) == (Ending.FINISHED,) * 2, plain.output + traced.output
     comparison = compare(plain, traced)
     assert (comparison.steps, comparison.difference) == (1, None)

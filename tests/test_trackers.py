@@ -200,7 +200,11 @@ COMET_WRITES = "^(POST|PUT) |/write/|consumerExperimentKey"
 def comet(project, server):
     project.environment |= {"COMET_URL_OVERRIDE": f"{server.url}/clientlib/", "COMET_API_KEY": "madeup"}
     project.environment |= {"COMET_ERROR_TRACKING_ENABLE": "false", "COMET_AUTO_LOG_ENV_DETAILS": "false"}
-    project.environment |= {"COMET_INTERNAL_REPORTING": "false", "COMET_INTERNAL_SENTRY_DSN": "", "COMET_AUTO_LOG_CO2": "false"}
+    project.environment |= {
+        "COMET_INTERNAL_REPORTING": "false",
+        "COMET_INTERNAL_SENTRY_DSN": "",
+        "COMET_AUTO_LOG_CO2": "false",
+    }
     artifact = {"artifactId": "1", "artifactName": "rows", "artifactType": "data", "workspaceName": "me", "tags": []}
     version = {"artifactVersionId": "1", "version": "1.0.0", "alias": [], "tags": [], "metadata": None}
     file = {"assetId": "1", "fileName": "rows.txt", "fileSize": 10, "link": None, "metadata": None, "type": "file"}

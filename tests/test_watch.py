@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 
 from samerun.diagnose.watch import words
 from samerun.findings import Stage
-from samerun.record.overflows import Blame, Census
 from samerun.record.steps import Layout, Step
+from samerun.record.watch import Blame, Census
 
 SCRIPTS = Path(__file__).parent / "overflows"
 PYTHON = ("python", "train.py")

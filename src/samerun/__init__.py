@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from samerun.training.loading import load_checkpoint
     from samerun.training.settings import OptimizerSettings, TrainSettings
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Coupled",
     "Diagnosis",

@@ -10,16 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samerun.callsite import Site
+from samerun.diagnose.check.experiments import Experiments
 from samerun.diagnose.check.search import Search
 from samerun.diagnose.compare import compare
-from samerun.diagnose.lab.reruns import STANDARD_PINS, ExperimentError
+from samerun.diagnose.lab.reruns import STANDARD_PINS
 from samerun.diagnose.resume import matching
 from samerun.diagnose.resume import search as resume_search
 from samerun.diagnose.resume.losses import Lost
 from samerun.findings import Stage
 from samerun.record.events import Held, OpTraced, Sighting, ValueTraced
-from samerun.record.plan import Plan, Source, Suspect
-from samerun.record.resuming import Resuming
+from samerun.record.plan import CheckPlan, Plan, Source, Suspect
+from samerun.record.resume import ResumePlan
 from samerun.record.run import Ending, Manifest, Run
 from samerun.record.steps import Layout, Part, Step, StreamWriter, stream_path
 
@@ -95,39 +96,34 @@ def steps_under(influences, count=STEPS):
 class FakeLab:
     def __init__(self, *lines, fails_under=None, interrupted_at=None):
         """The script crashes under the pin `fails_under`. Ctrl-C comes in the experiment `interrupted_at`."""
-        self.runs, self.limit, self.race_pins, self.pinned_ops, self.changes = 0, None, (), (), {}
-        self.purposes, self.steps_taken = [], []
+        self.runs, self.changes, self.experiments = 0, {}, Experiments(self, None)
+        self.purposes, self.steps_taken, self._recorded = [], [], {}
         self._lines, self._fails_under, self._interrupted_at = lines, fails_under, interrupted_at
 
     def new_search(self):
         """As `check` starts it, after two natural runs that have differed."""
-        natural = [self._record(f"natural-{run}", Plan(), lambda line, run=run: run) for run in (1, 2)]
+        natural = [self._record(f"natural-{run}", Plan(CheckPlan()), lambda line, run=run: run) for run in (1, 2)]
         left = {line.file: Path("kept", str(line.number)) for line in self._lines if line.source is Source.LEFTOVER}
-        return Search(self, natural, compare(*natural).difference, left)
+        return Search(self.experiments, natural, compare(*natural).difference, left)
 
     def search(self):
         search = self.new_search()
         search.run()
         return search
 
-    def experiment(self, purpose, *, files=None, against=None, **settings):
+    def trial(self, purpose, plan, *, files, keep):
         self.runs += 1
         self.purposes.append(purpose)
         assert self.runs <= _MOST_RUNS, f"the search does not end: {self.purposes[-10:]}"
-        usual = {"limit": self.limit, "pins": STANDARD_PINS + self.race_pins, "pinned_ops": self.pinned_ops}
-        plan = Plan(**usual | settings, leftovers=tuple(files or ()))
+        plan = dataclasses.replace(plan, leftovers=tuple(files or ()))
         if self.runs == self._interrupted_at:
             raise KeyboardInterrupt
-        if self._fails_under in plan.pins:
-            raise ExperimentError(f"run {self.runs} exited with status 1")
-        run = self._record(f"run-{self.runs}", plan, lambda line: self._value(line, plan), against)
+        if self._fails_under in plan.pins.sources:
+            return MemoryRun.of(f"run-{self.runs}", [], ending=Ending.FAILED)
+        run = self._record(f"run-{self.runs}", plan, lambda line: self._value(line, plan))
         self.changes[run.folder] = {}
         self.steps_taken.append(run.step_count)
         return run
-
-    def differs(self, purpose, baseline, **settings):
-        run = self.experiment(purpose, against=baseline, **settings)
-        return run, compare(baseline, run).difference
 
     def _value(self, line, plan):
         """What the line computes in this experiment. None is its pinned value."""
@@ -135,39 +131,42 @@ class FakeLab:
             return None
         if line.source is Source.LEFTOVER:
             return "read" if line.file in plan.leftovers else None
-        if line.source in plan.pins and not plan.releases(line.source, line.site):
+        if line.source in plan.pins.sources and not plan.pins.releases(line.source, line.site):
             return None
-        if line.op in plan.pinned_ops and line.pinned_by_name:
+        if line.op in plan.pins.ops and line.pinned_by_name:
             return None
-        if line.source is Source.HEAP and line.source in plan.pins:
+        if line.source is Source.HEAP and line.source in plan.pins.sources:
             return "another fill"
         if line.source is Source.CLOCK or line.source not in STANDARD_PINS:  # these get no made-up values
-            released = {suspect.source for suspect in plan.released}
+            released = {suspect.source for suspect in plan.pins.released}
             return f"as in run {self.runs}" if line.strikes(released) else None
         if line.variants is not None:
-            return "tails" if plan.variant in line.variants else None
+            return "tails" if plan.pins.variant in line.variants else None
         alone = Suspect(line.source, line.site)
-        return plan.variant, alone in plan.draws and alone in plan.released
+        return plan.pins.variant, alone in plan.pins.draws and alone in plan.pins.released
 
-    def _record(self, name, plan, value_of, against=None):
+    def _record(self, name, plan, value_of):
+        against = self._recorded.get(plan.against)
         values = {line: value_of(line) for line in self._lines}
         influences = [(line.step, line.part, value) for line, value in values.items() if line.step is not None]
         steps = steps_under(influences, min(STEPS, plan.limit or STEPS))
         if against is not None and (difference := compare(against, MemoryRun.of(name, steps)).difference):
             steps = steps[: difference.step + 1]
         events = [event for line, value in values.items() for event in self._events(line, value, plan)]
-        return MemoryRun.of(name, steps, events, Ending.FINISHED if len(steps) == STEPS else Ending.STOPPED)
+        run = MemoryRun.of(name, steps, events, Ending.FINISHED if len(steps) == STEPS else Ending.STOPPED)
+        self._recorded[str(run.folder)] = run
+        return run
 
     def _events(self, line, value, plan):
         if line.source is Source.LISTING:
             yield Sighting(line.source, line.site, "os.listdir", value=f"folder order-{hash(value)}")
         elif line.source is not None and line.op is None and line.sighted:
             yield Sighting(line.source, line.site, "a call", value=line.file if line.source is Source.LEFTOVER else "")
-        if plan.trace_values:
+        if plan.command.trace_values:
             yield ValueTraced("main", line.site, repr(value))
-        if plan.trace_ops and line.op is not None and (line.step or 0) <= plan.trace_step:
+        if plan.command.trace_ops and line.op is not None and (line.step or 0) <= plan.command.trace_step:
             traced = OpTraced("main", line.op, Stage.BACKWARD, line.site, None, "equal inputs", [repr(value)])
-            if plan.replay_ops and line.varies_in_replays and value is not None:
+            if plan.command.replay_ops and line.varies_in_replays and value is not None:
                 traced = dataclasses.replace(traced, replays=8, distinct=3)
             yield traced
 
@@ -206,7 +205,7 @@ class FakeResume:
             return Held(role.value, role, role.value, "Type", {"": value}, save="", load="")
 
         lost = [Lost(held(role, "0"), held(role, "5"), held(role, "0")) for role in self._lost]
-        donor, resumed = self._stored("unbroken", []), self._record("resumed", Resuming())
+        donor, resumed = self._stored("unbroken", []), self._record("resumed", ResumePlan())
         difference = matching.compare_from(donor, 0, resumed).difference
         position = matching.Position(batches_differ="batches" in self._effects, first_batch_of=None, surplus=0)
         return resume_search.Search(self, resume_search.Evidence(donor, 0, resumed, difference, position, lost))

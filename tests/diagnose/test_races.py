@@ -105,7 +105,7 @@ def test_a_pin_under_which_the_script_fails_is_taken_back():
     race = Line(5, Source.LIBRARY_CLOCK, step=3)
     lab = FakeLab(Line(1, Source.PROCESS_ID), race, fails_under=Source.PROCESS_ID)
     assert [(cause.source, cause.confirmed) for cause in lab.search().causes] == [(race.source, True)]
-    assert Source.PROCESS_ID not in lab.race_pins
+    assert Source.PROCESS_ID not in lab.experiments.race_pins
 
 
 def test_leftovers_on_the_heap_that_are_equal_by_chance_are_found_by_another_fill():

@@ -7,7 +7,7 @@ import pytest
 from diagnose.fake_lab import FakeResume
 from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.findings import Kind
-from samerun.record.resuming import Role
+from samerun.record.resume import Role
 from samerun.record.steps import Part
 
 KINDS = {

@@ -14,7 +14,7 @@ from samerun.probe.core.listeners import StepLimit
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.session import Session
 from samerun.record.events import Exited, Landmark, Passed, Problem, read_events
-from samerun.record.plan import Plan
+from samerun.record.plan import Plan, RunPlan
 from samerun.record.steps import Part, read_steps, stream_path
 
 
@@ -68,7 +68,7 @@ class Script:
                 environment=dict,
             ),
         )
-        self.folder, self.session = folder, Session(Plan(**plan), folder)
+        self.folder, self.session = folder, Session(Plan(RunPlan(), **plan), folder)
         self.session.halt = self._halt
         self.tracker, self.model = Tracker(self.session, framework), Model()
         self.tracker.module_built(self.model)

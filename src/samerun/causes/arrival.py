@@ -34,19 +34,19 @@ def _wait_for_exit(pid: int) -> None:
 
 class _Arrival:
     def __init__(self, context: Context) -> None:
-        self._context, self._plan = context, context.plan
+        self._context, self._pins = context, context.pins
 
     def keep_order(self, what: str) -> bool:
         site = user_site()
         self._context.sight(Source.ARRIVAL, site, what, direct="importlib" not in libraries_between())
-        return self._plan.holds(Source.ARRIVAL, site)
+        return self._pins.holds(Source.ARRIVAL, site)
 
     def one_at_a_time(self, what: str) -> bool:
         """Whether to take the parallelism out of workers that the user's code starts. Only an experiment does."""
         if not set(libraries_between()) <= {"multiprocessing"} or (site := user_site()) is None:
             return False
-        self._context.sight(Source.ARRIVAL, site, f"{_WORKERS}{what}", pinned=self._plan.experiment)
-        return self._plan.holds(Source.ARRIVAL, site) and self._plan.experiment
+        self._context.sight(Source.ARRIVAL, site, f"{_WORKERS}{what}", pinned=self._pins.experiment)
+        return self._pins.holds(Source.ARRIVAL, site) and self._pins.experiment
 
     def single_worker(self, what: str, keyword: str) -> Wrap:
         def wrap(original: Function) -> Function:
@@ -106,7 +106,7 @@ class _Arrival:
 
         replace(futures.Future, "__init__", numbering)
         replace(futures, "as_completed", completing)
-        if self._plan.experiment:  # the script may be racing futures on purpose
+        if self._pins.experiment:  # the script may be racing futures on purpose
             replace(futures, "wait", waiting)
 
     def pin_executor(self, module: str, name: str) -> None:
@@ -151,7 +151,7 @@ class _Arrival:
 
     def pin_threads(self) -> None:
         turns = Turns()
-        if self._plan.experiment and Source.ARRIVAL in self._plan.pins:
+        if self._pins.experiment and Source.ARRIVAL in self._pins.sources:
             turns.install()
 
         def building(original: Function) -> Function:

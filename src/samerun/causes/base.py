@@ -11,7 +11,7 @@ from samerun.callsite import Site
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.record.events import SEEDED_LATE, OpTraced, Sighting
-from samerun.record.plan import Plan, Source
+from samerun.record.plan import Pins, Source
 
 Sightings = Sequence[Sighting]
 
@@ -118,7 +118,7 @@ class Definition:
     words: Callable[[Evidence], Words]
     install: Callable[[Context], None] = lambda _: None
     """Runs in the user's process, before its first line, wherever the source is pinned or has to be sighted."""
-    variables: Callable[[Plan], Mapping[str, str]] = lambda _: {}
+    variables: Callable[[Pins], Mapping[str, str]] = lambda _: {}
     """For a pin that must be in the environment when the process starts."""
     suspects: Callable[[Seen], Ranked] = _as_one
     lines: Callable[[Sightings, Sightings], Lines] = _as_sighted

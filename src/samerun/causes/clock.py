@@ -28,24 +28,24 @@ class _Elapsed(threading.local):
 
 class _Clock:
     def __init__(self, context: Context) -> None:
-        self._context, self._plan = context, context.plan
+        self._context, self._pins = context, context.pins
         self._elapsed = {Source.CLOCK: _Elapsed(), Source.LIBRARY_CLOCK: _Elapsed()}
 
     def read(self, what: str, *, for_user: bool = False) -> int | None:
         """Nanoseconds since the epoch, or None where the caller is to get the real clock."""
-        plan = self._plan
+        pins = self._pins
         source = Source.CLOCK if for_user or not libraries_between() else Source.LIBRARY_CLOCK
-        if source is Source.LIBRARY_CLOCK and source not in plan.pins:
+        if source is Source.LIBRARY_CLOCK and source not in pins.sources:
             return None
         site = user_site()
-        self._context.sight(source, site, what, direct=source is Source.CLOCK, pinned=plan.experiment)
-        if not plan.experiment:
+        self._context.sight(source, site, what, direct=source is Source.CLOCK, pinned=pins.experiment)
+        if not pins.experiment:
             return None
         elapsed = self._elapsed[source]
         elapsed.ns += _TICK_NS
-        if Suspect(source) in plan.released or (site is not None and Suspect(source, site) in plan.released):
-            return _real_ns() + (plan.variant - 1) * _SHIFT_NS
-        return int(plan.clock_origin * 1e9) + elapsed.ns
+        if Suspect(source) in pins.released or (site is not None and Suspect(source, site) in pins.released):
+            return _real_ns() + (pins.variant - 1) * _SHIFT_NS
+        return int(pins.clock_origin * 1e9) + elapsed.ns
 
     def counter(self, name: str, *, for_user: bool = True) -> Wrap:
         def wrap(original: Function) -> Function:
@@ -62,7 +62,7 @@ class _Clock:
 
     @property
     def _stopwatch_offset(self) -> int:
-        return int((self._plan.clock_origin - self._plan.stopwatch_origin) * 1e9)
+        return int((self._pins.clock_origin - self._pins.stopwatch_origin) * 1e9)
 
     def calendar(self, name: str) -> Wrap:
         def wrap(original: Function) -> Function:
@@ -107,12 +107,12 @@ class _Clock:
 def install(context: Context) -> None:
     clock = _Clock(context)
     # Libraries time their waits, so they keep the real clock unless nothing else explains a difference.
-    if Source.LIBRARY_CLOCK in context.plan.pins:
+    if Source.LIBRARY_CLOCK in context.pins.sources:
         for name in ("time", "time_ns"):
             replace(time, name, clock.counter(name, for_user=False))
     for name in ("time", *_STOPWATCHES):
         for form in (name, f"{name}_ns"):
-            if name != "time" or Source.LIBRARY_CLOCK not in context.plan.pins:
+            if name != "time" or Source.LIBRARY_CLOCK not in context.pins.sources:
                 replace_for_user(time, form, clock.counter(form))
     for name in _CALENDARS:
         replace_for_user(time, name, clock.calendar(name))

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Protocol
 
 from samerun.callsite import Site
-from samerun.record.plan import Plan, Source
+from samerun.record.plan import Pins, Source
 
 if TYPE_CHECKING:
     from samerun.frameworks.protocols import Framework as Framework
@@ -26,7 +26,7 @@ class Seeds(Protocol):
 
 class Context(Protocol):
     @property
-    def plan(self) -> Plan: ...
+    def pins(self) -> Pins: ...
 
     @property
     def seeds(self) -> Seeds: ...

@@ -36,7 +36,7 @@ def _makes_a_secret() -> bool:
 
 
 def install(context: Context) -> None:
-    experiment = context.plan.experiment
+    experiment = context.pins.experiment
 
     def fresh(what: str, *, may_be_secret: bool = False) -> int | None:
         """Bits to use in place of entropy, or None where real entropy must stay."""

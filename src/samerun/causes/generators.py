@@ -43,6 +43,10 @@ _NAMES = {
 }
 
 
+def name_of(generator: Source) -> str:
+    return _NAMES[generator][0]
+
+
 class _ModuleGenerator:
     """The generator behind the functions of `random` or `numpy.random`. Neither tells whether it was seeded."""
 
@@ -106,14 +110,14 @@ class _Generators:
     def restart(self, source: Source) -> None:
         generator = self._generators[source]
         generator.seed(self._context.seeds.small(source))
-        if self._context.plan.survey:
+        if self._context.pins.survey:
             self._positions[source] = generator.position()
 
     def own_stream(self, site: Site, _visits: int) -> None:
-        plan = self._context.plan
+        pins = self._context.pins
         for source, generator in self._generators.items():
-            if (line := Suspect(source, site)) in plan.draws and generator.unseeded():
-                generator.seed(self._context.seeds.small(source, site, "changed" if line in plan.released else ""))
+            if (line := Suspect(source, site)) in pins.draws and generator.unseeded():
+                generator.seed(self._context.seeds.small(source, site, "changed" if line in pins.released else ""))
 
     def see_draws(self, site: Site | None, _frame: FrameType) -> None:
         for source, generator in list(self._generators.items()):
@@ -131,7 +135,7 @@ class _Generators:
 
 
 def install(context: Context) -> None:
-    plan, generators = context.plan, _Generators(context)
+    pins, generators = context.pins, _Generators(context)
 
     def add_numpy() -> None:
         generators.add(Source.NUMPY_RNG, _ModuleGenerator(sys.modules["numpy.random"], "get_state", "set_state"))
@@ -144,9 +148,9 @@ def install(context: Context) -> None:
     os.register_at_fork(after_in_child=lambda: generators.restart(Source.PYTHON_RNG))
     context.after_import("numpy.random", add_numpy)
     context.with_framework(add_framework)
-    if plan.survey:
+    if pins.survey:
         context.after_line(generators.see_draws)
-    if plan.draws:
+    if pins.draws:
         context.before_line(generators.own_stream)
 
 

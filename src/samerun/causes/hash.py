@@ -16,7 +16,7 @@ from samerun.causes.base import Definition, Evidence, InTraining, Likelihood, Pi
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace, replace_slot
-from samerun.record.plan import Plan, Source, Suspect
+from samerun.record.plan import Pins, Source, Suspect
 
 _BY_ADDRESS = "the order of a set of objects"
 _OUR_SEED = "SAMERUN_HASH_SEED"
@@ -49,9 +49,9 @@ def _content(value: object) -> str:
     return _ADDRESS.sub("", repr((value, getattr(value, "__dict__", None))))
 
 
-def _turns_all(plan: Plan) -> bool:
+def _turns_all(pins: Pins) -> bool:
     """Another hash seed leaves a small set in the same order half the time, so the second try reverses them all."""
-    return plan.releases(Source.HASH) and plan.variant == 2
+    return pins.releases(Source.HASH) and pins.variant == 2
 
 
 def _seed_is_the_users() -> bool:
@@ -59,16 +59,16 @@ def _seed_is_the_users() -> bool:
     return os.environ.get("PYTHONHASHSEED", "") not in ("", "random", os.environ.get(_OUR_SEED))
 
 
-def _variables(plan: Plan) -> dict[str, str]:
+def _variables(pins: Pins) -> dict[str, str]:
     if _seed_is_the_users():
         return {}
-    other = plan.releases(Source.HASH) and not _turns_all(plan)
-    return dict.fromkeys(("PYTHONHASHSEED", _OUR_SEED), str((plan.seed + (plan.variant if other else 0)) % 2**32))
+    other = pins.releases(Source.HASH) and not _turns_all(pins)
+    return dict.fromkeys(("PYTHONHASHSEED", _OUR_SEED), str((pins.seed + (pins.variant if other else 0)) % 2**32))
 
 
 def install(context: Context) -> None:
-    plan = context.plan
-    if not plan.experiment:
+    pins = context.pins
+    if not pins.experiment:
         return
     varies = _by_address if _seed_is_the_users() else _salted
 
@@ -81,8 +81,8 @@ def install(context: Context) -> None:
                 return original(members)
             site, by_address = user_site(), any(map(_by_address, sample))
             context.sight(Source.HASH, site, _BY_ADDRESS if by_address else "the order of a set")
-            turned = _turns_all(plan) or Suspect(Source.HASH, site) in plan.released
-            if not turned and (not by_address or plan.releases(Source.HASH)):
+            turned = _turns_all(pins) or Suspect(Source.HASH, site) in pins.released
+            if not turned and (not by_address or pins.releases(Source.HASH)):
                 return original(members)
             ordered = sorted(original(members), key=_content) if by_address else list(original(members))
             return iter(ordered[::-1] if turned else ordered)
@@ -96,13 +96,13 @@ def install(context: Context) -> None:
                 return result
             site = user_site()
             context.sight(Source.HASH, site, "hash() of a string")
-            return original((result, plan.variant)) if Suspect(Source.HASH, site) in plan.released else result
+            return original((result, pins.variant)) if Suspect(Source.HASH, site) in pins.released else result
 
         return salted_hash
 
     for cls in (set, frozenset):
         replace_slot(cls, "__iter__", iterating)
-    if plan.survey or any(suspect.source is Source.HASH and suspect.site for suspect in plan.released):
+    if pins.survey or any(suspect.source is Source.HASH and suspect.site for suspect in pins.released):
         replace(builtins, "hash", hashing)
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from samerun.causes.base import Definition, Evidence, Pinned, Words
 from samerun.findings import Kind
-from samerun.record.plan import Plan, Source
+from samerun.record.plan import Pins, Source
 
 
-def _variables(plan: Plan) -> dict[str, str]:
+def _variables(pins: Pins) -> dict[str, str]:
     """glibc then fills each allocation with this byte's complement, except those from its per-thread cache."""
-    byte = 0xFF ^ (0x3C if plan.releases(Source.HEAP) else 0)
+    byte = 0xFF ^ (0x3C if pins.releases(Source.HEAP) else 0)
     return {"MALLOC_PERTURB_": str(byte), "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 

@@ -10,7 +10,7 @@ from samerun.callsite import user_site
 from samerun.causes.base import Definition, Evidence, InTraining, Pinned, Words
 from samerun.causes.context import Context
 from samerun.findings import Kind
-from samerun.record.plan import Plan, Source
+from samerun.record.plan import Pins, Source
 
 if TYPE_CHECKING:
     from samerun.causes.context import Framework
@@ -23,12 +23,12 @@ def install(context: Context) -> None:
         context.sight(Source.KERNELS, user_site(), op, pinned=False)
 
     def switch(framework: Framework) -> None:
-        framework.pins.switch_to_deterministic(cannot, one_thread=context.plan.experiment)
+        framework.pins.switch_to_deterministic(cannot, one_thread=context.pins.experiment)
 
     context.with_framework(switch)
 
 
-def _variables(_plan: Plan) -> dict[str, str]:
+def _variables(_pins: Pins) -> dict[str, str]:
     return {"CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")}
 
 

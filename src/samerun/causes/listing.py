@@ -53,7 +53,7 @@ class _Entries:
 
 
 def install(context: Context) -> None:
-    plan = context.plan
+    pins = context.pins
 
     def ordered(folder: Any, entries: list[Any], name_of: Callable[[Any], Any]) -> list[Any]:
         # What this run has itself written goes in the order of writing, so that random names make no difference.
@@ -65,13 +65,13 @@ def install(context: Context) -> None:
 
         entries.sort(key=place)
         site = user_site()
-        if not plan.experiment and len(entries) > 1:
+        if not pins.experiment and len(entries) > 1:
             context.sight(Source.LISTING, site, "a folder listing", direct=is_direct())
-        if site is None or not plan.releases(Source.LISTING, site):
+        if site is None or not pins.releases(Source.LISTING, site):
             return entries
-        if plan.variant == 1:
+        if pins.variant == 1:
             return entries[::-1]
-        return sorted(entries, key=lambda entry: xxhash.xxh3_64_intdigest(os.fsencode(name_of(entry)), plan.variant))
+        return sorted(entries, key=lambda entry: xxhash.xxh3_64_intdigest(os.fsencode(name_of(entry)), pins.variant))
 
     def listing(original: Function) -> Function:
         def listdir(path: Any = None) -> Any:

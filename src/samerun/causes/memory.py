@@ -18,15 +18,15 @@ _OFTEN_ZEROED = 128 * 2**10
 
 
 def install(context: Context) -> None:
-    plan = context.plan
-    largest = _OFTEN_ZEROED if plan.released and not plan.experiment else _LARGEST
+    pins = context.pins
+    largest = _OFTEN_ZEROED if pins.released and not pins.experiment else _LARGEST
 
     def filler(size: int, *, through_library: bool = False) -> float | None:
         if not 0 < size < largest or (not through_library and libraries_between()) or (site := user_site()) is None:
             return None
         context.sight(Source.MEMORY, site, "an allocation without initial values")
         # Small, so that a script that reads it trains on and does not overflow.
-        return plan.variant / 64 if plan.releases(Source.MEMORY, site) else 0.0
+        return pins.variant / 64 if pins.releases(Source.MEMORY, site) else 0.0
 
     def filling(original: Function) -> Function:
         def allocate(*args: object, **kwargs: object) -> object:

@@ -23,7 +23,7 @@ def install(context: Context) -> None:
         def getpid() -> int:
             site, real = user_site(), original()
             context.sight(Source.PROCESS_ID, site, "os.getpid()")
-            if not context.plan.holds(Source.PROCESS_ID, site):
+            if not context.pins.holds(Source.PROCESS_ID, site):
                 return int(real)
             if real not in made_up:
                 made_up[real] = _NO_SUCH_PROCESS + context.seeds.small(Source.PROCESS_ID) % 2**20

@@ -14,9 +14,9 @@ from samerun.diagnose import verdicts
 from samerun.diagnose.lab import launch
 from samerun.record import host
 from samerun.record.events import OpPinned, Sighting
-from samerun.record.overflows import GuardActed
-from samerun.record.plan import PLAN_VARIABLE, Plan, Source
+from samerun.record.plan import PLAN_VARIABLE, Pins, Plan, RunPlan, Source
 from samerun.record.run import Ending, Run
+from samerun.record.watch import GuardActed
 from samerun.wording import counted
 
 _PINS = {source: words for source in Source if (words := causes.definition(source).in_training)}
@@ -37,11 +37,11 @@ class Recording:
 
 
 def plan_for(*, pin: bool, ops: Sequence[str], seed: int, guard: bool = False) -> Plan:
-    return Plan(pins=tuple(_PINS) if pin else (), pinned_ops=tuple(ops), seed=seed, guard=guard)
+    return Plan(RunPlan(), Pins(tuple(_PINS) if pin else (), tuple(ops), seed), guard=guard)
 
 
 def record(command: Sequence[str], folder: Path, plan: Plan) -> Recording:
-    pins = {"--pin": f"seed {plan.seed}" if plan.pins else "", "--pin-op": " ".join(plan.pinned_ops)}
+    pins = {"--pin": f"seed {plan.pins.seed}" if plan.pins.sources else "", "--pin-op": " ".join(plan.pins.ops)}
     pins["--guard"] = "on" if plan.guard else ""
     facts = host.facts() | {name: value for name, value in pins.items() if value}
     run = launch.Launch(command, folder, plan, facts).in_foreground()
@@ -54,22 +54,23 @@ def record(command: Sequence[str], folder: Path, plan: Plan) -> Recording:
 def enclosing_diagnosis() -> Path | None:
     """The plan of the `samerun check` that started this process, if one did."""
     path = Path(os.environ.get(PLAN_VARIABLE, ""))
-    return path if path.is_file() and Plan.from_json(path.read_text()).launcher is not None else None
+    return path if path.is_file() and Plan.from_json(path.read_text()).is_rerun else None
 
 
 def pin_within(outer_file: Path, command: Sequence[str], plan: Plan) -> Recording:
     """For `samerun check -- samerun run --pin -- ...`: add the pins to the diagnosis, which does the recording."""
     outer = Plan.from_json(outer_file.read_text())
-    merged = dataclasses.replace(
-        outer,
-        pins=tuple(dict.fromkeys(outer.pins + plan.pins)),
-        pinned_ops=outer.pinned_ops + plan.pinned_ops,
-        seed=plan.seed if plan.pins else outer.seed,
-        guard=outer.guard or plan.guard,
+    theirs, ours = outer.pins, plan.pins
+    pins = dataclasses.replace(
+        theirs,
+        sources=tuple(dict.fromkeys(theirs.sources + ours.sources)),
+        ops=theirs.ops + ours.ops,
+        seed=ours.seed if ours.sources else theirs.seed,
         # What --pin holds, the diagnosis may not release.
-        released=tuple(each for each in outer.released if each.source not in plan.pins or each.source is Source.CLOCK),
-        draws=tuple(each for each in outer.draws if each.source not in plan.pins),
+        released=tuple(one for one in theirs.released if one.source not in ours.sources or one.source is Source.CLOCK),
+        draws=tuple(one for one in theirs.draws if one.source not in ours.sources),
     )
+    merged = dataclasses.replace(outer, pins=pins, guard=outer.guard or plan.guard)
     merged_file = outer_file.with_name(f"plan-{os.getpid()}.json")
     merged_file.write_text(merged.to_json())
     return Recording(launch.wait_in_foreground(command, launch.environment_for(merged, merged_file)), ())
@@ -98,12 +99,12 @@ def _pin_report(run: Run, plan: Plan) -> list[str]:
         f"ran {op} on one CPU thread"
         if op in matched
         else f"not pinned: no op named {op} ran. Use the name that `samerun check` gives."
-        for op in plan.pinned_ops
+        for op in plan.pins.ops
     ]
-    if not plan.pins or not run.step_count:
+    if not plan.pins.sources or not run.step_count:
         return lines
     *held, last = dict.fromkeys(words.pinned for words in _PINS.values() if words.pinned)
-    lines.append(f"pinned, with seed {plan.seed}: {', '.join(held)}, and {last}")
+    lines.append(f"pinned, with seed {plan.pins.seed}: {', '.join(held)}, and {last}")
     loose: dict[str, dict[str, None]] = {}
     for sighting in run.events(Sighting):
         if not sighting.pinned:

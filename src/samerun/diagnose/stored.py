@@ -15,6 +15,7 @@ from samerun.diagnose.lab.reruns import Progress, open_lab, remarks
 from samerun.errors import RecordError
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import EVENTS_FILE
+from samerun.record.plan import CheckPlan, Plan
 from samerun.record.run import MANIFEST_FILE, Run
 from samerun.record.steps import stream_paths
 from samerun.wording import counted
@@ -44,8 +45,7 @@ def compare(
     command: Sequence[str], stored: Run, folder: Path, progress: Progress, *, steps: int | None, timeout: float | None
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
-        lab.limit = steps
-        run = lab.observe("record and compare")
+        run = lab.observe("record and compare", Plan(CheckPlan(), limit=steps))
     diagnosis = _against(stored, run)
     (folder / folders.STORED).mkdir()
     _copy(stored, folder / folders.STORED)  # for the page

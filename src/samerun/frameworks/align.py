@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 from samerun.callsite import Site, user_site
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import Function, Wrap, before
-from samerun.record.porting.sketches import Array
-from samerun.record.porting.steps import Role, Treatment
+from samerun.record.align.sketches import Array
+from samerun.record.align.steps import Role, Treatment
 
 
 class Operand(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from samerun.callsite import Site
-from samerun.record.resuming import Role
+from samerun.record.resume import Role
 
 Tensor = Any
 Module = Any

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from samerun.frameworks import nesting
 from samerun.frameworks.protocols import Place, Tensor
-from samerun.record.overflows import Census
+from samerun.record.watch import Census
 
 STAND_IN = 0.5
 """Takes the place of values that are not finite when an op is tried without them. It lies in most ops' domain."""

@@ -14,7 +14,7 @@ from types import ModuleType
 
 from samerun.callsite import user_file
 from samerun.patching import Function, replace
-from samerun.record.plan import Plan
+from samerun.record.plan import CheckPlan, Plan
 
 _THRESHOLD = 1_000_000
 """New objects between two collections. Not infinite: an installed package may do all its work as it is imported."""
@@ -41,9 +41,9 @@ def _collecting_less(original: Function) -> Function:
 
 
 def install(plan: Plan) -> None:
-    if plan.launcher is None:
+    if not plan.is_rerun:
         return
     replace(SourceFileLoader, "exec_module", _collecting_less)
     # The last collection is what flushes a file that was never closed, so only the command's last process may skip it.
-    if plan.files_unread and os.getppid() == plan.launcher:
+    if isinstance(plan.command, CheckPlan) and plan.command.files_unread and os.getppid() == plan.supervisor:
         atexit.register(gc.freeze)

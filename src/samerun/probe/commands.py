@@ -13,8 +13,9 @@ from samerun.probe.core.listeners import LiveOptimizers, StepLimit, WrongOptimiz
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.files import FileGuard
 from samerun.probe.session import Session
-from samerun.record.overflows import Watching
-from samerun.record.porting.plan import Aligning
+from samerun.record.align.plan import AlignPlan
+from samerun.record.resume import ResumePlan
+from samerun.record.watch import WatchPlan
 
 # A command's own modules are imported only when it runs. Those of `align` import numpy, which must wait for the script.
 if TYPE_CHECKING:
@@ -24,19 +25,19 @@ if TYPE_CHECKING:
 
 def choose(session: Session, lines: LineWatcher, files: FileGuard | None) -> Callable[[Tracker], None]:
     """Set up what the plan's command needs before the script starts. The result gives a tracker its listeners."""
-    plan = session.plan
-    if plan.watching is not None:
+    plan = session.plan.command
+    if isinstance(plan, WatchPlan):
         from samerun.probe.watch.variables import VariableTrace
 
-        follows_variables = plan.watching.first_run is not None and plan.watching.find_lines
-        return functools.partial(_watch, plan.watching, VariableTrace(session, lines) if follows_variables else None)
-    if plan.aligning is not None:
-        return functools.partial(_align, plan.aligning)
-    if plan.resuming is not None and files is not None:
+        follows_variables = plan.first_run is not None and plan.find_lines
+        return functools.partial(_watch, plan, VariableTrace(session, lines) if follows_variables else None)
+    if isinstance(plan, AlignPlan):
+        return functools.partial(_align, plan)
+    if isinstance(plan, ResumePlan) and files is not None:
         from samerun.probe.resume.listeners import ProcessState
 
-        return functools.partial(_resume, ProcessState(session, plan.resuming, lines, files))
-    return _guard if plan.guard and plan.resuming is None else _check
+        return functools.partial(_resume, ProcessState(session, plan, lines, files))
+    return _guard if session.plan.guard else _check
 
 
 def _recording(tracker: Tracker) -> list[Listener]:
@@ -65,7 +66,7 @@ def _resume(process: ProcessState, tracker: Tracker) -> None:
     tracker.listen(listeners)
 
 
-def _watch(plan: Watching, variables: VariableTrace | None, tracker: Tracker) -> None:
+def _watch(plan: WatchPlan, variables: VariableTrace | None, tracker: Tracker) -> None:
     from samerun.frameworks import watch
     from samerun.probe.watch import evidence
     from samerun.probe.watch.rerun import Rerun
@@ -87,7 +88,7 @@ def _watch(plan: Watching, variables: VariableTrace | None, tracker: Tracker) ->
     rerun.begin(start_tracing)
 
 
-def _align(plan: Aligning, tracker: Tracker) -> None:
+def _align(plan: AlignPlan, tracker: Tracker) -> None:
     from samerun.probe.align.port import Port
     from samerun.probe.align.reference import Reference
     from samerun.probe.align.side import Side

@@ -19,7 +19,7 @@ from samerun.probe.core.lines import LineWatcher
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.session import Session
 from samerun.record.events import Entered, OpPinned, Problem, write_event
-from samerun.record.plan import PLAN_VARIABLE, Plan
+from samerun.record.plan import PLAN_VARIABLE, CheckPlan, Plan
 
 _OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
@@ -73,7 +73,8 @@ def _install(session: Session) -> None:
     lines = LineWatcher()
     guard = files.install(session)
     pins = sources.install(session, lines)
-    values = ValueTrace(session, lines) if plan.trace_values else None
+    tracing = plan.command if isinstance(plan.command, CheckPlan) else CheckPlan()
+    values = ValueTrace(session, tracing, lines) if tracing.trace_values else None
     add_listeners = commands.choose(session, lines, guard)
 
     def on_pin(op: str) -> None:
@@ -89,8 +90,9 @@ def _install(session: Session) -> None:
             values.frameworks.append(framework)
         pins(framework)
         add_listeners(tracker)
-        if plan.trace_ops or plan.pinned_ops:
-            check.adapter(name).intercept(Tracer(tracker) if plan.trace_ops else None, plan.pinned_ops, on_pin)
+        if tracing.trace_ops or plan.pins.ops:
+            tracer = Tracer(tracker, tracing) if tracing.trace_ops else None
+            check.adapter(name).intercept(tracer, plan.pins.ops, on_pin)
 
     for name in frameworks.NAMES:
         imports.after_import(name, session.guard(functools.partial(attach, name)))

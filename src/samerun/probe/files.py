@@ -244,7 +244,7 @@ def _wrap_native(module: str, attribute: str, position: int, keyword: str, notif
 
 
 def install(session: Session) -> FileGuard | None:
-    if session.plan.journal is None and not session.plan.pins:
+    if session.plan.journal is None and not session.plan.pins.sources:
         return None
     guard = FileGuard(session)
     sys.addaudithook(guard.audit_hook())

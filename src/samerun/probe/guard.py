@@ -17,7 +17,7 @@ from samerun.patching import override
 from samerun.probe.core.events import ByHand, Listener, Update
 from samerun.probe.core.listeners import LiveOptimizers
 from samerun.probe.core.tracker import Tracker
-from samerun.record.overflows import GuardActed
+from samerun.record.watch import GuardActed
 
 
 class _ScriptGuard(Guard):

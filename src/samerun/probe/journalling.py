@@ -141,7 +141,7 @@ def start(session: Session) -> Journalling | None:
         return None
     # An outpost of the journal would lie where this process's deletions could reach it.
     journal = Journal(Path(respelled(plan.journal)), outposts=False)
-    if plan.launcher is None:
+    if not plan.is_rerun:
         return _InTraining(journal) if journal.folder.exists() else None
     if supervision.is_seen_by_supervisor(session.folder):
         return None

@@ -17,6 +17,7 @@ from samerun.errors import SamerunError
 from samerun.record import supervision
 from samerun.record.events import INTACT_FILE, Event, Halted, Problem, Sighting, write_event
 from samerun.record.plan import Plan, Source
+from samerun.record.watch import WatchPlan
 
 _BROKEN_STATUS = 74
 _sleep, _exit = time.sleep, os._exit
@@ -47,10 +48,10 @@ class Session:
         """The paths that the main thread has written, in order."""
         self._reported: set[str] = set()
         self._running_file = str(folder / supervision.RUNNING_FILE)
-        self._shares_machine_with_launcher = False
-        if plan.launcher is not None:
+        self._shares_machine_with_supervisor = False
+        if plan.is_rerun:
             with contextlib.suppress(OSError):
-                self._shares_machine_with_launcher = Path(self._running_file).read_text() == supervision.machine()
+                self._shares_machine_with_supervisor = Path(self._running_file).read_text() == supervision.machine()
 
     def report(self, event: Event) -> None:
         if not self.broken:
@@ -70,13 +71,13 @@ class Session:
 
     def tell(self, message: str) -> None:
         """A word to the user, during their real training."""
-        if self.plan.launcher is None:
+        if not self.plan.is_rerun:
             with contextlib.suppress(OSError, ValueError):
                 printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in message)
                 print(f"samerun: {printable}", file=sys.__stderr__, flush=True)
 
     def note_created(self, path: str) -> None:
-        if self.plan.experiment and threading.current_thread() is threading.main_thread():
+        if self.plan.pins.experiment and threading.current_thread() is threading.main_thread():
             self.created.setdefault(path, len(self.created))
 
     @contextlib.contextmanager
@@ -116,17 +117,17 @@ class Session:
             write_event(self.folder, Problem(message))
         with contextlib.suppress(OSError, ValueError):
             print(f"samerun: recording stopped. {message}{details}", file=sys.__stderr__, flush=True)
-        if self.plan.launcher is not None:
+        if self.plan.is_rerun:
             _exit(_BROKEN_STATUS)
 
     def exit_if_orphaned(self) -> None:
         """Once its run is over or its supervisor is dead, nobody would stop this process or undo its writes."""
-        if self.plan.launcher is None:
+        if self.plan.supervisor is None:
             return
         if not os.path.exists(self._running_file):
             _exit(_BROKEN_STATUS)
-        if self._shares_machine_with_launcher:
-            _exit_without(self.plan.launcher)
+        if self._shares_machine_with_supervisor:
+            _exit_without(self.plan.supervisor)
 
     def wait(self) -> None:
         """For a moment of real time, whatever is pinned."""
@@ -135,7 +136,7 @@ class Session:
 
     def halt(self, *, differed: bool) -> NoReturn:
         """Wait to be killed. Unwinding would run `finally: save()`, and an exit would let a shell script go on."""
-        watching = self.plan.watching
+        watching = self.plan.command if isinstance(self.plan.command, WatchPlan) else None
         if watching is not None:  # what real training has printed so far is the user's
             for output in (sys.stdout, sys.stderr):
                 with contextlib.suppress(Exception):
@@ -144,6 +145,6 @@ class Session:
         while True:
             with contextlib.suppress(BaseException):
                 self.exit_if_orphaned()
-                if watching is not None and self.plan.launcher is None:
+                if watching is not None and not self.plan.is_rerun:
                     _exit_without(watching.watcher)
                 _sleep(0.1)

@@ -13,9 +13,9 @@ from samerun.callsite import Site
 from samerun.errors import RecordError
 from samerun.findings import Stage
 from samerun.record import jsonlines, typed
-from samerun.record.overflows import Blame, ClockRead, Excused, Fault, GuardActed, MadeInWorker
 from samerun.record.plan import Source
-from samerun.record.resuming import Role
+from samerun.record.resume import Role
+from samerun.record.watch import Blame, ClockRead, Excused, Fault, GuardActed, MadeInWorker
 
 EVENTS_FILE = "events.jsonl"
 INTACT_FILE = "intact"

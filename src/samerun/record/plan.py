@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 from samerun import __version__
 from samerun.callsite import Site
-from samerun.record.overflows import Watching
-from samerun.record.porting.plan import Aligning
-from samerun.record.resuming import Resuming
+from samerun.record import typed
+from samerun.record.align.plan import AlignPlan
+from samerun.record.resume import ResumePlan
+from samerun.record.watch import WatchPlan
 
+FORMAT = 2
 PLAN_FILE = "plan.json"
 PLAN_VARIABLE = "SAMERUN_PLAN"
 """Holds the path of the plan, which lies in the run's folder. Its presence starts the probe."""
@@ -57,73 +59,94 @@ class Suspect(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
-    version: str = __version__
-    launcher: int | None = None
-    """In a diagnosis, the supervisor, whose death ends this run. None for the user's real training."""
-    limit: int | None = None
-    """Stop after this many steps."""
-    against: str | None = None
-    """Stop at the first step that differs from the record in this folder."""
-    journal: str | None = None
-    """Save each file here before its first change."""
-    ignored: tuple[str, ...] = ()
-    """samerun's own folders, which are not journalled."""
-    leftovers: tuple[str, ...] = ()
-    """Files that an earlier run wrote. Report the lines that read them."""
+class Pins:
+    """Which sources of variation are held fixed, and at which values."""
 
+    sources: tuple[Source, ...] = ()
+    ops: tuple[str, ...] = ()
+    """These run on one CPU thread."""
+    seed: int = 0
     experiment: bool = False
     """The run's results are thrown away, so a pin may change what the script means."""
-    files_unread: bool = False
-    """Nothing will read the files that it leaves."""
-    pauses: bool = False
-    """Hold up threads and worker processes for moments, so that a race between them shows."""
-    pins: tuple[Source, ...] = ()
-    pinned_ops: tuple[str, ...] = ()
-    seed: int = 0
     clock_origin: float = 0.0
     stopwatch_origin: float = 0.0
     """Where the pinned `time.time` and `time.monotonic` start."""
     released: tuple[Suspect, ...] = ()
-    """Exceptions to `pins`. These get other values, chosen by `variant`."""
+    """Exceptions to `sources`. These get other values, chosen by `variant`."""
     variant: int = 1
     draws: tuple[Suspect, ...] = ()
     """Lines that get a stream of their own from a released global generator, so that one can be changed alone."""
-
     survey: bool = False
     """Follow the user's code line by line, to see where the unseeded global generators are drawn from."""
-    trace_step: int | None = None
-    trace_ops: bool = False
-    replay_ops: bool = True
-    trace_values: bool = False
-
-    resuming: Resuming | None = None
-    watching: Watching | None = None
-    aligning: Aligning | None = None
-    guard: bool = False
+    pauses: bool = False
+    """Hold up threads and worker processes for moments, so that a race between them shows."""
 
     def releases(self, source: Source, site: Site | None = None) -> bool:
         return Suspect(source) in self.released or Suspect(source, site or NOWHERE) in self.released
 
     def holds(self, source: Source, site: Site | None = None) -> bool:
-        return source in self.pins and not self.releases(source, site)
+        return source in self.sources and not self.releases(source, site)
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """`run` only records."""
+
+
+@dataclass(frozen=True)
+class CheckPlan:
+    """What a run of `check` does besides recording."""
+
+    trace_step: int | None = None
+    trace_ops: bool = False
+    """Digest the inputs and outputs of each op of that step."""
+    replay_ops: bool = True
+    """Also run each traced op again, to see whether it varies."""
+    trace_values: bool = False
+    """Digest the variables that each of the user's lines names."""
+    files_unread: bool = False
+    """Nothing will read the files that the run leaves."""
+
+
+CommandPlan = RunPlan | CheckPlan | ResumePlan | WatchPlan | AlignPlan
+_COMMANDS = {cls.__name__: cls for cls in CommandPlan.__args__}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One command's own plan, and what the plans of all commands share."""
+
+    command: CommandPlan
+    pins: Pins = Pins()
+    limit: int | None = None
+    """Stop after this many steps."""
+    against: str | None = None
+    """Stop at the first step that differs from the record in this folder."""
+    guard: bool = False
+    """Skip or clip bad updates, as `run --guard` does."""
+    supervisor: int | None = None
+    """In a rerun, the process whose death ends it. None in the user's real training."""
+    journal: str | None = None
+    """Save each file here before its first change, unless the supervisor does."""
+    ignored: tuple[str, ...] = ()
+    """samerun's own folders, which are not journalled."""
+    leftovers: tuple[str, ...] = ()
+    """Files that an earlier run wrote. Report the lines that read them."""
+
+    @property
+    def is_rerun(self) -> bool:
+        return self.supervisor is not None
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        """Only the probe of the same version reads it."""
+        kind = type(self.command).__name__
+        return json.dumps({"format": FORMAT, "version": __version__, "kind": kind, **dataclasses.asdict(self)})
 
     @classmethod
     def from_json(cls, text: str) -> Plan:
         fields: dict[str, Any] = json.loads(text)
-        fields["pins"] = map(Source, fields["pins"])
-        for name in ("released", "draws"):
-            fields[name] = [Suspect(Source(source), site and Site(*site)) for source, site in fields[name]]
-        for name in ("pins", "released", "draws", "ignored", "leftovers", "pinned_ops"):
-            fields[name] = tuple(fields[name])
-        if resuming := fields.get("resuming"):
-            lists = {name: tuple(resuming[name]) for name in ("put_back", "left_out")}
-            fields["resuming"] = Resuming(**resuming | lists)
-        if watching := fields.get("watching"):
-            fields["watching"] = Watching(**watching)
-        if aligning := fields.get("aligning"):
-            fields["aligning"] = Aligning(**aligning)
-        return cls(**fields)
+        shared = {field.name: fields[field.name] for field in dataclasses.fields(cls)}
+        shared["command"] = typed.built(_COMMANDS[fields["kind"]], fields["command"], checked=False)
+        shared["pins"] = typed.built(Pins, fields["pins"], checked=False)
+        shared["ignored"], shared["leftovers"] = tuple(fields["ignored"]), tuple(fields["leftovers"])
+        return cls(**shared)

@@ -12,6 +12,7 @@ import pytest
 from samerun.diagnose.lab import folders
 from samerun.diagnose.lab.reruns import open_lab
 from samerun.record.journal import extended_attributes
+from samerun.record.plan import CheckPlan, Plan
 
 PAUSE = "import os\ndef pause(): os.path.exists('../gate') and open('../gate').read()\n"
 
@@ -39,7 +40,7 @@ class Reruns:
             os.mkfifo("../gate")
             other.start()
         with self.lab(*command) as lab:
-            runs = [lab.observe("") for _ in range(times)]
+            runs = [lab.observe("", Plan(CheckPlan())) for _ in range(times)]
         assert not other.is_alive(), runs[0].output
         return runs[-1]
 

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+from samerun.record.plan import CheckPlan, Plan
+
 SHELL = [
     "echo shell > {a}", "echo more >> {a}", "cp -p {a} {b}", "cp -a {a} {b}", "cp -al {a} {b}", "mv {a} {b}",
     "mv -T {a} {b}", "rm -rf {a}", "rmdir {a}", "mkdir -p {a}/x", "ln {a} {b}", "ln -sfn \"$PWD\"/{a} {b}", "touch {a}",
@@ -114,12 +116,12 @@ def second_writer(rng):
 def assert_undone(reruns, rng, tops, command):
     before = reruns.tree(*tops)
     with second_writer(random.Random(rng.random())) as theirs, reruns.lab(*command) as lab:
-        lab.observe("")
-        lab.observe("")
+        lab.observe("", Plan(CheckPlan()))
+        lab.observe("", Plan(CheckPlan()))
         after_two_runs = reruns.tree(*tops)
         left = lab.restore(keep=True)
         assert reruns.tree(*tops) == before
-        lab.trial("", files=left)
+        lab.trial("", Plan(CheckPlan()), files=left)
     assert after_two_runs != before
     assert reruns.tree(*tops) == before
     assert {path: path.read_text() for path in Path("shared").rglob("*") if path.is_file()} == theirs

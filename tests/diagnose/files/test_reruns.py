@@ -21,6 +21,7 @@ from samerun.diagnose.watch.rewind import rewind
 from samerun.errors import SamerunError
 from samerun.record.file_changes import Change, Effect, is_exempt
 from samerun.record.journal import Journal
+from samerun.record.plan import CheckPlan, Plan
 
 LARGE = "w" * (2 << 20)
 
@@ -103,7 +104,7 @@ def test_the_command_cannot_delete_the_originals(project, reruns, either_way):
 
 def test_what_the_runs_wrote_is_not_left_in_the_records(reruns, kernel):
     with reruns.lab("sh", "-c", "echo printed > log") as lab:
-        lab.observe("")
+        lab.observe("", Plan(CheckPlan()))
         (kept,) = lab.restore(keep=True).values()
         assert (kept.read_text(), Path(".samerun/originals").stat().st_mode & 0o777) == ("printed\n", 0o700)
     assert not [path for path in Path().rglob("*") if path.is_file() and path.read_text() == "printed\n"]
@@ -118,7 +119,7 @@ def test_a_large_file_needs_no_room_for_a_copy(project, reruns, kernel, change, 
         (disk / "../small").write_text("new")
         before = reruns.tree(disk)
         with reruns.lab("sh", "-c", change, str(large)) as lab:
-            assert lab.observe("").manifest.exit_status == 0
+            assert lab.observe("", Plan(CheckPlan())).manifest.exit_status == 0
             assert not large.exists() or large.read_text().strip() == "new"
             assert sum(path.stat().st_size for path in Path(".samerun").rglob("*.copy")) == 0
         assert reruns.tree(disk)[str(large)] == before[str(large)]
@@ -267,7 +268,7 @@ def test_a_claim_that_another_host_has_long_left_alone_lapses(reruns):
 
 def test_a_diagnosis_that_has_lost_its_claim_touches_nothing(project, reruns, kernel):
     with reruns.lab("touch", "made") as lab:
-        lab.observe("")
+        lab.observe("", Plan(CheckPlan()))
         shutil.rmtree(".samerun/originals")
         other = claim.Claim.take(Path(".samerun/originals"))
         other.file.write_text("")
@@ -294,7 +295,7 @@ def test_rewinding_shows_the_old_files_and_is_undone(project, reruns):
         rewind(before, lab.workspace)
         old = {"old": False, "old/best": "old", "last": "old", "shared": False, "shared/theirs": "new"}
         assert contents() == {f"work/{name}": content for name, content in old.items()}
-        lab.trial("")
+        lab.trial("", Plan(CheckPlan()))
     assert reruns.tree("work") == after
 
 

@@ -10,8 +10,8 @@ from samerun.diagnose.align import known
 from samerun.diagnose.align.blame import Cause, Scene, listed, origin, users
 from samerun.diagnose.align.matching import Graph
 from samerun.findings import Stage
-from samerun.record.porting.outcome import Miss
-from samerun.record.porting.steps import Node, Role, Step
+from samerun.record.align.outcome import Miss
+from samerun.record.align.steps import Node, Role, Step
 
 _NO_GRADIENT_ANYWAY = ("_like", "new_", "expand_as", "type_as", "view_as")
 

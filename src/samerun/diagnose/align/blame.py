@@ -9,10 +9,10 @@ from samerun.callsite import Site
 from samerun.diagnose.align.matching import Graph
 from samerun.diagnose.quoting import quote
 from samerun.findings import Finding, Kind, Stage
-from samerun.record.alignment import Measure
-from samerun.record.porting.outcome import Outcome
-from samerun.record.porting.sketches import SAME
-from samerun.record.porting.steps import Node, Step, Weight
+from samerun.record.align.measures import Measure
+from samerun.record.align.outcome import Outcome
+from samerun.record.align.sketches import SAME
+from samerun.record.align.steps import Node, Step, Weight
 
 _SUBJECTS = {
     "batch": "the {}",

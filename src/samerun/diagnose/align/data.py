@@ -11,11 +11,11 @@ import numpy
 
 from samerun.callsite import Site
 from samerun.findings import Stage
-from samerun.record.alignment import Measure
-from samerun.record.porting import batches
-from samerun.record.porting.sketches import Array, sketch
-from samerun.record.porting.steps import Batch
-from samerun.record.porting.tape import Arrays, largest
+from samerun.record.align import batches
+from samerun.record.align.measures import Measure
+from samerun.record.align.sketches import Array, sketch
+from samerun.record.align.steps import Batch
+from samerun.record.align.tape import Arrays, largest
 
 _CLOSE = 1e-5
 _DISTINCT = 0.5

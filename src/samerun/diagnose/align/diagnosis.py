@@ -14,13 +14,12 @@ from samerun.diagnose.align.split import first_layer, split
 from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, Progress, open_lab, remarks
 from samerun.errors import SamerunError
 from samerun.findings import Diagnosis, Stage, Verdict
-from samerun.record import alignment
-from samerun.record.alignment import Measure
-from samerun.record.porting import batches
-from samerun.record.porting import mapping as mappings
-from samerun.record.porting.outcome import Outcome
-from samerun.record.porting.plan import Aligning
-from samerun.record.porting.tape import Arrays
+from samerun.record.align import batches
+from samerun.record.align import mapping as mappings
+from samerun.record.align.measures import Alignment, Measure, save
+from samerun.record.align.outcome import Outcome
+from samerun.record.align.plan import AlignPlan
+from samerun.record.align.tape import Arrays
 from samerun.wording import counted
 
 _UNREPEATABLE = 1e-2
@@ -66,12 +65,12 @@ def _in_data(difference: data.Difference) -> Cause:
 
 
 class _Alignment:
-    def __init__(self, bench: Bench, folder: Path, plan: Aligning) -> None:
+    def __init__(self, bench: Bench, folder: Path, plan: AlignPlan) -> None:
         self.notes: list[str] = []
         self._bench, self._folder, self._plan = bench, folder, plan
         self._attempts = 0
 
-    def _attempt(self, purpose: str, plan: Aligning) -> Attempt:
+    def _attempt(self, purpose: str, plan: AlignPlan) -> Attempt:
         self._attempts += 1
         return self._bench.attempt(purpose, plan)
 
@@ -105,7 +104,7 @@ class _Alignment:
 
     def _save(self, outcome: Outcome) -> None:
         losses = tuple(outcome.ref_losses), tuple(outcome.losses)
-        alignment.save(alignment.Alignment(tuple(outcome.measures.values()), *losses, outcome.pairs), self._folder)
+        save(Alignment(tuple(outcome.measures.values()), *losses, outcome.pairs), self._folder)
 
     def _check_mapping(self, outcome: Outcome) -> None:
         names = [each.name for each in (*outcome.step.weights.values(), *outcome.step.idle)] if outcome.step else []
@@ -193,7 +192,7 @@ def align(
     mapping: dict[str, list[str]],
     timeout: float | None,
 ) -> Diagnosis:
-    plan = Aligning("ref", str(folder.absolute() / "tape"), steps, mapping=mapping)
+    plan = AlignPlan("ref", str(folder.absolute() / "tape"), steps, mapping=mapping)
     with open_lab(ref, folder, progress, timeout) as lab:
         progress.say(f"samerun will run both commands, each for up to {counted(steps, 'step')}. {WHAT_IS_UNDONE}")
         bench = Bench(lab, ref, port, folder, plan, timeout)

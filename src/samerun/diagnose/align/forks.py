@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from samerun.diagnose.align.matching import Graph
-from samerun.record.porting.outcome import Fork, Outcome
+from samerun.record.align.outcome import Fork, Outcome
 
 _MOST_TRIES = 7
 

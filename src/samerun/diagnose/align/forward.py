@@ -13,9 +13,9 @@ from samerun.diagnose.align.inputs import in_batch, in_mask
 from samerun.diagnose.align.matching import Graph
 from samerun.diagnose.align.split import NEARBY, Split, maker, masks_of, sides, source, statement_of, within_layer
 from samerun.findings import Stage
-from samerun.record.porting.outcome import Miss
-from samerun.record.porting.sketches import SAME
-from samerun.record.porting.steps import Node
+from samerun.record.align.outcome import Miss
+from samerun.record.align.sketches import SAME
+from samerun.record.align.steps import Node
 
 _HINTS = {
     r"gelu": "use the same activation; GELU has an exact form and a tanh form, which lie up to 5e-4 apart",

@@ -10,7 +10,7 @@ from samerun.diagnose.align.blame import Cause, Scene
 from samerun.diagnose.align.matching import Graph, Parting
 from samerun.diagnose.align.split import NEARBY, Split, maker, masks_of, sides, source, statement_of
 from samerun.findings import Stage
-from samerun.record.porting.steps import Node
+from samerun.record.align.steps import Node
 
 
 def _batch_tensor(graph: Graph, parting: Parting) -> Node | None:

@@ -9,7 +9,7 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from samerun.data import yaml_text
 from samerun.data.text import read_lines
-from samerun.record.porting.mapping import MappingError
+from samerun.record.align.mapping import MappingError
 
 _LARGEST = 4 << 20
 _FORM = "Each line gives a parameter of the port, then the reference's, as in: head.weight: classifier.weight"

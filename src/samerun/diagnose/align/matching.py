@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from samerun.record.porting.sketches import SAME, Sketch, squeezed
-from samerun.record.porting.steps import Node, Step
+from samerun.record.align.sketches import SAME, Sketch, squeezed
+from samerun.record.align.steps import Node, Step
 
 _RECURRENT = re.compile(r"(LSTM|GRU|RNN)\(")
 

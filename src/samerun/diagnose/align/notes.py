@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from samerun.callsite import place
 from samerun.diagnose.align.blame import listed
-from samerun.record.porting.outcome import Outcome
-from samerun.record.porting.sketches import SAME
-from samerun.record.porting.steps import Step
+from samerun.record.align.outcome import Outcome
+from samerun.record.align.sketches import SAME
+from samerun.record.align.steps import Step
 
 _OTHER_SCALE = 2.0
 _EQUIVALENCES = {

@@ -12,18 +12,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samerun.diagnose.lab.launch import Launch
-from samerun.diagnose.lab.reruns import Lab
+from samerun.diagnose.lab.reruns import Lab, experiment_pins
 from samerun.diagnose.verdicts import flaw
 from samerun.errors import SamerunError
+from samerun.record.align.outcome import Outcome
+from samerun.record.align.plan import AlignPlan
+from samerun.record.align.tape import Tape
 from samerun.record.events import Problem
-from samerun.record.porting.outcome import Outcome
-from samerun.record.porting.plan import Aligning
-from samerun.record.porting.tape import Tape
+from samerun.record.outline import RunRole
+from samerun.record.plan import Plan
 from samerun.record.run import Ending, Run
 
 TAPE_BYTES = 2 << 30
 """Beyond this, or a quarter of the free disk, the reference waits for the port to catch up."""
 _TWIN_STEPS = 4
+_ROLES = {"ref": RunRole.REFERENCE, "port": RunRole.PORT}
 
 
 class Attempt(NamedTuple):
@@ -31,7 +34,7 @@ class Attempt(NamedTuple):
 
     outcome: Outcome
     failure: str | None
-    plan: Aligning
+    plan: AlignPlan
     batches: Path
     """The file that holds the port's own batches."""
 
@@ -50,21 +53,22 @@ class Bench:
     """A small reference runs to its end before the others start. A large one pauses whenever its tape is full."""
 
     def __init__(
-        self, lab: Lab, ref: Sequence[str], port: Sequence[str], folder: Path, plan: Aligning, timeout: float | None
+        self, lab: Lab, ref: Sequence[str], port: Sequence[str], folder: Path, plan: AlignPlan, timeout: float | None
     ) -> None:
         self.tape = Tape(Path(plan.tape))
         self.twin = Outcome()
         self.twin_failure: str | None = None
         self._lab, self._ref, self._port = lab, ref, port
         self._folder, self._plan, self._timeout = folder, plan, timeout
+        self._pins = experiment_pins()
         self._thread = futures.ThreadPoolExecutor(1)
         self._leader: futures.Future[Run] | None = None
         self._dismissed = threading.Event()
         self._used_up = False
         self._port_ending: Ending | None = None
 
-    def _prepare(self, purpose: str, command: Sequence[str], aligning: Aligning) -> Launch:
-        return self._lab.prepare(purpose, replace(self._lab.pinned, aligning=aligning), command)
+    def _prepare(self, purpose: str, command: Sequence[str], aligning: AlignPlan) -> Launch:
+        return self._lab.prepare(purpose, Plan(aligning, self._pins), command, _ROLES.get(aligning.side))
 
     def _ended(self, run: Run) -> Run:
         self._lab.observed(run)
@@ -118,7 +122,7 @@ class Bench:
         run = self.ref_run()
         return _failure(run, "the reference") if run else None
 
-    def _follow(self, purpose: str, command: Sequence[str], plan: Aligning) -> tuple[Run, Outcome]:
+    def _follow(self, purpose: str, command: Sequence[str], plan: AlignPlan) -> tuple[Run, Outcome]:
         self.tape.forget(plan.side)
         launch, lab = self._prepare(purpose, command, plan), self._lab
         run = self._ended(launch.supervised(lab.supervisor, self._timeout, lab.progress.advance))
@@ -129,7 +133,7 @@ class Bench:
         run, self.twin = self._follow("the reference again, to measure its rounding", self._ref, plan)
         self.twin_failure = _failure(run, "the second run of the reference")
 
-    def attempt(self, purpose: str, plan: Aligning) -> Attempt:
+    def attempt(self, purpose: str, plan: AlignPlan) -> Attempt:
         if self._used_up:
             self.start()
         consume = self.ref_run() is None

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from samerun.callsite import Site
 from samerun.diagnose.align.blame import Scene
 from samerun.diagnose.align.matching import Graph, Parting
-from samerun.record.alignment import Measure
-from samerun.record.porting.outcome import Outcome
-from samerun.record.porting.sketches import SAME
-from samerun.record.porting.steps import Node
+from samerun.record.align.measures import Measure
+from samerun.record.align.outcome import Outcome
+from samerun.record.align.sketches import SAME
+from samerun.record.align.steps import Node
 
 _SLIGHT = 1e-2
 """After a layer that is off by less, later tensors may look equal, so the search starts from that layer."""

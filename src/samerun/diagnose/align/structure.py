@@ -10,8 +10,8 @@ from samerun.diagnose.align import known
 from samerun.diagnose.align.blame import Cause, Scene, listed, origin, users
 from samerun.diagnose.align.split import Split
 from samerun.findings import Stage
-from samerun.record.porting.sketches import squeezed
-from samerun.record.porting.steps import Node, Role, Step, Weight
+from samerun.record.align.sketches import squeezed
+from samerun.record.align.steps import Node, Role, Step, Weight
 
 
 def _is_matrix(step: Step, weight: Weight) -> bool:

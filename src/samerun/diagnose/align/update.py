@@ -7,8 +7,8 @@ import math
 from samerun.diagnose.align import backward, known
 from samerun.diagnose.align.blame import Cause, Scene, listed
 from samerun.findings import Stage
-from samerun.record.porting.outcome import Miss
-from samerun.record.porting.steps import Treatment, Weight
+from samerun.record.align.outcome import Miss
+from samerun.record.align.steps import Treatment, Weight
 from samerun.wording import counted
 
 _FAMILIES = {"adamw": "adam", "momentum": "sgd", "sparseadam": "adam"}

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from samerun.diagnose import verdicts
 from samerun.diagnose.check import explain
+from samerun.diagnose.check.experiments import Experiments
 from samerun.diagnose.check.search import Search
 from samerun.diagnose.compare import Comparison, Difference, compare
 from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, ExperimentError, Lab, Progress, open_lab, remarks
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import Bystanders, GpuHazard
-from samerun.record.plan import Source, Suspect
+from samerun.record.plan import CheckPlan, Pins, Plan, Source, Suspect
 from samerun.record.run import Ending, Run
 from samerun.wording import counted, duration
 
@@ -22,11 +23,12 @@ _USUAL_RUNS = 5
 # Leftovers on the heap are often equal by chance, so a rerun gets other contents in memory that the script allocates
 # without initialising. So is the order in which workers finish, so they are held up. A script that depends on neither
 # computes the same bits.
-_OTHER_LUCK = {"pins": (Source.MEMORY,), "released": (Suspect(Source.MEMORY),), "pauses": True}
+_RERUN_PINS = Pins((Source.MEMORY,), released=(Suspect(Source.MEMORY),), pauses=True)
 
 
 class _Check:
-    def __init__(self, lab: Lab, command: Sequence[str], runs: int) -> None:
+    def __init__(self, lab: Lab, command: Sequence[str], runs: int, limit: int | None) -> None:
+        self._limit = limit
         self._lab, self._command, self._wanted = lab, command, runs
         self._natural: list[Run] = []
         self._notes: list[str] = []
@@ -53,10 +55,10 @@ class _Check:
 
     def _compare_runs(self) -> None:
         lab = self._lab
-        first = lab.observe("record")
+        first = lab.observe("record", Plan(CheckPlan(), limit=self._limit))
         self._natural.append(first)
         if first.ending is Ending.TIMED_OUT and first.step_count:
-            lab.limit = first.step_count
+            self._limit = first.step_count
         elif reason := verdicts.flaw(first, "the command"):
             self._result = verdicts.inconclusive(reason)
             return
@@ -85,7 +87,8 @@ class _Check:
         if self._trips_on_leftovers:
             lab.restore()
         written = tuple(lab.workspace.written())
-        rerun = lab.observe("rerun and compare", against=str(first.folder), leftovers=written, **_OTHER_LUCK)
+        plan = Plan(CheckPlan(), _RERUN_PINS, self._limit, against=str(first.folder), leftovers=written)
+        rerun = lab.observe("rerun and compare", plan)
         if rerun.ending is not Ending.FAILED or not written or compare(first, rerun).difference is not None:
             return rerun
         self._trips_on_leftovers = True
@@ -104,7 +107,7 @@ class _Check:
         )
         self._lab.progress.say(f"The runs {difference.describe()}. Looking for the causes.")
         left = self._lab.restore(keep=not self._trips_on_leftovers)
-        self._search = Search(self._lab, self._natural, difference, left)
+        self._search = Search(Experiments(self._lab, self._limit), self._natural, difference, left)
         self._search.run()
         if self._search.searched_to is not None:
             self._notes.append("The unconfirmed finding hides any further cause. Check again once it is mended.")
@@ -134,8 +137,7 @@ def check(
     command: Sequence[str], folder: Path, progress: Progress, *, steps: int | None, runs: int, timeout: float | None
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
-        lab.limit = steps
         reach = "to its end" if steps is None else f"for up to {counted(steps, 'step')}"
         progress.say(f"samerun will run your command several times, each {reach}. {WHAT_IS_UNDONE}")
-        diagnosis = _Check(lab, command, runs).diagnose()
+        diagnosis = _Check(lab, command, runs, steps).diagnose()
     return dataclasses.replace(diagnosis, notes=(*diagnosis.notes, *dict.fromkeys(lab.workspace.notes)))

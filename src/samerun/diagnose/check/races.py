@@ -7,34 +7,28 @@ each is confirmed by pairs of runs that differ without its pin, and agree with i
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 from samerun import causes
 from samerun.callsite import Site
 from samerun.causes.base import Pinned
 from samerun.diagnose.check import locate
+from samerun.diagnose.check.experiments import BASELINE, Experiment, Experiments, Pin
 from samerun.diagnose.check.explain import Cause
 from samerun.diagnose.check.suspects import sightings
 from samerun.diagnose.compare import Difference
-from samerun.diagnose.lab.reruns import STANDARD_PINS, ExperimentError, Lab
+from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.record.events import OpTraced
-from samerun.record.plan import Source, Suspect
+from samerun.record.plan import CheckPlan, Source, Suspect
 from samerun.record.run import Run
 
-Pin = Source | str
-"""A source, or the name of an op."""
 TRIALS = 4
 _TRACING = "trace step {} op by op"
 _SIGHTED = causes.pinned(Pinned.IF_SIGHTED)
 _LAST_RESORTS = causes.pinned(Pinned.LAST)
-
-
-def _is_op(pin: Pin) -> bool:
-    return not isinstance(pin, Source)
 
 
 def _unequal_on_equal_inputs(first: Run, second: Run) -> list[OpTraced]:
@@ -50,13 +44,13 @@ def _unequal_on_equal_inputs(first: Run, second: Run) -> list[OpTraced]:
             if (one.op, one.site) != (other.op, other.site):
                 break
             if one.inputs == other.inputs and one.outputs != other.outputs:
-                found.append(dataclasses.replace(one, auxiliary=one.outputs[:1] == other.outputs[:1]))
+                found.append(replace(one, auxiliary=one.outputs[:1] == other.outputs[:1]))
     return found
 
 
 class Races:
-    def __init__(self, lab: Lab) -> None:
-        self._lab = lab
+    def __init__(self, experiments: Experiments) -> None:
+        self._experiments = experiments
         self.pins: list[Pin] = []
         self._ops: dict[str, OpTraced] = {}
         """Every op that was seen to vary, at the first line where it did."""
@@ -75,10 +69,6 @@ class Races:
 
     def may_lurk(self, baseline: Run) -> bool:
         return any(sightings(baseline, source) for source in self._untried(_SIGHTED))
-
-    def _plan(self, pins: list[Pin]) -> dict[str, Any]:
-        sources = tuple(pin for pin in pins if not _is_op(pin))
-        return {"pins": STANDARD_PINS + sources, "pinned_ops": tuple(filter(_is_op, pins))}
 
     def pin_more(self, baseline: Run, difference: Difference, trials: int) -> bool:
         """Runs under the present pins differed. Add the likeliest further pins; False if none are left."""
@@ -100,17 +90,16 @@ class Races:
 
     def _use(self, pins: list[Pin], newest: list[Pin]) -> None:
         self.pins, self._newest = pins, newest
-        self._lab.race_pins = tuple(pin for pin in pins if isinstance(pin, Source))
-        self._lab.pinned_ops = tuple(filter(_is_op, pins))
+        self._experiments.race_pins = tuple(pins)
 
-    def _tracing(self, step: int) -> dict[str, Any]:
-        return {"trace_ops": True, "trace_step": step, "limit": step + 1, "replay_ops": self._replays}
+    def _tracing(self, step: int) -> Experiment:
+        return Experiment(tracing=CheckPlan(step, trace_ops=True, replay_ops=self._replays), limit=step + 1)
 
     def _first_trace(self, step: int) -> Run | None:
         key = step, tuple(self.pins)
         while key not in self._traces:
             try:
-                self._traces[key] = self._lab.experiment(_TRACING.format(step), **self._tracing(step))
+                self._traces[key] = self._experiments.run(_TRACING.format(step), self._tracing(step))
             except ExperimentError:
                 # A kernel crashed on copies of its inputs, or the script does not bear tracing. Both are our doing.
                 if not self._replays:
@@ -123,7 +112,7 @@ class Races:
         first = self._first_trace(step)
         if first is not None and any(op.distinct > 1 and not op.auxiliary for op in first.events(OpTraced)):
             with contextlib.suppress(ExperimentError):
-                if difference := self._lab.differs(_TRACING.format(step), first, **self._tracing(step))[1]:
+                if difference := self._experiments.difference(_TRACING.format(step), first, self._tracing(step)):
                     self.pin_more(first, difference, trials=2)
 
     def _varying_ops(self, step: int) -> list[Pin]:
@@ -138,17 +127,17 @@ class Races:
         varying = [event for event in first.events(OpTraced) if event.distinct > 1]
         if ops := new(varying, auxiliary=False):
             return ops
-        second = self._lab.experiment(_TRACING.format(step), **self._tracing(step))
+        second = self._experiments.run(_TRACING.format(step), self._tracing(step))
         varying += [event for event in second.events(OpTraced) if event.distinct > 1]
         # Only the first: what differs after it may come from inputs that are not tensors.
         between = _unequal_on_equal_inputs(first, second)
         varying += [op for op in between if not op.auxiliary][:1] + [op for op in between if op.auxiliary]
         return new(varying, auxiliary=False) or new(varying, auxiliary=True)
 
-    def _trial(self, purpose: str, plan: dict[str, Any], trials: int = TRIALS) -> tuple[Difference | None, int]:
-        first = self._lab.experiment(purpose, **plan)
+    def _trial(self, purpose: str, experiment: Experiment, trials: int = TRIALS) -> tuple[Difference | None, int]:
+        first = self._experiments.run(purpose, experiment)
         for trial in range(2, trials + 1):
-            if difference := self._lab.differs(purpose, first, **plan)[1]:
+            if difference := self._experiments.difference(purpose, first, experiment):
                 return difference, trial
         return None, trials
 
@@ -162,7 +151,7 @@ class Races:
                 difference, trials = known[1:]
             else:
                 name = pin.value if isinstance(pin, Source) else pin
-                found, trials = self._trial(f"release {name}", self._plan(others))
+                found, trials = self._trial(f"release {name}", Experiment(race_pins=tuple(others)))
                 if found is None:
                     needed = others
                     continue
@@ -182,13 +171,14 @@ class Races:
                 pin, varied.site, difference=difference, op=varied, confirmed=True, trials=trials, by_switch=True
             )
         else:
-            site = locate.by_values(self._lab, difference, self._plan(others))
+            without = Experiment(race_pins=tuple(others))
+            site = locate.by_values(self._experiments, difference, without, without)
         return confirmed(pin, site, seen)
 
     def _line_that_suffices(self, source: Source, candidates: Sequence[Site], difference: Difference) -> Site | None:
         for site in candidates if len(candidates) > 1 else ():
             released = tuple(Suspect(source, other) for other in candidates if other != site)
-            if self._trial("find the line", {"released": released, "limit": difference.step + 1}, 2)[0] is None:
+            if self._trial("find the line", Experiment(released, limit=difference.step + 1), 2)[0] is None:
                 return site
         return candidates[0] if candidates else None
 
@@ -199,17 +189,17 @@ class Races:
         """No pin makes the runs agree. Name the best suspect."""
         if op := self._likeliest_op():
             return Cause(Source.KERNELS, op.site, difference=difference, op=op)
-        return Cause(None, locate.by_values(self._lab, difference), difference=difference)
+        return Cause(None, locate.by_values(self._experiments, difference, BASELINE, BASELINE), difference=difference)
 
     def too_rare(self, difference: Difference) -> Cause:
         """The pinned runs never differed, whatever was released. Try what no suspect covers."""
         # The heap often holds the same leftovers in run after run, so fill it with something else.
-        filled = {**self._plan([*self.pins, Source.HEAP]), "limit": difference.step + 1}
-        other = (Suspect(Source.HEAP),)
-        zeros = self._lab.experiment("zero the heap", **filled)
-        if found := self._lab.differs("release heap", zeros, released=other, **filled)[1]:
-            agreed = self._lab.differs("zero the heap again", zeros, **filled)[1] is None
-            site = locate.by_values(self._lab, found, filled, released=other)
+        filled = Experiment(race_pins=(*self.pins, Source.HEAP), limit=difference.step + 1)
+        other = replace(filled, released=(Suspect(Source.HEAP),))
+        zeros = self._experiments.run("zero the heap", filled)
+        if found := self._experiments.difference("release heap", zeros, other):
+            agreed = self._experiments.difference("zero the heap again", zeros, filled) is None
+            site = locate.by_values(self._experiments, found, filled, other)
             return Cause(Source.HEAP, site, difference=found, confirmed=agreed)
         ops = [self._ops[pin] for pin in self._varying_ops(difference.step) if not self._ops[pin].auxiliary]
         if ops:

@@ -7,18 +7,18 @@ together, change nothing.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 from samerun.callsite import place
 from samerun.diagnose.check import locate, suspects
+from samerun.diagnose.check.experiments import Experiment, Experiments
 from samerun.diagnose.check.explain import Cause
 from samerun.diagnose.check.races import Races
 from samerun.diagnose.check.suspects import shortest_prefix
-from samerun.diagnose.compare import Difference
+from samerun.diagnose.compare import Difference, compare
 from samerun.diagnose.lab.files.workspace import Changes
-from samerun.diagnose.lab.reruns import ExperimentError, Lab
+from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.findings import Stage
 from samerun.record.plan import NOWHERE, Source, Suspect
 from samerun.record.run import Run
@@ -42,14 +42,14 @@ class _UnsettledError(Exception):
 
 
 class Search:
-    def __init__(self, lab: Lab, natural: Sequence[Run], difference: Difference, left: Changes) -> None:
+    def __init__(self, experiments: Experiments, natural: Sequence[Run], difference: Difference, left: Changes) -> None:
         """`natural` are the runs in which the user saw `difference`, and `left` is what they left on disk."""
         self.causes: list[Cause] = []
         """Grows as the search goes, so that an interrupted one has something to show."""
         self.searched_to: int | None = None
         """Set if an unexplained difference kept the later steps from being searched."""
-        self._lab, self._natural, self._difference, self._left = lab, natural, difference, left
-        self._races = Races(lab)
+        self._experiments, self._natural, self._difference, self._left = experiments, natural, difference, left
+        self._races = Races(experiments)
         self._baseline: Run
         self._leftovers: Changes = {}
         self._agreements = 0
@@ -80,7 +80,7 @@ class Search:
         self.searched_to = difference.step
         try:
             if self._difference.step < difference.step:
-                self._lab.limit = difference.step
+                self._experiments.limit = difference.step
                 self._search()
         except _UnsettledError:
             self.causes.clear()
@@ -88,10 +88,10 @@ class Search:
             self.causes.append(unexplained)
 
     def _search(self) -> None:
-        self._baseline = self._lab.experiment("pin everything", survey=True, files_unread=not self._left)
+        self._baseline = self._experiments.run("pin everything", Experiment(survey=True, keeps_files=bool(self._left)))
         self._agreements = 0
         # Files under fixed names as the baseline left them, so that they carry no other cause with them.
-        left_by_baseline = self._lab.changes[self._baseline.folder]
+        left_by_baseline = self._experiments.lab.changes[self._baseline.folder]
         self._leftovers = {path: left_by_baseline.get(path, kept) for path, kept in self._left.items()}
         ranked = suspects.rank(self._baseline, self._natural, has_leftovers=bool(self._leftovers))
         racy = not self._difference.precedes_kernels and self._difference.stage is not Stage.FORWARD
@@ -103,17 +103,17 @@ class Search:
                 break
         while self._agreements < self._races.agreements_wanted:
             self._repeat_baseline()
-        self.causes[:] = [dataclasses.replace(cause, confirmed=True) for cause in self.causes]
+        self.causes[:] = [replace(cause, confirmed=True) for cause in self.causes]
 
     def _repeat_baseline(self) -> None:
-        if difference := self._lab.differs("pin everything again", self._baseline)[1]:
+        if difference := self._experiments.difference("pin everything again", self._baseline):
             raise _UnsettledError(difference)
         self._agreements += 1
 
-    def _plan(self, released: Sequence[Suspect]) -> dict[str, Any]:
+    def _releasing(self, released: Sequence[Suspect]) -> Experiment:
         files = self._leftovers if Suspect(Source.LEFTOVER) in released else None
         draws = locate.own_streams(released[-1].source, self._baseline)
-        return {"released": tuple(released), "variant": self._variant, "files": files, "draws": draws}
+        return Experiment(tuple(released), self._variant, draws, files=files)
 
     def _clear(self, remaining: list[Suspect]) -> None:
         """Sort the suspects into causes and innocents. Innocents stay released, as they are in the user's own runs."""
@@ -122,7 +122,8 @@ class Search:
 
         def differs(count: int) -> bool:
             purpose = "release all other suspects" if count == len(remaining) else _describe(remaining[:count])
-            run, difference = self._lab.differs(purpose, self._baseline, **self._plan(innocent + remaining[:count]))
+            run = self._experiments.run(purpose, self._releasing(innocent + remaining[:count]), self._baseline)
+            difference = compare(self._baseline, run).difference
             if difference is None:
                 self._agreements += 1
             else:
@@ -153,12 +154,14 @@ class Search:
         if site is None:
             if not seen and not self._agreements:
                 self._repeat_baseline()
-            site = locate.line_of(self._lab, source, self._baseline, run, difference, self._plan(released))
-            self.causes[-1] = dataclasses.replace(self.causes[-1], site=site)
+            site = locate.line_of(self._experiments, source, self._baseline, run, difference, self._releasing(released))
+            self.causes[-1] = replace(self.causes[-1], site=site)
 
     def _rule_out_a_race(self, released: list[Suspect], run: Run, difference: Difference) -> None:
         """A rare race would frame whichever suspect was released, but it would not strike alike twice."""
         if Suspect(Source.CLOCK) in released:  # the real clock is never alike either
             self._repeat_baseline()
-        elif again := self._lab.differs("rule out a race", run, limit=difference.step + 1, **self._plan(released))[1]:
+            return
+        experiment = replace(self._releasing(released), limit=difference.step + 1)
+        if again := self._experiments.difference("rule out a race", run, experiment):
             raise _UnsettledError(again)

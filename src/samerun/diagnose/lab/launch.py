@@ -15,8 +15,7 @@ from pathlib import Path
 
 import samerun
 from samerun import causes, signals
-from samerun.diagnose import offline
-from samerun.diagnose.lab import processes
+from samerun.diagnose.lab import offline, processes
 from samerun.diagnose.lab.commands import start
 from samerun.diagnose.lab.files.supervised import Request, Supervisor
 from samerun.diagnose.lab.monitors import Halts, Output
@@ -35,9 +34,9 @@ def environment_for(plan: Plan, plan_file: Path) -> dict[str, str]:
     environment[PLAN_VARIABLE] = str(plan_file)
     environment.setdefault(DIGEST_KEY_VARIABLE, _DIGEST_KEY)
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
-    for source in plan.pins:
-        environment |= causes.definition(source).variables(plan)
-    if plan.launcher is not None:
+    for source in plan.pins.sources:
+        environment |= causes.definition(source).variables(plan.pins)
+    if plan.is_rerun:
         environment |= offline.variables(environment)
         environment["PYTHONUNBUFFERED"] = "1"  # or a killed run's last output would be lost
     return environment

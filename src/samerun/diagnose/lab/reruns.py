@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import signal
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from samerun import causes, signals
 from samerun.callsite import place
 from samerun.causes.base import Pinned
-from samerun.diagnose.compare import Difference, compare
 from samerun.diagnose.lab.files.supervised import Supervisor
 from samerun.diagnose.lab.files.workspace import Changes, Workspace, protecting
 from samerun.diagnose.lab.launch import Launch
-from samerun.diagnose.verdicts import flaw
 from samerun.errors import SamerunError
-from samerun.record import host
+from samerun.record import host, outline
 from samerun.record.events import SideEffect, WrongOptimizer
-from samerun.record.plan import Plan, Source
-from samerun.record.run import Ending, Run
+from samerun.record.outline import RunRole
+from samerun.record.plan import Pins, Plan
+from samerun.record.run import Run
 
 WHAT_IS_UNDONE = "Files that it changes are put back. What it sends to a database or other server is not undone."
 STANDARD_PINS = causes.pinned(Pinned.ALWAYS)
@@ -43,6 +41,11 @@ class ExperimentError(SamerunError):
     """An experiment crashed or hung, so it shows nothing either way."""
 
 
+def experiment_pins() -> Pins:
+    """What the experiments of one diagnosis share. Their clocks all start at the time of this call."""
+    return Pins(STANDARD_PINS, seed=1, experiment=True, clock_origin=time.time(), stopwatch_origin=time.monotonic())
+
+
 class Lab:
     def __init__(
         self,
@@ -54,24 +57,24 @@ class Lab:
         timeout: float | None,
     ) -> None:
         self.runs = 0
-        self.limit: int | None = None
-        self.race_pins: tuple[Source, ...] = ()
-        self.pinned_ops: tuple[str, ...] = ()
         self.changes: dict[Path, Changes] = {}
-        """What each experiment left, by its folder, if that was to be kept."""
+        """What each trial left, by its folder, if that was to be kept."""
         self.side_effects: dict[str, SideEffect] = {}
         self.wrong_loads: dict[str, None] = {}
         self.workspace, self.supervisor, self.progress = workspace, supervisor, progress
         self._command, self._folder, self._timeout, self._host = command, folder, timeout, host.facts()
         self._first_seconds = 0.0
 
-    def prepare(self, purpose: str, plan: Plan, command: Sequence[str] | None = None) -> Launch:
-        """The next run, with its files journalled."""
+    def prepare(self, purpose: str, plan: Plan, command: Sequence[str] | None, role: RunRole | None) -> Launch:
+        """The next run, with its files journalled. `command` is given where it is not the diagnosis's own."""
         self.runs += 1
         self.progress.begin(self.runs, purpose)
-        journal, ignored = str(self.workspace.journal.folder), (str(self._folder),)
-        plan = dataclasses.replace(plan, launcher=self.supervisor.pid, journal=journal, ignored=ignored)
-        return Launch(command or self._command, self._folder / f"run-{self.runs}", plan, self._host)
+        folder, journal = self._folder / f"run-{self.runs}", str(self.workspace.journal.folder)
+        plan = dataclasses.replace(plan, supervisor=self.supervisor.pid, journal=journal, ignored=(str(self._folder),))
+        launch = Launch(command or self._command, folder, plan, self._host)
+        if role is not None:
+            outline.add(folder, role)
+        return launch
 
     def restore(self, *, keep: bool = False) -> Changes:
         """Put the user's files back. With `keep`, the result holds the runs' own versions."""
@@ -79,15 +82,10 @@ class Lab:
             self.supervisor.stop_watching()
             return self.workspace.restore(keep=keep)
 
-    def _launch(self, purpose: str, plan: Plan, timeout: float | None, command: Sequence[str] | None = None) -> Run:
-        launch = self.prepare(purpose, plan, command)
-        return self.observed(launch.supervised(self.supervisor, timeout, self.progress.advance))
-
-    @functools.cached_property
-    def pinned(self) -> Plan:
-        """What all experiments share. Their clocks start at the time of the first."""
-        origins = time.time(), time.monotonic()
-        return Plan(experiment=True, pins=STANDARD_PINS, seed=1, clock_origin=origins[0], stopwatch_origin=origins[1])
+    def _run(self, launch: Launch, timeout: float | None) -> Run:
+        run = self.observed(launch.supervised(self.supervisor, timeout, self.progress.advance))
+        self._first_seconds = self._first_seconds or run.manifest.seconds
+        return run
 
     def observed(self, run: Run) -> Run:
         """Keep what a run did beside training."""
@@ -96,56 +94,31 @@ class Lab:
         self.wrong_loads |= dict.fromkeys(load.message for load in run.events(WrongOptimizer))
         return run
 
-    def observe(self, purpose: str, **plan: Any) -> Run:
+    def observe(self, purpose: str, plan: Plan) -> Run:
         """Run the command as the user would, and leave its files for the next run."""
-        run = self._launch(purpose, Plan(**{"limit": self.limit, **plan}), self._timeout)
-        self._first_seconds = self._first_seconds or run.manifest.seconds
-        return run
-
-    def _patience(self) -> float:
-        return max(self._timeout or 0, self._first_seconds * _PATIENCE[0] + _PATIENCE[1])
+        return self._run(self.prepare(purpose, plan, None, RunRole.CHECKED), self._timeout)
 
     def trial(
         self,
         purpose: str,
+        plan: Plan,
+        *,
         command: Sequence[str] | None = None,
         files: Changes | None = None,
-        *,
         keep: bool = False,
-        **plan: Any,
+        role: RunRole | None = None,
     ) -> Run:
-        """Run the command, or another, unpinned, from the original files plus `files`. The run may have failed."""
+        """Run from the original files plus `files`, and put the originals back. The run may have failed."""
+        timeout, patience = self._timeout, self._first_seconds * _PATIENCE[0] + _PATIENCE[1]
+        if plan.pins.experiment:  # tracing and pinning may make a run far slower than the user's timeout allows for
+            timeout = max(timeout or 0, patience)
+        elif timeout is None and self._first_seconds:
+            timeout = patience
         self.workspace.lay(files or {})
-        timeout = self._timeout or (self._patience() if self._first_seconds else None)
-        run = self._launch(purpose, Plan(leftovers=tuple(files or ()), **plan), timeout, command)
-        self._first_seconds = self._first_seconds or run.manifest.seconds
+        plan = dataclasses.replace(plan, leftovers=tuple(files or ()))
+        run = self._run(self.prepare(purpose, plan, command, role), timeout)
         self.changes[run.folder] = self.restore(keep=keep)
         return run
-
-    def experiment(self, purpose: str, *, files: Changes | None = None, against: Run | None = None, **plan: Any) -> Run:
-        """Run it from the original files, plus `files`, with every source pinned but those that `plan` releases."""
-        settings: dict[str, Any] = {
-            "limit": self.limit,
-            "against": against and str(against.folder),
-            "leftovers": tuple(files or ()),
-            "files_unread": True,
-            "pauses": True,
-            "pins": STANDARD_PINS + self.race_pins,
-            "pinned_ops": self.pinned_ops,
-        }
-        self.workspace.lay(files or {})
-        whole = dataclasses.replace(self.pinned, **settings | plan)
-        run = self._launch(purpose, whole, self._patience())
-        self.changes[run.folder] = self.restore(keep=not whole.files_unread)
-        # A crash after a difference has already shown that difference.
-        failed = run.ending not in (Ending.FINISHED, Ending.STOPPED) or (against is None and not run.step_count)
-        if failed and not (against is not None and compare(against, run).difference):
-            raise ExperimentError(flaw(run, f"run {self.runs} ({purpose})"))
-        return run
-
-    def differs(self, purpose: str, baseline: Run, **plan: Any) -> tuple[Run, Difference | None]:
-        run = self.experiment(purpose, against=baseline, **plan)
-        return run, compare(baseline, run).difference
 
 
 def remarks(lab: Lab) -> list[str]:

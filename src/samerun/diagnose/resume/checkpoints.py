@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections import defaultdict
 from dataclasses import dataclass
 
 from samerun.callsite import Site
+from samerun.diagnose.resume import matching
 from samerun.record.events import EpochBegan, Loaded, Saved
-from samerun.record.resuming import may_be_checkpoint
+from samerun.record.resume import may_be_checkpoint
 from samerun.record.run import Run
 
 
@@ -81,7 +83,22 @@ def has_all_series(unbroken: Run, cut: int) -> bool:
     return {_series(each.path) for each in usable} == {_series(each.path) for each in usable if each.steps <= cut}
 
 
-def taken_up(stopped: Run, resumed: Run, cut: int, total: int) -> Checkpoint:
+def taken_up(unbroken: Run, stopped: Run, cut: int, resumed: Run) -> Checkpoint:
+    """The checkpoint from which `resumed` went on, after `stopped` had taken `cut` steps."""
+    checkpoint = _newest_read(stopped, resumed, cut, unbroken.step_count)
+    # A script may well go on from an older checkpoint than the newest that it has looked at.
+    same = same_steps_so_far(unbroken, resumed, cut)
+    if same and same[-1] and checkpoint.steps not in same:
+        return dataclasses.replace(checkpoint, steps=same[-1])
+    return checkpoint
+
+
+def same_steps_so_far(unbroken: Run, resumed: Run, cut: int) -> list[int]:
+    """The steps of the unbroken run, up to the stop, that equal the resumed run's first."""
+    return [step for step in matching.same_steps(unbroken, resumed) if step <= cut]
+
+
+def _newest_read(stopped: Run, resumed: Run, cut: int, total: int) -> Checkpoint:
     """Of a `best` and a `last` that are both read, the one counts that leaves the steps which the resumed run took."""
     written = {each.path: each for each in saves(stopped)}
     read = [each for each in resumed.events(Loaded) if each.path in written]

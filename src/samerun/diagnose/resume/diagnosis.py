@@ -19,7 +19,10 @@ from samerun.diagnose.resume.checkpoints import Checkpoint
 from samerun.diagnose.resume.search import Evidence, Search
 from samerun.errors import SamerunError
 from samerun.findings import Diagnosis, Verdict
-from samerun.record.resuming import STATE_FOLDER, Resuming
+from samerun.record import outline
+from samerun.record.outline import RunRole
+from samerun.record.plan import Plan
+from samerun.record.resume import STATE_FOLDER, ResumePlan
 from samerun.record.run import Ending, Run
 from samerun.wording import counted, duration
 
@@ -112,7 +115,8 @@ class _ResumeCheck:
         self._result = self._identical(agreed)
 
     def _run_unbroken(self) -> list[int]:
-        unbroken = self._unbroken = self._lab.trial("run unbroken", resuming=Resuming(window=self._window))
+        plan = Plan(ResumePlan(window=self._window))
+        unbroken = self._unbroken = self._lab.trial("run unbroken", plan, role=RunRole.UNBROKEN)
         if reason := verdicts.flaw(unbroken, "the command"):
             hint = " If it has found a finished checkpoint, move that away." if not unbroken.step_count else ""
             headline, line_break, rest = reason.partition("\n")
@@ -131,9 +135,9 @@ class _ResumeCheck:
         )
         return cuts
 
-    def _repeat(self, purpose: str, plan: Resuming, limit: int | None = None) -> Run:
+    def _repeat(self, purpose: str, plan: ResumePlan, limit: int | None = None) -> Run:
         keep = plan.stop_at is not None  # the resume starts from these files
-        run = self._lab.trial(purpose, keep=keep, resuming=plan, limit=limit, against=str(self._unbroken.folder))
+        run = self._lab.trial(purpose, Plan(plan, limit=limit, against=str(self._unbroken.folder)), keep=keep)
         if difference := compare(self._unbroken, run).difference:
             raise _NoConclusionError(
                 f"the command does not repeat, so its resume cannot be judged. Two unbroken runs "
@@ -151,10 +155,11 @@ class _ResumeCheck:
     def _stop_and_resume(self, cut: int) -> _Attempt:
         lab = self._lab
         after = f"the checkpoint after {counted(cut, 'step')}"
-        stopped = self._repeat(f"stop at {after}", Resuming(stop_at=cut, describe_at=cut))
+        stopped = self._repeat(f"stop at {after}", ResumePlan(stop_at=cut, describe_at=cut))
         files = _oldest_first(lab.changes[stopped.folder])
-        resumed = lab.trial("resume", self._resume, files, resuming=Resuming(describe_at=0), limit=self._limit(cut))
-        checkpoint = checkpoints.taken_up(stopped, resumed, cut, self._unbroken.step_count)
+        plan = Plan(ResumePlan(describe_at=0), limit=self._limit(cut))
+        resumed = lab.trial("resume", plan, command=self._resume, files=files)
+        checkpoint = checkpoints.taken_up(self._unbroken, stopped, cut, resumed)
         if not checkpoint.files and (others := checkpoints.foreign(stopped, resumed)):
             raise _NotResumedError(
                 f"the resume command read {short_path(others[0])}, which was there before the test, and not {after}. "
@@ -162,11 +167,9 @@ class _ResumeCheck:
             )
         if not resumed.step_count:
             raise _NotResumedError(f"at {after} ({self._names(stopped, cut)}), {self._why_no_step(resumed, cut)}")
-        # A script may well go on from an older checkpoint than the newest that it has looked at.
-        same = [step for step in matching.same_steps(self._unbroken, resumed) if step <= cut]
-        if same and same[-1] and checkpoint.steps not in same:
-            checkpoint = dataclasses.replace(checkpoint, steps=same[-1])
-        return _Attempt(cut, stopped, files, resumed, checkpoint, from_scratch=same == [0])
+        outline.add(resumed.folder, RunRole.RESUMED, checkpoint.steps)
+        from_scratch = checkpoints.same_steps_so_far(self._unbroken, resumed, cut) == [0]
+        return _Attempt(cut, stopped, files, resumed, checkpoint, from_scratch)
 
     @staticmethod
     def _names(stopped: Run, cut: int) -> str:
@@ -215,16 +218,16 @@ class _ResumeCheck:
             return
         lab.progress.say(f"The resumed run {seen.describe()}. Looking for the causes.")
         position = matching.position(unbroken, start, attempt.resumed)
-        plan = Resuming(
+        plan = ResumePlan(
             describe_at=start, capture=True, capture_batches=position.batches_differ or position.surplus != 0
         )
         # Only now is it known that the script repeats after the stop too, and so that the resume is to blame.
         donor = self._repeat("run unbroken again, and keep its state", plan, None if finished else unbroken.step_count)
         self._result = result
 
-        def resume(purpose: str, plan: Resuming, against: Run | None) -> Run:
-            reach = {"limit": self._limit(start), "against": against and str(against.folder)}
-            return lab.trial(purpose, self._resume, attempt.files, keep=False, resuming=plan, **reach)
+        def resume(purpose: str, plan: ResumePlan, against: Run | None) -> Run:
+            whole = Plan(plan, limit=self._limit(start), against=str(against.folder) if against else None)
+            return lab.trial(purpose, whole, command=self._resume, files=attempt.files)
 
         lost = losses.between(donor, start, attempt.resumed)
         search = Search(resume, Evidence(donor, start, attempt.resumed, difference, position, lost))

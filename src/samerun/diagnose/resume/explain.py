@@ -12,23 +12,23 @@ from samerun.diagnose.resume.losses import Loss
 from samerun.diagnose.resume.search import Cause, Search
 from samerun.diagnose.resume.words import EXPLAINERS, Scene, Words, code_for, title
 from samerun.findings import Finding, Kind, Stage
-from samerun.record.resuming import Role
+from samerun.record.resume import Role
 
 _CONFIRMED = "confirmed: the resumed run agrees with all lost state put back, and differs with this left out"
 _UNCONFIRMED = "not confirmed: no experiment made the resumed run agree, and differ again without this"
 
 
-def _finding(kind: Kind, words: Words, evidence: str, step: int, stage: Stage | None) -> Finding:
-    site = words.site
+def _finding(kind: Kind, words: Words, evidence: str | None, step: int, stage: Stage | None) -> Finding:
+    """`evidence` is what has confirmed it, if anything has."""
     return Finding(
         kind,
         words.message,
         words.fix,
-        confirmed=evidence.startswith("confirmed"),
-        evidence=evidence,
+        confirmed=evidence is not None,
+        evidence=evidence or _UNCONFIRMED,
         step=step,
         stage=stage,
-        **quote(site),
+        **quote(words.site),
     )
 
 
@@ -40,7 +40,7 @@ def _of_kind(causes: Sequence[Cause], scene: Scene) -> Finding:
     each = [EXPLAINERS[kind](loss, scene) for loss in parts]
     site = each[0].site or checkpoint.loaded_at or checkpoint.saved_at
     words = Words(" ".join(part.message for part in each), "; ".join(part.fix for part in each), site)
-    evidence = _CONFIRMED if first.confirmed else _UNCONFIRMED
+    evidence = _CONFIRMED if first.confirmed else None
     return _finding(kind, words, evidence, checkpoint.steps + first.difference.step, first.difference.stage)
 
 
@@ -61,7 +61,7 @@ def _unexplained(difference: Difference, checkpoint: Checkpoint) -> Finding:
     )
     fix = "give both commands the same settings, and save whatever else training changes"
     words = Words(message, fix, checkpoint.loaded_at or checkpoint.saved_at)
-    return _finding(Kind.UNKNOWN, words, _UNCONFIRMED, checkpoint.steps + difference.step, difference.stage)
+    return _finding(Kind.UNKNOWN, words, None, checkpoint.steps + difference.step, difference.stage)
 
 
 def from_scratch(checkpoint: Checkpoint) -> Finding:

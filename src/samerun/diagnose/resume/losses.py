@@ -8,7 +8,8 @@ from enum import Enum
 
 from samerun.findings import Kind
 from samerun.record.events import Held, Holding
-from samerun.record.resuming import ABSENT, Role
+from samerun.record.plan import GLOBAL_GENERATORS, Source
+from samerun.record.resume import ABSENT, Role
 from samerun.record.run import Run
 
 _VARIABLES_TRIED_ALONE = 4
@@ -30,6 +31,11 @@ class Lost:
     @property
     def role(self) -> Role:
         return self.wanted.role
+
+    @property
+    def global_generator(self) -> Source | None:
+        """Which one it is, if it is one."""
+        return next((source for source in GLOBAL_GENERATORS if source.value == self.key), None)
 
     @property
     def entries(self) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from samerun.diagnose.compare import Comparison, compare
-from samerun.record.resuming import result_difference
+from samerun.record.resume import result_difference
 from samerun.record.run import Ending, Run
 from samerun.record.steps import Part, Step
 

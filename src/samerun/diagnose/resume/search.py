@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from samerun.causes.generators import name_of
 from samerun.diagnose.compare import Difference, compare
 from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.diagnose.resume import losses
@@ -17,11 +18,11 @@ from samerun.diagnose.resume.losses import Loss, Lost, Remedy
 from samerun.diagnose.resume.matching import Position, compare_from
 from samerun.diagnose.verdicts import flaw
 from samerun.record.events import Restored
-from samerun.record.resuming import Resuming, result_difference
+from samerun.record.resume import ResumePlan, result_difference
 from samerun.record.run import Ending, Run
 from samerun.record.steps import Part
 
-Resume = Callable[[str, Resuming, Run | None], Run]
+Resume = Callable[[str, ResumePlan, Run | None], Run]
 """Runs the resume command under a plan, and stops it where it parts from a record."""
 
 _REMEDIES = {
@@ -52,8 +53,12 @@ class Evidence:
     lost: Sequence[Lost]
 
 
+def _name(piece: Lost) -> str:
+    return name_of(piece.global_generator) if piece.global_generator else piece.wanted.name.rpartition(":")[2]
+
+
 def _purpose(loss: Loss) -> str:
-    names = [piece.wanted.name.rpartition(":")[2] for piece in loss.pieces if piece.wanted.name]
+    names = [_name(piece) for piece in loss.pieces if piece.wanted.name]
     what = names[0] if names and not loss.batches else "the " + loss.kind.value.removeprefix("lost-").replace("-", " ")
     return f"resume with all put back but {what}"
 
@@ -69,16 +74,16 @@ class Search:
         self.evidence, self._resume = evidence, resume
         self._remedies = [Remedy.BATCHES] if evidence.position.surplus else []
         self._bears_batches = True
-        self._outcomes: dict[Resuming, Difference | None] = {}
+        self._outcomes: dict[ResumePlan, Difference | None] = {}
 
     def _losses(self) -> list[Loss]:
         scheduled = losses.has_scheduler(self.evidence.donor)
         return losses.group(self.evidence.lost, self._remedies, self.restored, has_scheduler=scheduled)
 
-    def _plan(self, chosen: Sequence[Loss], without: Loss | None = None) -> Resuming:
+    def _plan(self, chosen: Sequence[Loss], without: Loss | None = None) -> ResumePlan:
         chosen = [loss for loss in chosen if loss is not without]
         batches = self._bears_batches and any(loss.batches for loss in chosen)
-        return Resuming(
+        return ResumePlan(
             donor=str(self.evidence.donor.folder),
             put_back=tuple(sorted(piece.key for loss in chosen for piece in loss.pieces)),
             follow_rates=any(loss.rates for loss in chosen),
@@ -86,13 +91,13 @@ class Search:
             left_out=tuple(piece.key for piece in without.pieces) if without and batches else (),
         )
 
-    def _run(self, purpose: str, plan: Resuming, against: Run | None) -> Run:
+    def _run(self, purpose: str, plan: ResumePlan, against: Run | None) -> Run:
         run = self._resume(purpose, plan, against)
         self.restored.update(event.key for event in run.events(Restored))
         return run
 
     @staticmethod
-    def _judge(run: Run, plan: Resuming, difference: Difference | None, purpose: str) -> Difference | None:
+    def _judge(run: Run, plan: ResumePlan, difference: Difference | None, purpose: str) -> Difference | None:
         # The probe can hand a run its batches, but cannot move the end of its loop.
         if difference is not None and (difference.part is not None or not plan.follow_batches):
             return difference
@@ -100,7 +105,7 @@ class Search:
             raise ExperimentError(flaw(run, f"the run to {purpose}"))
         return None
 
-    def _differs(self, purpose: str, plan: Resuming) -> Difference | None:
+    def _differs(self, purpose: str, plan: ResumePlan) -> Difference | None:
         evidence = self.evidence
         if not (plan.put_back or plan.follow_batches or plan.follow_rates):
             return evidence.difference

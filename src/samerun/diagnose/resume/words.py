@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samerun.callsite import Site, place
+from samerun.causes.generators import name_of
 from samerun.diagnose.resume import losses
 from samerun.diagnose.resume.checkpoints import Checkpoint
 from samerun.diagnose.resume.losses import Loss, Lost
 from samerun.diagnose.resume.matching import Position
 from samerun.findings import Kind
-from samerun.record.resuming import BINDING, FITS_HALF, Role
+from samerun.record.resume import BINDING, FITS_HALF, Role
 from samerun.wording import counted
 
 _SHOWN = 4
@@ -47,13 +48,16 @@ def _name(piece: Lost) -> str:
 
 
 def title(piece: Lost) -> str:
+    if piece.global_generator is not None:
+        return name_of(piece.global_generator)
     if piece.role is Role.GENERATOR:
-        return piece.key if " global " in piece.key else f"the generator `{_name(piece)}`"
+        return f"the generator `{_name(piece)}`"
     return f"`{_name(piece)}`" + (f" ({piece.found.type_name})" if piece.found.type_name else "")
 
 
-def _sentence(text: str) -> str:
-    return text if text.startswith(("torch", "numpy")) else text[0].upper() + text[1:]
+def _sentence(subject: Lost, text: str) -> str:
+    """The name of a global generator begins with a library's, which keeps its spelling."""
+    return text if subject.global_generator else text[0].upper() + text[1:]
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -76,7 +80,7 @@ def _numbers(pieces: Sequence[Lost]) -> str:
 
 
 def _slot(piece: Lost) -> str:
-    name = piece.key.partition("'")[0].lower() + "_rng" if " global " in piece.key else _name(piece).rpartition(".")[2]
+    name = piece.global_generator.name.lower() if piece.global_generator else _name(piece).rpartition(".")[2]
     return f'checkpoint["{name}"]' if name.isidentifier() else f'checkpoint["{piece.role.value}"]'
 
 
@@ -195,7 +199,7 @@ def _generators(loss: Loss, scene: Scene) -> Words:
     messages, fixes = [], []
     for piece in missing:
         where = f" Training draws from it at {place(piece.wanted.site)}." if piece.wanted.site else ""
-        messages.append(_sentence(f"{title(piece)} is not restored, so other random numbers follow.{where}"))
+        messages.append(_sentence(piece, f"{title(piece)} is not restored, so other random numbers follow.{where}"))
     if missing:
         fixes.append(code_for(missing, checkpoint, ", last before the loop"))
     names = _listed([title(piece) for piece in mistimed])
@@ -210,8 +214,9 @@ def _generators(loss: Loss, scene: Scene) -> Words:
         )
     elif mistimed:
         messages.append(
-            _sentence(f"{names} is restored, but the way from there to the next step draws other numbers than in ")
-            + "the unbroken run, as does a model built after the load, a new pass over a loader, or an evaluation."
+            _sentence(mistimed[0], f"{names} is restored, but the way from there to the next step draws other ")
+            + "numbers than in the unbroken run, as does a model built after the load, a new pass over a loader, "
+            "or an evaluation."
         )
         fixes.append(
             "take its state last before the next batch, and within an epoch also keep the state with which the epoch "

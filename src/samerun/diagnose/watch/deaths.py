@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 
 from samerun.callsite import Site, short_path, user_file
-from samerun.record.overflows import STACK_FILES
 from samerun.record.run import Run
+from samerun.record.watch import STACK_FILES
 
 _SIGNALS = {"Floating": "SIGFPE", "Segmentation": "SIGSEGV", "Aborted": "SIGABRT", "Bus": "SIGBUS", "Illegal": "SIGILL"}
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.+)$', re.MULTILINE)

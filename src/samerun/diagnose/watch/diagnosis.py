@@ -20,12 +20,13 @@ from samerun.diagnose.watch import deaths, finding
 from samerun.diagnose.watch.reruns import Rerun, Reruns
 from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis, Verdict
-from samerun.record import host
+from samerun.record import host, outline
 from samerun.record.events import WrongOptimizer
 from samerun.record.journal import Journal
-from samerun.record.overflows import Excuse, Excused, Fault, Symptom, Watching, first_fault
-from samerun.record.plan import GLOBAL_GENERATORS, Plan, Source
+from samerun.record.outline import RunRole
+from samerun.record.plan import GLOBAL_GENERATORS, Pins, Plan, Source
 from samerun.record.run import Ending, Run
+from samerun.record.watch import Excuse, Excused, Fault, Symptom, WatchPlan, first_fault
 from samerun.wording import counted, duration
 
 _ENTROPY = (*GLOBAL_GENERATORS, Source.ENTROPY, Source.HASH)
@@ -132,14 +133,14 @@ def watch(
     before = Journal(folder / "before")
     before.folder.mkdir(0o700)
     plan = Plan(
+        WatchPlan(os.getpid(), stop=stop),
+        Pins(_ENTROPY, seed=secrets.randbits(63)),
         limit=steps,
         journal=str(before.folder),
         ignored=(str(folder), str(Path.cwd() / folders.HOME)),
-        pins=_ENTROPY,
-        seed=secrets.randbits(63),
-        watching=Watching(os.getpid(), stop=stop),
     )
     try:
+        outline.add(folder / "run-1", RunRole.WATCHED)
         first = Launch(command, folder / "run-1", plan, host.facts()).in_foreground_until_halted()
         death, fault = deaths.find(first), first_fault(first.events(Fault))
         if fault is None:

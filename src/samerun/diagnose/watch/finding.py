@@ -16,8 +16,8 @@ from samerun.diagnose.watch import words
 from samerun.diagnose.watch.deaths import Death
 from samerun.diagnose.watch.reruns import Rerun
 from samerun.findings import Finding, Kind, Stage
-from samerun.record.overflows import WEIGHTS_FILE, Blame, Fault, Symptom, batch_file
 from samerun.record.run import Ending, Run
+from samerun.record.watch import WEIGHTS_FILE, Blame, Fault, Symptom, batch_file
 from samerun.wording import counted
 
 _HISTORY = 50

@@ -12,10 +12,10 @@ from samerun.diagnose.lab.reruns import Lab
 from samerun.diagnose.watch.rewind import rewind
 from samerun.findings import Stage
 from samerun.record.journal import Journal
-from samerun.record.overflows import Blame, Fault, MadeInWorker, Symptom, Watching, first_fault
 from samerun.record.plan import Plan
 from samerun.record.run import Run
 from samerun.record.steps import Step
+from samerun.record.watch import Blame, Fault, MadeInWorker, Symptom, WatchPlan, first_fault
 
 _SLACK = 20
 """Steps by which a rerun that has left the first run's path may be late with its fault."""
@@ -78,10 +78,9 @@ class Reruns:
         self.latest: Rerun | None = None
         """The one that has shown most."""
 
-    def _once(self, purpose: str, fault: Fault, watching: Watching) -> Rerun:
+    def _once(self, purpose: str, fault: Fault, watching: WatchPlan) -> Rerun:
         rewind(self._before, self._lab.workspace)
-        plan = self._plan
-        run = self._lab.trial(purpose, pins=plan.pins, seed=plan.seed, limit=fault.seen + _SLACK, watching=watching)
+        run = self._lab.trial(purpose, Plan(watching, self._plan.pins, limit=fault.seen + _SLACK))
         own = first_fault(run.events(Fault))
         if own is not None and own.symptom is Symptom.EVALUATION and not watching.in_evaluation:
             own = None
@@ -90,7 +89,7 @@ class Reruns:
 
     def trace(self, fault: Fault) -> None:
         # From one step earlier, which may have fetched the batch or left a hidden state.
-        watching = Watching(
+        watching = WatchPlan(
             os.getpid(),
             first_run=str(self._first.folder),
             trace_from=max(0, fault.since - 1),

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from samerun.callsite import place
 from samerun.findings import Stage
-from samerun.record.overflows import Blame, Census, Fault, Symptom
 from samerun.record.steps import Step
+from samerun.record.watch import Blame, Census, Fault, Symptom
 
 _ROWS_SHOWN, _STEPS_SHOWN = 12, 6
 _RUNAWAY = 100

@@ -20,8 +20,8 @@ from samerun.frameworks.paddle.optimizers import scale_of as scale_of
 from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import Function, before, replace
-from samerun.record.porting.sketches import Array
-from samerun.record.porting.steps import Role, Schedule, Treatment
+from samerun.record.align.sketches import Array
+from samerun.record.align.steps import Role, Schedule, Treatment
 
 BIASED_RUNNING_VARIANCE = True
 _SCALE, _SHIFT = (Role.SCALE,), (Role.SHIFT,)

@@ -9,8 +9,9 @@ import paddle
 from paddle.base import core  # no public API copies a generator, or reads its seed
 
 from samerun.frameworks.protocols import GeneratorAccess
+from samerun.record.plan import Source
 
-GLOBAL_NAME = "Paddle's global generator"
+GLOBAL_NAME = Source.PADDLE_RNG.value
 
 
 def gpu_position(state: Any) -> str:

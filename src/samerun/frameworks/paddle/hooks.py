@@ -16,7 +16,7 @@ from samerun.frameworks.paddle.fingerprint import all_finite, is_tensor
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import HookReceiver, Module
 from samerun.patching import Function, after_init, announce, before, replace
-from samerun.record.resuming import Role
+from samerun.record.resume import Role
 
 
 def _stay_out_of_translation() -> None:

@@ -21,7 +21,7 @@ from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Tensor
 from samerun.frameworks.watch import STAND_IN, Call, Value, non_finite_constants
 from samerun.patching import Function, replace
-from samerun.record.overflows import Census
+from samerun.record.watch import Census
 
 
 def size(tensor: Tensor) -> int:

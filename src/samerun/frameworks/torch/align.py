@@ -15,8 +15,8 @@ from samerun.frameworks.torch import ops, state
 from samerun.frameworks.torch.fingerprint import is_tensor
 from samerun.frameworks.torch.optimizers import scale_of as scale_of
 from samerun.patching import Function, before, replace, replace_for_user
-from samerun.record.porting.sketches import Array
-from samerun.record.porting.steps import Role, Schedule, Treatment
+from samerun.record.align.sketches import Array
+from samerun.record.align.steps import Role, Schedule, Treatment
 
 BIASED_RUNNING_VARIANCE = False
 _LEFT, _RIGHT = (Role.MATRIX, -1), (Role.MATRIX, -2)

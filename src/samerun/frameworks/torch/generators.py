@@ -8,8 +8,9 @@ import torch
 import xxhash
 
 from samerun.frameworks.protocols import GeneratorAccess, Tensor
+from samerun.record.plan import Source
 
-GLOBAL_NAME = "torch's global generator"
+GLOBAL_NAME = Source.TORCH_RNG.value
 
 
 def on_gpus() -> list[Any]:

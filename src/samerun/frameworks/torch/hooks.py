@@ -21,7 +21,7 @@ from samerun.frameworks.protocols import HookReceiver, Module, Tensor
 from samerun.frameworks.torch.compiler import eagerly, uncompiled
 from samerun.frameworks.torch.fingerprint import is_tensor, real_parts
 from samerun.patching import Function, after_init, announce, before, replace, replace_for_user
-from samerun.record.resuming import Role
+from samerun.record.resume import Role
 
 _is_compiling = torch.compiler.is_compiling
 

@@ -16,7 +16,7 @@ from samerun.frameworks.torch import ops
 from samerun.frameworks.torch.fingerprint import PLAIN_TYPES, dense_parts, is_tensor, real_parts, refuse_capture
 from samerun.frameworks.torch.ops import OpKind
 from samerun.frameworks.watch import STAND_IN, Call, Value, non_finite_constants
-from samerun.record.overflows import Census
+from samerun.record.watch import Census
 
 _WORTH_A_CALL = 4096
 """From so many values, `dot` gains more on the CPU than a call of its own costs."""

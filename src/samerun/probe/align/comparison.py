@@ -11,11 +11,11 @@ from samerun.findings import Stage
 from samerun.probe.align import equivalences
 from samerun.probe.align.pairing import Pair, compose
 from samerun.probe.align.tolerances import SINGLE, Tolerances, gap, norm
-from samerun.record.alignment import Measure
-from samerun.record.porting.outcome import Miss, Outcome
-from samerun.record.porting.sketches import Array
-from samerun.record.porting.steps import Role, Step, Stored, Treatment, Weight
-from samerun.record.porting.tape import Arrays, largest
+from samerun.record.align.measures import Measure
+from samerun.record.align.outcome import Miss, Outcome
+from samerun.record.align.sketches import Array
+from samerun.record.align.steps import Role, Step, Stored, Treatment, Weight
+from samerun.record.align.tape import Arrays, largest
 
 _STAGES = {"gradient": Stage.BACKWARD, "rate": Stage.UPDATE, "update": Stage.UPDATE}
 _SAME_RATE = 1e-5

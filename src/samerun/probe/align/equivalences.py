@@ -6,8 +6,8 @@ import math
 
 import numpy
 
-from samerun.record.porting.sketches import Array
-from samerun.record.porting.steps import Treatment
+from samerun.record.align.sketches import Array
+from samerun.record.align.steps import Treatment
 
 RUNNING_VARIANCE = "running-variance"
 RMSPROP_EPSILON = "rmsprop-epsilon"

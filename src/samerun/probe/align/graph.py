@@ -21,9 +21,9 @@ from samerun.frameworks.protocols import Framework, Tensor
 from samerun.patching import override
 from samerun.probe.align.weights import LiveWeight, Weights, WeightView, how_used, is_librarys
 from samerun.probe.core.models import Models
-from samerun.record.porting import sketches
-from samerun.record.porting.sketches import Array, Sketch
-from samerun.record.porting.steps import Edge, Node, Role, Rows, Use
+from samerun.record.align import sketches
+from samerun.record.align.sketches import Array, Sketch
+from samerun.record.align.steps import Edge, Node, Role, Rows, Use
 
 _LARGEST_SOURCE = 1 << 23
 """A whole data set comes up at every step. Of one with more values than this, only the first rows are sketched."""

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy
 
-from samerun.record.porting.outcome import Piece
-from samerun.record.porting.sketches import Array, squeezed
-from samerun.record.porting.steps import Node, Role, Step
-from samerun.record.porting.tape import Arrays
+from samerun.record.align.outcome import Piece
+from samerun.record.align.sketches import Array, squeezed
+from samerun.record.align.steps import Node, Role, Step
+from samerun.record.align.tape import Arrays
 
 _SAMPLES = 24
 _TRIED_CALLS = 8

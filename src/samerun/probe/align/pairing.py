@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy
 
-from samerun.record.porting import mapping
-from samerun.record.porting.outcome import Fork, Piece
-from samerun.record.porting.sketches import Array, squeezed
-from samerun.record.porting.steps import Role, Rows, Step, Use, Weight
+from samerun.record.align import mapping
+from samerun.record.align.outcome import Fork, Piece
+from samerun.record.align.sketches import Array, squeezed
+from samerun.record.align.steps import Role, Rows, Step, Use, Weight
 
 _SAME_INPUT = 1e-3
 """Wide enough that a slight fault earlier on does not undo the pairing."""

@@ -21,12 +21,12 @@ from samerun.probe.align.pairing import Pairing, compose
 from samerun.probe.align.side import Side
 from samerun.probe.align.tolerances import SINGLE, Tolerances, disturbed, gap
 from samerun.probe.align.weights import LiveWeight
-from samerun.record.alignment import Measure
-from samerun.record.porting import batches, mapping
-from samerun.record.porting.outcome import Miss, Outcome, Start
-from samerun.record.porting.sketches import Array
-from samerun.record.porting.steps import Batch, Role, Step, Use
-from samerun.record.porting.tape import largest
+from samerun.record.align import batches, mapping
+from samerun.record.align.measures import Measure
+from samerun.record.align.outcome import Miss, Outcome, Start
+from samerun.record.align.sketches import Array
+from samerun.record.align.steps import Batch, Role, Step, Use
+from samerun.record.align.tape import largest
 
 _EXACT = (
     "max", "min", "relu", "where", "masked_fill", "clamp", "clip", "round", "floor", "ceil", "sign", "sort", "topk",

@@ -7,8 +7,8 @@ from samerun.frameworks.protocols import Tensor
 from samerun.probe.align.graph import Tag
 from samerun.probe.align.side import Side
 from samerun.probe.align.weights import LiveWeight
-from samerun.record.porting.sketches import Array
-from samerun.record.porting.steps import Batch, Use
+from samerun.record.align.sketches import Array
+from samerun.record.align.steps import Batch, Use
 
 
 class Reference:

@@ -22,13 +22,13 @@ from samerun.probe.align.tolerances import norm
 from samerun.probe.align.weights import LiveWeight, Weights, is_librarys
 from samerun.probe.core.events import Listener, Update
 from samerun.probe.core.tracker import Tracker
+from samerun.record.align.batches import is_mask
+from samerun.record.align.plan import AlignPlan
+from samerun.record.align.sketches import Array
+from samerun.record.align.steps import Batch, Dropout, Step, Treatment, Use
+from samerun.record.align.tape import Tape
 from samerun.record.events import Problem
-from samerun.record.porting.batches import is_mask
-from samerun.record.porting.plan import Aligning
-from samerun.record.porting.sketches import Array
-from samerun.record.porting.steps import Batch, Dropout, Step, Treatment, Use
-from samerun.record.porting.tape import Tape
-from samerun.record.resuming import Role
+from samerun.record.resume import Role
 
 _LARGEST_BATCH = 1 << 26
 _BATCH_VALUES_PER_STEP = 1 << 27
@@ -107,7 +107,7 @@ class Side(Listener):
     a row, and all that the script does to its weights afterwards.
     """
 
-    def __init__(self, tracker: Tracker, plan: Aligning, make_role: Callable[[Side], SideRole]) -> None:
+    def __init__(self, tracker: Tracker, plan: AlignPlan, make_role: Callable[[Side], SideRole]) -> None:
         framework = tracker.framework
         self.plan, self.tape, self.adapter = plan, Tape(Path(plan.tape)), align.adapter(framework.name)
         self.tracker, self._session, self._models = tracker, tracker.session, tracker.models

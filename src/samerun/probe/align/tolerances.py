@@ -10,7 +10,7 @@ import math
 
 import numpy
 
-from samerun.record.porting.sketches import Array
+from samerun.record.align.sketches import Array
 
 SINGLE = 2.0**-23
 _TIMES_NOISE = 4

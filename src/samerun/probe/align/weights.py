@@ -12,8 +12,8 @@ from samerun.callsite import user_file
 from samerun.frameworks.align import AlignAdapter, Memory, Operand, marked
 from samerun.frameworks.protocols import Framework, Module, Tensor
 from samerun.probe.core.models import Models
-from samerun.record.porting.sketches import Array
-from samerun.record.porting.steps import Role, Rows, Weight
+from samerun.record.align.sketches import Array
+from samerun.record.align.steps import Role, Rows, Weight
 
 _STATISTICS = (Role.MEAN, Role.VARIANCE)
 

@@ -14,6 +14,7 @@ from samerun.patching import override
 from samerun.probe.core.events import ByHand, Listener, Update
 from samerun.probe.core.tracker import Tracker
 from samerun.record.events import Bystanders, GpuHazard, Landmark, Passed
+from samerun.record.resume import ResumePlan
 from samerun.record.steps import Layout, Part, Step, combine, summarize, tag
 
 _NAN_SCREEN_EVERY = 64
@@ -114,7 +115,7 @@ class StepFingerprints(Listener):
                 pending.finite &= math.isfinite(value)
             else:
                 pending.finite &= self._fingerprint.all_finite([tensor])
-        is_early_in_diagnosis = self._tracker.steps < 2 and self._session.plan.launcher
+        is_early_in_diagnosis = self._tracker.steps < 2 and self._session.plan.is_rerun
         if is_early_in_diagnosis and (ops := self._tracker.framework.graphs.gpu_hazards(tensors)):
             self._session.report_once(GpuHazard(ops))
 
@@ -139,7 +140,7 @@ class StepFingerprints(Listener):
     @override
     def update_begins(self, update: Update) -> None:
         pending, parameters = self._thread.pending, self._state.optimized(update.optimizer)
-        if self._tracker.steps == 0 and self._session.plan.resuming is None:
+        if self._tracker.steps == 0 and not isinstance(self._session.plan.command, ResumePlan):
             named, buffers = self._named_tensors(parameters)
             # The forward pass has already changed the buffers, and Paddle keeps its own among frozen parameters.
             learning = {id(parameter) for parameter in parameters if self._state.is_trainable(parameter)} - buffers
@@ -167,7 +168,7 @@ class StepFingerprints(Listener):
         pending.roots = {id(root): weakref.ref(root) for root in pending.models}
         named, _ = self._named_tensors(update.parameters)
         origins = dict(zip(map(id, update.parameters), update.origins(), strict=True))
-        if self._tracker.steps == 0 and self._session.plan.resuming is None:
+        if self._tracker.steps == 0 and not isinstance(self._session.plan.command, ResumePlan):
             pending.initial = [update.before.get(origins.get(id(tensor), 0), 0) for tensor in named.values()]
         pending.finite &= not self._fingerprint.has_nan(update.parameters)
         gradients = {key: (pending.gradients or {}).get(origin, 0) for key, origin in origins.items()}
@@ -221,5 +222,5 @@ class StepFingerprints(Listener):
         named, buffers = self._models.tensors(roots, [])
         self.last_weights([tensor for tensor in named.values() if id(tensor) not in buffers])
         plan = self._session.plan
-        if plan.launcher and not plan.experiment and (others := self._models.others(self._compared.values())):
+        if plan.is_rerun and not plan.pins.experiment and (others := self._models.others(self._compared.values())):
             self._session.report(Bystanders([type(model).__name__ for model in others]))

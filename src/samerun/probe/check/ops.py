@@ -13,6 +13,7 @@ from samerun.frameworks.protocols import Place
 from samerun.probe.core import lineage
 from samerun.probe.core.tracker import Tracker
 from samerun.record.events import OpTraced
+from samerun.record.plan import CheckPlan
 from samerun.record.steps import summarize
 
 _CALLS_REPLAYED = 4
@@ -23,7 +24,8 @@ _MOST_STEPS_BEFORE = 4
 
 
 class Tracer:
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: Tracker, plan: CheckPlan) -> None:
+        self._plan = plan
         self._tracker, self._session, self._models = tracker, tracker.session, tracker.models
         self._calls: Counter[object] = Counter()
 
@@ -34,14 +36,14 @@ class Tracer:
         """
         session = self._session
         before = min(len(session.optimizers) - 1, _MOST_STEPS_BEFORE) if session.optimizers else 1
-        step = session.plan.trace_step
+        step = self._plan.trace_step
         return step is not None and step - before <= session.steps <= step and not session.broken
 
     def _report(
         self, op: str, place: Place, backward: bool, inputs: str, outputs: list[str], **replays: object
     ) -> None:
         session = self._session
-        by_hand = session.step_may_be_over and session.steps == session.plan.trace_step and place.module is None
+        by_hand = session.step_may_be_over and session.steps == self._plan.trace_step and place.module is None
         stage = Stage.BACKWARD if backward else Stage.UPDATE if self._tracker.is_updating or by_hand else Stage.FORWARD
         module = None
         if place.module is not None:
@@ -55,7 +57,7 @@ class Tracer:
     def replay(self, op: str, place: Place, variation: Variation) -> None:
         key = (self._session.steps, op, place.site, variation.backward, id(place.module))
         self._calls[key] += 1
-        if self._calls[key] > _CALLS_REPLAYED or not self._session.plan.replay_ops:
+        if self._calls[key] > _CALLS_REPLAYED or not self._plan.replay_ops:
             return
         # An op that cannot be run on copies is still compared between two traces.
         with contextlib.suppress(Exception):

@@ -18,6 +18,7 @@ from samerun.probe.core.lines import LineWatcher, names_by_line
 from samerun.probe.core.variables import is_users_object
 from samerun.probe.session import Session
 from samerun.record.events import ValueTraced
+from samerun.record.plan import CheckPlan
 from samerun.record.secrets import private_digest
 
 _VISITS = 3
@@ -27,14 +28,14 @@ _MOST_ITEMS = 2000
 
 
 class ValueTrace:
-    def __init__(self, session: Session, lines: LineWatcher) -> None:
+    def __init__(self, session: Session, plan: CheckPlan, lines: LineWatcher) -> None:
         self.frameworks: list[Framework] = []
-        self._session, self._lines = session, lines
-        self._restarted = session.plan.trace_step == 0
+        self._session, self._plan, self._lines = session, plan, lines
+        self._restarted = plan.trace_step == 0
         lines.leaving.append(self._after_line)
 
     def _after_line(self, site: Site | None, frame: FrameType) -> None:
-        if not self._restarted and self._session.steps == self._session.plan.trace_step:
+        if not self._restarted and self._session.steps == self._plan.trace_step:
             self._restarted = True
             self._lines.visits.clear()
         if site is None or self._lines.visits[site] > _VISITS or user_file(frame.f_code.co_filename) != site.file:

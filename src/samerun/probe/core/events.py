@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.record.resuming import Role
+from samerun.record.resume import Role
 
 
 @dataclass

@@ -13,7 +13,7 @@ from samerun.probe.core.events import Listener, Update
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.session import Session
 from samerun.record.events import WrongOptimizer
-from samerun.record.resuming import Role
+from samerun.record.resume import Role
 
 
 class StepLimit(Listener):

@@ -12,7 +12,7 @@ from samerun.frameworks.protocols import State
 from samerun.probe.core import lineage
 from samerun.probe.session import Session
 from samerun.record.events import Training
-from samerun.record.resuming import result_difference
+from samerun.record.resume import ResumePlan, result_difference
 from samerun.record.secrets import recorded_variables
 from samerun.record.steps import Step, StreamWriter, read_steps, stream_path
 
@@ -24,6 +24,7 @@ class Stream:
         self.writer: StreamWriter | None = None
         """None until this process turns out to train."""
         self._session, self._state = session, state
+        self._resume = session.plan.command if isinstance(session.plan.command, ResumePlan) else None
         self._expected: Iterator[Step] | None = None
 
     def open(self) -> StreamWriter:
@@ -34,7 +35,7 @@ class Stream:
             session.report(Training(os.getpid(), session.stream, self._environment(), bool(lineage.worker_number())))
             if session.plan.against is not None:
                 path = stream_path(Path(session.plan.against), session.stream)
-                start = session.plan.resuming.against_from if session.plan.resuming else 0
+                start = self._resume.against_from if self._resume else 0
                 self._expected = itertools.islice(read_steps(path) if path.exists() else (), start, None)
         return self.writer
 
@@ -45,7 +46,7 @@ class Stream:
         session.exit_if_orphaned()
         if self._expected is not None:
             expected = next(self._expected, None)
-            difference = result_difference if session.plan.resuming else Step.first_difference
+            difference = result_difference if self._resume else Step.first_difference
             if expected is None or difference(step, expected) is not None:
                 session.halt(differed=True)
 

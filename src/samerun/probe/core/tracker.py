@@ -24,7 +24,7 @@ from samerun.probe.core.models import Models
 from samerun.probe.core.stream import Stream
 from samerun.probe.session import Session
 from samerun.record.events import Exited
-from samerun.record.resuming import Role
+from samerun.record.resume import Role
 
 P = ParamSpec("P")
 

@@ -26,9 +26,10 @@ from samerun.probe import imports
 from samerun.probe.core import variables
 from samerun.probe.session import Session
 from samerun.record.events import Restored
+from samerun.record.plan import Source
 
 _MOST_MOMENTS = 2000
-_PYTHON, _NUMPY = "Python's global generator", "numpy's global generator"
+_PYTHON, _NUMPY = Source.PYTHON_RNG.value, Source.NUMPY_RNG.value
 
 
 def _mark_python(state: Any) -> str:

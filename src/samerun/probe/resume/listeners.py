@@ -24,13 +24,13 @@ from samerun.probe.resume.saves import Saves
 from samerun.probe.resume.transfer import Capture, Feed
 from samerun.probe.session import Session
 from samerun.record.events import EpochBegan, Holding
-from samerun.record.resuming import STATE_FOLDER, Resuming, Role
+from samerun.record.resume import STATE_FOLDER, ResumePlan, Role
 
 
 class ProcessState:
     """What a process has once, whichever frameworks it imports."""
 
-    def __init__(self, session: Session, plan: Resuming, lines: LineWatcher, guard: FileGuard) -> None:
+    def __init__(self, session: Session, plan: ResumePlan, lines: LineWatcher, guard: FileGuard) -> None:
         self.plan, self.lines = plan, lines
         self.generators = Generators(session)
         self.saves = guard.observer = Saves(session, self.generators.saving)

@@ -21,7 +21,7 @@ from samerun.probe.resume.generators import Generators
 from samerun.probe.resume.values import Values
 from samerun.record.credentials import may_name_a_secret
 from samerun.record.events import Held
-from samerun.record.resuming import BINDING, FITS_HALF, Role
+from samerun.record.resume import BINDING, FITS_HALF, Role
 from samerun.record.secrets import private_digest
 
 _SHORTEST_PIN = 4

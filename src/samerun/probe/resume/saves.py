@@ -8,7 +8,7 @@ from collections.abc import Callable
 from samerun.callsite import libraries_between, user_site
 from samerun.probe.session import Session
 from samerun.record.events import Loaded, Saved
-from samerun.record.resuming import may_be_checkpoint
+from samerun.record.resume import may_be_checkpoint
 
 _MOST_READS = 2000
 """A data set may be a million files."""

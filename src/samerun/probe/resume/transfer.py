@@ -12,7 +12,7 @@ from samerun.frameworks.protocols import Framework, Tensor
 from samerun.probe.resume import values
 from samerun.probe.resume.generators import Generators
 from samerun.probe.resume.pieces import Piece, Pieces
-from samerun.record.resuming import Role
+from samerun.record.resume import Role
 
 _MOST_BYTES = 2**30
 """Capturing stops at this size. An experiment that is fed the captured steps ends with the last of them."""

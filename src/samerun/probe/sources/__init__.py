@@ -20,25 +20,26 @@ from samerun.probe.core.lineage import Lineage
 from samerun.probe.core.lines import Entering, Leaving, LineWatcher
 from samerun.probe.session import Session
 from samerun.probe.sources import pauses
-from samerun.record.plan import Plan, Source
+from samerun.record.plan import Pins, Source
+from samerun.record.watch import WatchPlan
 
 
 class Seeds:
     """They stand in for entropy: equal from run to run, and different for every process, thread and request."""
 
-    def __init__(self, plan: Plan, lineage: Lineage) -> None:
-        self._plan, self._lineage = plan, lineage
+    def __init__(self, pins: Pins, lineage: Lineage) -> None:
+        self._pins, self._lineage = pins, lineage
         self._requests: Counter[object] = Counter()
         os.register_at_fork(after_in_child=self._requests.clear)
 
     def draw(self, source: Source, site: Site | None = None, purpose: str = "") -> int:
         """128 bits. In real training they do not depend on the line, so that editing the script keeps them."""
-        plan = self._plan
-        key = (source.value, tuple(site or ()) if plan.experiment else (), purpose, threading.current_thread().name)
+        pins = self._pins
+        key = (source.value, tuple(site or ()) if pins.experiment else (), purpose, threading.current_thread().name)
         self._requests[key] += 1
-        variant = plan.variant if plan.releases(source, site) else 0
+        variant = pins.variant if pins.releases(source, site) else 0
         process = self._lineage.name
-        return xxhash.xxh3_128_intdigest(ascii((plan.seed, process, key, self._requests[key], variant)).encode())
+        return xxhash.xxh3_128_intdigest(ascii((pins.seed, process, key, self._requests[key], variant)).encode())
 
     def small(self, source: Source, site: Site | None = None, purpose: str = "") -> int:
         """A seed that every generator takes whole. Paddle reads 0 as no seed."""
@@ -49,7 +50,7 @@ class _Context:
     """The probe's side of `causes.context.Context`."""
 
     def __init__(self, session: Session, lines: LineWatcher, lineage: Lineage) -> None:
-        self.plan, self.created, self.seeds = session.plan, session.created, Seeds(session.plan, lineage)
+        self.pins, self.created, self.seeds = session.plan.pins, session.created, Seeds(session.plan.pins, lineage)
         self.sight, self.after_import = session.sight, imports.after_import
         self._lines, self._lineage = lines, lineage
         self._for_frameworks: list[Callable[[Framework], None]] = []
@@ -78,18 +79,18 @@ class _Context:
 
 def install(session: Session, lines: LineWatcher) -> Callable[[Framework], None]:
     """Apply the plan to Python itself. The result applies it to a framework, once that is imported."""
-    plan = session.plan
-    if plan.pauses:
+    pins, command = session.plan.pins, session.plan.command
+    if pins.pauses:
         pauses.install(imports.after_import)
-    if not plan.pins:
+    if not pins.sources:
         return lambda _: None
     lineage = Lineage(session.folder)
     context = _Context(session, lines, lineage)
-    wanted = {*plan.pins, *(causes.pinned(Pinned.IF_SIGHTED) if plan.experiment else ())}
+    wanted = {*pins.sources, *(causes.pinned(Pinned.IF_SIGHTED) if pins.experiment else ())}
     for definition in dict.fromkeys(causes.definition(source) for source in Source if source in wanted):
         definition.install(context)
-    if plan.watching is not None:
+    if isinstance(command, WatchPlan):
         from samerun.probe.watch import clock
 
-        clock.install(session, lineage, plan.watching.first_run)
+        clock.install(session, lineage, command.first_run)
     return context.attach

@@ -16,7 +16,7 @@ from samerun.patching import Function, Wrap, replace_for_user, set_on_builtin
 from samerun.probe.core.lineage import Lineage
 from samerun.probe.session import Session
 from samerun.record.events import read_events
-from samerun.record.overflows import ClockRead
+from samerun.record.watch import ClockRead
 
 _KEPT = 32
 """Readings per line and process. After them a rerun's clock goes on from the last one."""

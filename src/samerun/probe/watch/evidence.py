@@ -19,7 +19,7 @@ from samerun.frameworks.protocols import Framework, Tensor
 from samerun.probe.core import lineage
 from samerun.probe.core.lines import names_by_line
 from samerun.record import FORMAT, drafts
-from samerun.record.overflows import STACK_FILES
+from samerun.record.watch import STACK_FILES
 
 
 class Crash(NamedTuple):

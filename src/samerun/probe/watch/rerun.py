@@ -18,7 +18,7 @@ from samerun.probe.watch.screener import Suspicion
 from samerun.probe.watch.taint import Origin, Taints, first
 from samerun.probe.watch.variables import VariableTrace
 from samerun.probe.watch.weights import WeightScreen
-from samerun.record.overflows import WEIGHTS_FILE, Blame, Symptom, Watching, batch_file
+from samerun.record.watch import WEIGHTS_FILE, Blame, Symptom, WatchPlan, batch_file
 
 _MOST_OPERANDS = 6
 _READ_AHEAD = 8
@@ -29,7 +29,7 @@ class Rerun(Listener):
     """It listens after the screener, and is also the screener's `Response`."""
 
     def __init__(
-        self, tracker: Tracker, watching: Watching, weights: WeightScreen, variables: VariableTrace | None
+        self, tracker: Tracker, watching: WatchPlan, weights: WeightScreen, variables: VariableTrace | None
     ) -> None:
         self._tracker, self._session, self._framework = tracker, tracker.session, tracker.framework
         self._state, self._fingerprint = self._framework.state, self._framework.fingerprint

@@ -22,8 +22,8 @@ from samerun.probe.core.listeners import LiveOptimizers
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.watch import evidence
 from samerun.probe.watch.weights import NonFiniteWeights, WeightScreen
-from samerun.record.overflows import WEIGHTS_FILE, Blame, Excuse, Excused, Fault, Symptom, Watching, batch_file
 from samerun.record.steps import Layout, Part, Step
+from samerun.record.watch import WEIGHTS_FILE, Blame, Excuse, Excused, Fault, Symptom, WatchPlan, batch_file
 
 _LAYOUT = Layout((), ("the norms of watch",))
 _CALLS_KEPT = 16
@@ -71,7 +71,7 @@ class Response(Protocol):
 class FirstRun:
     """The response in the user's real training: keep the evidence, tell the user, and stop if asked to."""
 
-    def __init__(self, tracker: Tracker, watching: Watching, weights: WeightScreen) -> None:
+    def __init__(self, tracker: Tracker, watching: WatchPlan, weights: WeightScreen) -> None:
         self._tracker, self._stop, self._weights = tracker, watching.stop, weights
 
     def screens_before_forward(self) -> bool:

@@ -16,7 +16,7 @@ from samerun.callsite import Site
 from samerun.findings import Stage
 from samerun.frameworks.protocols import Place
 from samerun.frameworks.watch import Call, Value
-from samerun.record.overflows import Census
+from samerun.record.watch import Census
 
 _FILLS = re.compile(r"fill|full|scalar_tensor|where|pad|setitem|set_value|index_put|scatter|assign|threshold")
 """Ops that write a constant, rather than compute with it."""

@@ -21,7 +21,7 @@ from samerun.probe.core import lineage
 from samerun.probe.core.lines import LineWatcher, names_by_line
 from samerun.probe.core.variables import is_users_object
 from samerun.probe.session import Session
-from samerun.record.overflows import MadeInWorker
+from samerun.record.watch import MadeInWorker
 
 _MOST_ITEMS = 20_000
 _SECONDS = 3.0

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from samerun.frameworks.protocols import Framework, Module, Tensor
 from samerun.frameworks.watch import WatchAdapter
 from samerun.probe.core.models import Models
-from samerun.record.overflows import Census
+from samerun.record.watch import Census
 
 _WHOLE_EVERY = 16
 """A NaN in the weights stays there, and the next loss nearly always shows it. Reading them costs as much again as

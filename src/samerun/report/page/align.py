@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from samerun.record.alignment import Alignment, Measure
+from samerun.record.align.measures import Alignment, Measure
 from samerun.report.page import axes, series
 from samerun.report.page.axes import Axis, number
 from samerun.report.page.content import Bar, Bars, Cell, Curve, Figure, Table, Tone

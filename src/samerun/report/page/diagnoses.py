@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import math
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from samerun.diagnose import verdicts
+from samerun.diagnose import migration, verdicts
 from samerun.diagnose.compare import Difference, compare
 from samerun.diagnose.lab import folders
-from samerun.diagnose.resume import checkpoints, matching
+from samerun.diagnose.resume import matching
 from samerun.errors import RecordError, SamerunError, explain
 from samerun.findings import Diagnosis, Verdict
-from samerun.record import alignment as alignments
-from samerun.record import typed
-from samerun.record.overflows import Fault, Symptom, first_fault
-from samerun.record.plan import PLAN_FILE, Plan
-from samerun.record.resuming import Resuming
+from samerun.record import outline
+from samerun.record.align import measures as alignments
+from samerun.record.outline import ListedRun, RunRole
 from samerun.record.run import MANIFEST_FILE, Run
+from samerun.record.watch import Fault, Symptom, first_fault
 from samerun.report.kept import FILE as KEPT_FILE
 from samerun.report.kept import Kept
 from samerun.report.page import align, series, settings, spread
@@ -41,24 +38,14 @@ class _Drawn(NamedTuple):
     """A fault that the records show by themselves."""
 
 
-def _run_folders(folder: Path) -> list[Path]:
-    found = (path for path in folder.glob("run-*") if re.fullmatch(r"run-[0-9]+", path.name))
-    return sorted((path for path in found if (path / MANIFEST_FILE).is_file()), key=lambda path: int(path.name[4:]))
+def _outline(folder: Path) -> list[ListedRun]:
+    """The runs to show. One that was listed just before a kill may have no record."""
+    listed = outline.load(folder) or migration.outline_of(folder)
+    return [each for each in listed if (folder / each.name / MANIFEST_FILE).is_file()]
 
 
 def is_diagnosis(folder: Path) -> bool:
-    """A folder of the user's own runs may have a `run-1` too."""
-    if (folder / KEPT_FILE).is_file() or (folder / alignments.FILE).is_file():
-        return True
-    first = _plan(folder / "run-1") if (folder / "run-1" / PLAN_FILE).is_file() else None
-    return first is not None and (first.launcher is not None or first.watching is not None)
-
-
-def _plan(run: Path) -> Plan:
-    try:
-        return typed.built(Plan, json.loads((run / PLAN_FILE).read_bytes()))
-    except (FileNotFoundError, *typed.MALFORMED) as error:
-        raise RecordError(f"{run / PLAN_FILE} is missing, damaged or from a newer release ({error!r}).") from error
+    return (folder / KEPT_FILE).is_file() or (folder / alignments.FILE).is_file() or bool(_outline(folder))
 
 
 def _diverged(difference: Difference | None, start: int = 0) -> Diagnosis | None:
@@ -74,11 +61,11 @@ def _drawn(command: str, runs: Mapping[str, Run], figures: Sequence[Figure], see
     return _Drawn(command, commands, [*figures, *settings.figures(runs)], settings.started(first), seen)
 
 
-def _of_check(plans: Mapping[Path, Plan], kept: Diagnosis | None) -> _Drawn:
-    """The runs as the user would have had them. The experiments after them are pinned, and have other losses."""
-    natural = [path for path, plan in plans.items() if not plan.experiment] or list(plans)[:1]
-    record = natural[0].with_name(folders.STORED)
-    first, *reruns = map(Run.load, [record] * record.is_dir() + natural)
+def _of_check(folder: Path, listed: Sequence[ListedRun], kept: Diagnosis | None) -> _Drawn:
+    paths = [folder / each.name for each in listed]
+    if (folder / folders.STORED).is_dir():
+        paths.insert(0, folder / folders.STORED)
+    first, *reruns = map(Run.load, paths)
     reruns = [run for run in reruns if run.step_count]
     seen = kept or (_diverged(compare(first, reruns[-1]).difference) if reruns else None)
     step = seen.first_step if seen else None
@@ -94,22 +81,9 @@ def _of_check(plans: Mapping[Path, Plan], kept: Diagnosis | None) -> _Drawn:
     return _drawn("check", runs, figures, seen)
 
 
-def _resumes(unbroken: Run, plans: Mapping[Path, Plan]) -> list[tuple[int, Run]]:
-    """Each plain resume, after the step at which it took up. The run before it was stopped for it."""
-    resumes, stopped = [], None
-    for path, plan in plans.items():
-        if plan.resuming is not None and plan.resuming.stop_at is not None:
-            stopped = path, plan.resuming.stop_at
-        elif stopped and plan.resuming == Resuming(describe_at=0) and (resumed := Run.load(path)).step_count:
-            start = checkpoints.taken_up(Run.load(stopped[0]), resumed, stopped[1], unbroken.step_count).steps
-            same = [step for step in matching.same_steps(unbroken, resumed) if step <= stopped[1]]
-            resumes.append((same[-1] if same and same[-1] and start not in same else start, resumed))
-    return resumes
-
-
-def _of_resume(plans: Mapping[Path, Plan], kept: Diagnosis | None) -> _Drawn:
-    unbroken = Run.load(next(iter(plans)))
-    resumes = _resumes(unbroken, plans)
+def _of_resume(folder: Path, listed: Sequence[ListedRun], kept: Diagnosis | None) -> _Drawn:
+    unbroken = Run.load(folder / listed[0].name)
+    resumes = [(each.start, Run.load(folder / each.name)) for each in listed[1:]]
     differences = [matching.compare_from(unbroken, *resume).difference for resume in resumes]
     difference = differences[-1] if resumes else None
     # An earlier resume that differs was of a checkpoint too early to count.
@@ -139,8 +113,8 @@ def _with_fault(norms: Curve, fault: Fault | None, symptom: Symptom) -> Curve:
     return norms._replace(steps=[*norms.steps, fault.seen], values=[*norms.values, value])
 
 
-def _of_watch(plans: Mapping[Path, Plan], kept: Diagnosis | None) -> _Drawn:
-    run = Run.load(next(iter(plans)))
+def _of_watch(folder: Path, listed: Sequence[ListedRun], kept: Diagnosis | None) -> _Drawn:
+    run = Run.load(folder / listed[0].name)
     fault, seen = first_fault(run.events(Fault)), None
     if fault is not None:
         seen = Diagnosis(Verdict.NON_FINITE, fault.describe(), run.step_count, False, fault.step, tuple(fault.names))
@@ -161,27 +135,33 @@ def _of_watch(plans: Mapping[Path, Plan], kept: Diagnosis | None) -> _Drawn:
     return _drawn("watch", {"run": run}, figures, seen)
 
 
-def _of_align(folder: Path, plans: Mapping[Path, Plan], kept: Diagnosis | None) -> _Drawn:
+def _of_align(folder: Path, listed: Sequence[ListedRun], kept: Diagnosis | None) -> _Drawn:
     """A port that crashed, or never started, has no measures."""
     measured = alignments.load(folder)
     figures = align.figures(measured, kept.first_step if kept else None) if measured else []
-    sides = {plan.aligning.side: path for path, plan in plans.items() if plan.aligning}
-    runs = {label: Run.load(sides[side]) for side, label in (("ref", "reference"), ("port", "port")) if side in sides}
+    latest = {each.role.value: folder / each.name for each in listed}
+    runs = {label: Run.load(path) for label, path in latest.items()}
     if not runs:
         return _Drawn("align", figures=figures)
     commands = [(label, settings.command(run)) for label, run in runs.items()]
     return _drawn("align", runs, figures, None)._replace(commands=commands)
 
 
+_BY_FIRST_RUN = {
+    RunRole.CHECKED: _of_check,
+    RunRole.UNBROKEN: _of_resume,
+    RunRole.WATCHED: _of_watch,
+    RunRole.REFERENCE: _of_align,
+}
+
+
 def _draw(folder: Path, kept: Diagnosis | None) -> _Drawn:
-    plans = {path: _plan(path) for path in _run_folders(folder)}
-    first = plans.get(folder / "run-1")
-    if (first and first.aligning) or (folder / alignments.FILE).is_file():
-        return _of_align(folder, plans, kept)
-    if first is None:
+    listed = _outline(folder)
+    if (folder / alignments.FILE).is_file():
+        return _of_align(folder, listed, kept)
+    if not listed or listed[0].role not in _BY_FIRST_RUN:
         raise RecordError(f"{folder} holds no record of its first run.")
-    draw = _of_watch if first.watching else _of_resume if first.resuming else _of_check
-    return draw(plans, kept)
+    return _BY_FIRST_RUN[listed[0].role](folder, listed, kept)
 
 
 def section(folder: Path, result: Kept | None) -> Section:

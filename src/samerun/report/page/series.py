@@ -10,9 +10,9 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from samerun.record.overflows import GuardActed
 from samerun.record.run import Run
 from samerun.record.steps import Step
+from samerun.record.watch import GuardActed
 from samerun.report.page.axes import number
 from samerun.report.page.content import Cell, Chart, Curve, Events, Figure, Mark, Table, Tone
 

@@ -39,7 +39,7 @@ class Role(str, Enum):
 
 
 @dataclass(frozen=True)
-class Resuming:
+class ResumePlan:
     """The part of a plan that tests a resume. A step opens as its batch enters the model."""
 
     window: int | None = None

@@ -20,7 +20,7 @@ def batch_file(stream: str) -> str:
 
 
 @dataclass(frozen=True)
-class Watching:
+class WatchPlan:
     watcher: int
     """The process that ends a run which has halted."""
     stop: bool = False

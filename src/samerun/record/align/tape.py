@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy
 
-from samerun.record.porting.outcome import Outcome
-from samerun.record.porting.sketches import Array
-from samerun.record.porting.steps import Step, Stored
+from samerun.record.align.outcome import Outcome
+from samerun.record.align.sketches import Array
+from samerun.record.align.steps import Step, Stored
 
 _ALIGNMENT = 64
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from samerun.record.alignment import Measure
-from samerun.record.porting.steps import Batch, Rows, Step, Weight
+from samerun.record.align.measures import Measure
+from samerun.record.align.steps import Batch, Rows, Step, Weight
 
 
 class Piece(NamedTuple):

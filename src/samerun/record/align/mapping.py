@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable
 
 from samerun.errors import SamerunError
-from samerun.record.porting.outcome import Piece
-from samerun.record.porting.steps import Use, Weight
+from samerun.record.align.outcome import Piece
+from samerun.record.align.steps import Use, Weight
 
 _ENTRY = re.compile(r"(?P<name>.+?)(?:\[(?P<low>\d+):(?P<high>\d+)\])?(?P<turned>\.T)?", re.DOTALL)
 _BARE_NAME = re.compile(r"(?P<name>.+)(?P<low>)(?P<turned>)", re.DOTALL)

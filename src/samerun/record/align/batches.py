@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy
 
-from samerun.record.porting.sketches import Array, squeezed
-from samerun.record.porting.steps import Batch
+from samerun.record.align.sketches import Array, squeezed
+from samerun.record.align.steps import Batch
 
 
 def is_mask(values: Array) -> bool:

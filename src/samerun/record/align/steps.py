@@ -7,8 +7,8 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from samerun.callsite import Site
-from samerun.record.alignment import Measure
-from samerun.record.porting.sketches import Sketch
+from samerun.record.align.measures import Measure
+from samerun.record.align.sketches import Sketch
 
 Rows = tuple[int, int]
 

@@ -10,7 +10,7 @@ Side = Literal["ref", "twin", "port"]
 
 
 @dataclass(frozen=True)
-class Aligning:
+class AlignPlan:
     side: Side
     tape: str
     """The folder in which the reference leaves its steps."""

@@ -1,0 +1,74 @@
+"""An experiment is a run from the original files with every source pinned, but for what it names."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from samerun.diagnose.compare import Difference, compare
+from samerun.diagnose.lab.files.workspace import Changes
+from samerun.diagnose.lab.reruns import STANDARD_PINS, ExperimentError, Lab, experiment_pins
+from samerun.diagnose.verdicts import flaw
+from samerun.record.plan import CheckPlan, Plan, Source, Suspect
+from samerun.record.run import Ending, Run
+
+Pin = Source | str
+"""A source, or the name of an op."""
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """How one experiment differs from the baseline. `Pins` explains the fields that it shares."""
+
+    released: tuple[Suspect, ...] = ()
+    variant: int = 1
+    draws: tuple[Suspect, ...] = ()
+    survey: bool = False
+    race_pins: tuple[Pin, ...] | None = None
+    """In place of the baseline's."""
+    limit: int | None = None
+    """In place of the baseline's."""
+    tracing: CheckPlan = dataclasses.field(default_factory=CheckPlan)
+    files: Changes | None = None
+    """What an earlier run has left."""
+    keeps_files: bool = False
+    """Its own files are wanted for a later experiment."""
+
+
+BASELINE = Experiment()
+
+
+class Experiments:
+    def __init__(self, lab: Lab, limit: int | None) -> None:
+        self.lab, self.limit = lab, limit
+        self.race_pins: tuple[Pin, ...] = ()
+        """What the baseline pins besides the standard sources."""
+        self._pins = experiment_pins()
+
+    def _plan(self, experiment: Experiment, against: Run | None) -> Plan:
+        race_pins = self.race_pins if experiment.race_pins is None else experiment.race_pins
+        pins = dataclasses.replace(
+            self._pins,
+            sources=STANDARD_PINS + tuple(pin for pin in race_pins if isinstance(pin, Source)),
+            ops=tuple(pin for pin in race_pins if not isinstance(pin, Source)),
+            released=experiment.released,
+            variant=experiment.variant,
+            draws=experiment.draws,
+            survey=experiment.survey,
+            pauses=True,
+        )
+        command = dataclasses.replace(experiment.tracing, files_unread=not experiment.keeps_files)
+        return Plan(command, pins, experiment.limit or self.limit, str(against.folder) if against else None)
+
+    def run(self, purpose: str, experiment: Experiment, against: Run | None = None) -> Run:
+        """With `against`, the run is stopped at its first difference from that one."""
+        plan = self._plan(experiment, against)
+        run = self.lab.trial(purpose, plan, files=experiment.files, keep=experiment.keeps_files)
+        failed = run.ending not in (Ending.FINISHED, Ending.STOPPED) or (against is None and not run.step_count)
+        # A crash after a difference has already shown that difference.
+        if failed and not (against is not None and compare(against, run).difference):
+            raise ExperimentError(flaw(run, f"run {self.lab.runs} ({purpose})"))
+        return run
+
+    def difference(self, purpose: str, against: Run, experiment: Experiment = BASELINE) -> Difference | None:
+        return compare(against, self.run(purpose, experiment, against)).difference

@@ -1,0 +1,1 @@
+"""What the processes of `align` hand each other. Only `measures` outlives the diagnosis."""
