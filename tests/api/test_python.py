@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 
 import pytest
+from projects import SCRIPTS
 
 import samerun
 from samerun.testing import assert_repeatable, assert_resumes, assert_same_run
 
-TESTS = Path(__file__).parent
 TELLS = """
     import json, os, sys
     print("saw", json.dumps([sys.prefix, sys.argv[1:], os.environ.get("RATE"), os.environ.get("HOME")]))
@@ -137,7 +137,7 @@ def test_the_finding_is_the_failure_message(project):
 
 @pytest.mark.slow
 def test_lost_state_is_the_failure_message(project):
-    project.adopt(TESTS / "resumes" / "paddle_steps.py")
+    project.adopt(SCRIPTS / "resume" / "paddle_steps.py")
     commands = "train.py", ["train.py", "--resume"]
     assert assert_resumes(*commands, cwd=project.folder).verdict == "identical"
     with pytest.raises(AssertionError, match="lost optimizer"):

@@ -1,16 +1,17 @@
-"""Whole diagnoses of the scripts in cases/. Each marks the lines to blame with `# cause: KIND`."""
+"""Whole diagnoses of the scripts in scripts/check/. Each marks the lines to blame with `# cause: KIND`."""
 
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+from projects import ROOT, SCRIPTS
 
 import samerun
 
 CASES = [
     pytest.param(path, id=path.stem.removeprefix("slow_"), marks=[pytest.mark.slow] * path.stem.startswith("slow_"))
-    for path in sorted((Path(__file__).parent / "cases").glob("*.py"))
+    for path in sorted((SCRIPTS / "check").glob("*.py"))
 ]
 KERNELS = {
     "torch_race_and_memory": ("aten.index_put", "backward", "table"),
@@ -121,7 +122,7 @@ def test_what_pin_holds_is_not_blamed_when_another_cause_remains(project):
 @pytest.mark.slow
 def test_a_cause_takes_one_module_and_one_line(project, tmp_path):
     """Follows CONTRIBUTING.md to the letter, in a copy of the package."""
-    recipe = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text("utf-8").partition("## Add a cause")[2]
+    recipe = (ROOT / "CONTRIBUTING.md").read_text("utf-8").partition("## Add a cause")[2]
     line, name, module = re.search(
         r"plan.py`: `(.+?)`.*?`(causes/\w+.py)`.*?```python\n(.+?)```", recipe, re.S
     ).groups()

@@ -2,14 +2,14 @@
 
 import json
 import signal
-from pathlib import Path
 
 import pytest
+from projects import SCRIPTS
 
 from samerun.record.events import OpPinned
 from samerun.record.run import Run
 
-CASES = Path(__file__).parent / "cases"
+CASES = SCRIPTS / "check"
 
 
 def test_pin_repeats_what_is_unseeded_and_keeps_the_rest(project):

@@ -5,8 +5,8 @@ import os
 
 import numpy
 import pytest
+from records import record
 from safetensors.numpy import save_file
-from test_report import record
 
 from samerun.api import ckpt, diagnosing
 from samerun.diagnose import verdicts

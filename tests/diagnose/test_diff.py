@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from conftest import Project
+from projects import Project
 
 SCRIPT = """
     import sys, paddle

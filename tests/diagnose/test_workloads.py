@@ -1,21 +1,21 @@
 """`check`, `watch` and `run` on whole projects, healthy and with a planted fault.
 
-In workloads/, a comment marks the guilty line of `--fault NAME`: `# NAME: KIND` for runs that differ, and
+In scripts/workloads/, a comment marks the guilty line of `--fault NAME`: `# NAME: KIND` for runs that differ, and
 `# NAME: STAGE, step N` for an overflow. With WORKLOAD_DEVICE=cuda the torch projects train on a GPU.
 """
 
 import os
 import re
 import shutil
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from projects import SCRIPTS
 
 from samerun.record.run import Run
 
 pytestmark = pytest.mark.slow
-FOLDER = Path(__file__).parent / "workloads"
+FOLDER = SCRIPTS / "workloads"
 DEVICE = os.environ.get("WORKLOAD_DEVICE", "cpu")
 PYTHON = ("python", "train.py")
 TORCHRUN = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py")

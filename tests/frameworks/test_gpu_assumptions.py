@@ -1,12 +1,12 @@
 """What the GPU paths take for granted, as far as a CPU can show it. test_gpu.py needs the real thing."""
 
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import paddle
 import pytest
 import torch
+from projects import SCRIPTS
 
 from samerun.frameworks import links
 from samerun.frameworks.backend import Group, Rule
@@ -15,7 +15,6 @@ from samerun.frameworks.paddle import pins as paddle_pins
 from samerun.frameworks.paddle import runtime as paddle_runtime
 from samerun.frameworks.torch import check, fingerprint, optimizers, pins, watch
 
-TESTS = Path(__file__).parent
 with_other_device = pytest.mark.skipif(
     torch.backends.cuda.is_built() or torch.__version__ < (2, 10), reason="it needs a CPU build of torch 2.10 or later"
 )
@@ -45,7 +44,7 @@ RECOMPUTED = """
 
 
 def watch_recomputed(project, scaler, extra):
-    shutil.copy(TESTS / "other_device.py", project.folder)
+    shutil.copy(SCRIPTS / "other_device.py", project.folder)
     project.environment["GLOO_SOCKET_IFNAME"] = links.loopback()
     project.script(RECOMPUTED.format(scaler=scaler, extra=extra))
     return project.diagnose("watch", "--", "python", "train.py")
@@ -72,7 +71,7 @@ def test_a_recomputed_op_is_blamed_at_its_own_line(project):
 @pytest.mark.slow
 @with_other_device
 def test_can_fork_tells_when_autograd_refuses_a_fork(project):
-    shutil.copy(TESTS / "other_device.py", project.folder)
+    shutil.copy(SCRIPTS / "other_device.py", project.folder)
     project.script("""
         import os, torch, other_device
         from samerun.frameworks.torch.runtime import can_fork

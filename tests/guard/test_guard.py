@@ -7,25 +7,13 @@ import numpy as np
 import pytest
 import torch
 import toys
-from test_trainer import both, saved
+from gradient_norms import actions, healthy
+from trainings import both, saved
 
 import samerun
 from samerun import frameworks
-from samerun.guard.policy import Action, State, judge
+from samerun.guard.policy import Action
 from samerun.training.plan import BatchPlan
-
-
-def actions(norms):
-    state, decisions = State(), []
-    for norm in norms:
-        state, decision = judge(state, norm)
-        decisions.append(decision)
-    return {at: decision for at, decision in enumerate(decisions) if decision.action is not Action.APPLY}
-
-
-def healthy(count, scale=1.0, spread=0.3):
-    rng = random.Random(0)
-    return [scale * rng.lognormvariate(-step / 500, spread) for step in range(count)]
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1, 1e9])

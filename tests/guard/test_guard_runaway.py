@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from test_guard import actions, healthy
+from gradient_norms import actions, healthy
 
 from samerun.guard.policy import Action
 

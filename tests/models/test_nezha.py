@@ -1,17 +1,17 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from projects import TESTS
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from samerun.models import nezha
 
-RECORDING = Path(__file__).parent / "recorded" / "nezha.safetensors"
+RECORDING = TESTS / "support" / "recorded" / "nezha.safetensors"
 with safe_open(RECORDING, "pt") as recording:
     SETTINGS = json.loads(recording.metadata()["settings"])
 WEIGHTS, INPUTS, LABELS, RESULTS, GRADIENTS = (

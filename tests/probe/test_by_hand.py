@@ -4,15 +4,15 @@ One recorded process forks once for each loop, so that the framework is imported
 """
 
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
+from projects import SCRIPTS
 from safetensors.numpy import load_file
 
 from samerun.record.run import Run
 
-LOOPS = Path(__file__).parent / "loops"
+LOOPS = SCRIPTS / "loops"
 STEPS = {
     "torch": {
         "without_gradients": 4, "through_data": 4, "new_data": 4, "returned_gradients": 4, "bare": 4, "replaced": 4,

@@ -2,10 +2,10 @@
 
 import gc
 import re
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from projects import ROOT
 
 from samerun.frameworks.position import own_work
 from samerun.probe.check.fingerprints import StepFingerprints
@@ -289,7 +289,7 @@ def test_a_fork_counts_its_own_steps(script):
 
 
 def test_the_listener_of_the_contributors_guide_works(script, capfd):
-    guide = (Path(__file__).parents[2] / "CONTRIBUTING.md").read_text("utf-8").partition("## Add a listener")[2]
+    guide = (ROOT / "CONTRIBUTING.md").read_text("utf-8").partition("## Add a listener")[2]
     module = {}
     exec(re.search(r"```python\n(.+?)```", guide, re.S)[1], module)
     script.tracker.listen([module["SkippedUpdates"](script.tracker)])

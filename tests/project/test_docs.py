@@ -8,15 +8,14 @@ import re
 import shlex
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import typer.main
+from projects import ROOT, SCRIPTS
 
 import samerun
 from samerun.cli import app
 
-ROOT = Path(__file__).parent.parent
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text("utf-8") for path in (*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"))
 }
@@ -161,20 +160,20 @@ def lay_texts(project):
 
 def lay_images(project):
     """A PaddleOCR project, with a released model of the config's tiny size."""
-    import test_detect
+    import paddleocr_project
 
-    test_detect.lay_images(project)
-    project.write("sast.yml", test_detect.CONFIG)
+    paddleocr_project.lay_images(project)
+    project.write("sast.yml", paddleocr_project.CONFIG)
     for folder in ("sast", "photos"):
         (project / folder).mkdir()
-    test_detect.release(project / "sast/best_accuracy", {})
+    paddleocr_project.release(project / "sast/best_accuracy", {})
     shutil.copy(next(project.folder.glob("*.png")), project / "photos")
 
 
 def lay_what_is_named(project, page):
     text = "\n".join(runnable(page))
     shutil.copytree(ROOT / "examples", project / "examples")
-    project.adopt(ROOT / "tests/resumes/paddle_steps.py")
+    project.adopt(SCRIPTS / "resume/paddle_steps.py")
     lay_texts(project)
     if "last.pt" in text:
         lay_checkpoints(project)

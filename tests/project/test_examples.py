@@ -1,10 +1,10 @@
 import json
 import sys
-from pathlib import Path
 
 import pytest
+from projects import ROOT
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 @pytest.mark.slow

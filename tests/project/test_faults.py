@@ -1,6 +1,5 @@
 """Every kind of write, under kills, full disks and read-only folders. And odd paths in an odd locale."""
 
-import ctypes
 import functools
 import json
 import os
@@ -14,9 +13,9 @@ import pytest
 import texts
 import torch
 import toys
-from strikes import KINDS, apart, struck
-from test_report import record
-from test_trainer import saved
+from records import record
+from strikes import KINDS, apart, on_a_disk, struck
+from trainings import saved
 
 from samerun import api
 from samerun.api import ckpt, reporting
@@ -34,7 +33,6 @@ from samerun.record.run import Ending, Run
 from samerun.tasks import cache
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
-_CLONE_NEWNS = 0x20000
 
 
 def mostly_slow(name, values, *quick):
@@ -209,22 +207,6 @@ def test_struck_training_resumes_to_the_same_files(project, kind, every):
         train(out)
         assert (saved(out), names(out)) == (saved(whole), names(whole))
         assert api.diff(out, whole).verdict.value == "identical"
-
-
-def on_a_disk(folder, options, work):
-    """With a file system in memory on this folder, which no other process sees."""
-
-    def mounted():
-        if ctypes.CDLL(None).unshare(_CLONE_NEWNS) or subprocess.call(["mount", "--make-rprivate", "/"]):
-            return print("no mounts")
-        subprocess.check_call(["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder])
-        return work()
-
-    folder.mkdir(exist_ok=True)
-    ending, said = apart(mounted)
-    if said == "no mounts\n":
-        pytest.skip("this user cannot make a mount namespace")
-    return ending, said
 
 
 @pytest.mark.parametrize(("options", "words"), [("ro", "Read-only file system"), ("nr_inodes=1", "No space left")])

@@ -1,7 +1,8 @@
 import sys
-from pathlib import Path
 
-SCRIPT = Path(__file__).parents[1] / "benchmarks" / "figures.py"
+from projects import ROOT
+
+SCRIPT = ROOT / "benchmarks" / "figures.py"
 PAGE = """\
 Before.
 

@@ -3,10 +3,10 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from test_report import record
+from projects import ROOT
+from records import record
 
 from samerun import api
 from samerun.api import reporting, training
@@ -104,6 +104,6 @@ def test_an_odd_config_is_named(tmp_path, text, words):
 @pytest.mark.slow
 @pytest.mark.parametrize("reader", ["checkpoints", "records", "tables", "labels", "configs"])
 def test_a_short_run_of_the_fuzzer_finds_nothing(tmp_path, reader):
-    fuzzer = Path(__file__).parents[1] / "scripts" / "fuzz"
+    fuzzer = ROOT / "scripts" / "fuzz"
     done = subprocess.run([sys.executable, fuzzer, reader, "--out", tmp_path, "--inputs", "150"], capture_output=True)
     assert (done.returncode, b" 150 inputs" in done.stdout) == (0, True), done.stdout + done.stderr

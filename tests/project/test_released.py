@@ -1,4 +1,4 @@
-"""What a release has stored still opens, compares, reports, resumes and predicts. See released/README.md."""
+"""What a release has stored still opens, compares, reports, resumes and predicts. See tests/released/README.md."""
 
 import json
 import re
@@ -6,9 +6,7 @@ import shutil
 
 import pytest
 import torch
-from conftest import TESTS
-from released import make
-from released.project import own_model
+from projects import TESTS
 from safetensors.torch import load_file
 from texts import one_thread  # noqa: F401
 
@@ -18,6 +16,8 @@ from samerun.api import ckpt, predicting, reporting, training
 from samerun.findings import Kind, Verdict
 from samerun.record.run import Run
 from samerun.report import kept
+from tests.released import make
+from tests.released.project import own_model
 
 PROJECT, STORED = TESTS / "released" / "project", TESTS / "released" / "16d6a65"
 each_task = pytest.mark.parametrize("task", make.PREDICTION_INPUTS)

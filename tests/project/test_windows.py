@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from conftest import TESTS
+from projects import SCRIPTS, TESTS
 
 from samerun.record.run import Run
 
@@ -36,7 +36,7 @@ def project(project):
 def on_windows(project, script, *arguments):
     """Run a script that must succeed. Returns its output."""
     project.write("script.py", script)
-    python = sys.executable, "-X", "warn_default_encoding", str(TESTS / "as_on_windows.py")
+    python = sys.executable, "-X", "warn_default_encoding", str(SCRIPTS / "as_on_windows.py")
     done = project.call(*python, "script.py", *arguments, encoding="cp1252")
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr

@@ -10,7 +10,7 @@ import string
 import pytest
 import xxhash
 from ckpt_models import as_json
-from test_report import draw, record
+from records import draw, record
 
 import samerun
 from samerun.api import diagnosing, reporting

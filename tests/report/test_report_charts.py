@@ -8,7 +8,7 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_report import draw, record
+from records import draw, record
 
 from samerun.errors import SamerunError
 from samerun.record.run import Ending

@@ -10,8 +10,8 @@ import subprocess
 
 import pytest
 import toys
-from conftest import TESTS
-from test_report import MARKUP, Page, checked, draw, from_step_3, record
+from projects import SCRIPTS
+from records import MARKUP, Page, checked, draw, from_step_3, record
 
 from samerun import testing
 from samerun.report import kept
@@ -93,7 +93,7 @@ def test_the_page_of_a_run_against_its_stored_record(project):
 
 
 def test_the_page_of_a_resume(project):
-    project.adopt(TESTS / "resumes/torch_steps.py")
+    project.adopt(SCRIPTS / "resume/torch_steps.py")
     project.environment["FAULTS"] = "optimizer"
     result = project.check("--resume-with", "python train.py --resume")
     page, step = page_of(project, result), result["first_step"]

@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from test_report import record
+from records import record
 from typer.testing import CliRunner
 
 from samerun.cli import app

@@ -2,9 +2,10 @@
 # ruff: noqa: E501
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
-FOLDER = Path(__file__).parent
+from projects import SCRIPTS
+
+FOLDER = SCRIPTS / "align"
 DATA, FORWARD, BACKWARD, UPDATE = ("data",), ("forward",), ("backward",), ("update",)
 
 

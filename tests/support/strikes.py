@@ -1,6 +1,7 @@
 """Do some work in a forked process, and strike it with a kill or a full disk at its n-th change to the file system."""
 
 import contextlib
+import ctypes
 import errno
 import io
 import itertools
@@ -9,8 +10,11 @@ import os
 import re
 import resource
 import signal
+import subprocess
 import sys
 import traceback
+
+import pytest
 
 from samerun.errors import SamerunError, explain
 
@@ -18,6 +22,7 @@ KINDS = ("kill", "torn", "full")
 """Killed before the change; killed in the middle of the next write, native ones too; and no room from then on."""
 _CHANGES = {"os.mkdir", "os.link", "os.symlink", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.utime"}
 _STRUCK = "<the strike came>"
+_CLONE_NEWNS = 0x20000
 _NEW_PATH = {"os.mkdir": 0, "open": 0, "os.link": 1, "os.symlink": 1}
 
 
@@ -80,3 +85,19 @@ def struck(work, kind, *, before=lambda: None, every=1):
             return
         assert ending != "failed" or re.search("No space left|File too large|disk is full", said), said
         yield ending
+
+
+def on_a_disk(folder, options, work):
+    """With a file system in memory on this folder, which no other process sees."""
+
+    def mounted():
+        if ctypes.CDLL(None).unshare(_CLONE_NEWNS) or subprocess.call(["mount", "--make-rprivate", "/"]):
+            return print("no mounts")
+        subprocess.check_call(["mount", "-t", "tmpfs", "-o", options, "tmpfs", folder])
+        return work()
+
+    folder.mkdir(exist_ok=True)
+    ending, said = apart(mounted)
+    if said == "no mounts\n":
+        pytest.skip("this user cannot make a mount namespace")
+    return ending, said

@@ -5,8 +5,7 @@ import pytest
 import texts
 import torch
 import transformers
-from test_trainer import saved
-from test_trainer_stops import wait_for_step
+from trainings import saved, wait_for_step
 
 from samerun.api.training import read_config
 from samerun.errors import CheckpointError, ConfigError, DataError

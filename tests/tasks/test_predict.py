@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import texts
 import transformers
-from conftest import TESTS, Project
+from projects import ROOT, Project
 from texts import one_thread  # noqa: F401
 from typer.testing import CliRunner
 
@@ -206,7 +206,7 @@ def test_a_damaged_or_newer_folder_is_refused(project):
 def test_the_examples_are_valid(project, name):
     texts.write_bert(project / "bert")
     tiny = [f"model={project / 'bert'}", "pretrained=false", "architecture=null"]
-    task, config = training.read_config(TESTS.parent / "examples" / f"{name}.yaml", tiny)
+    task, config = training.read_config(ROOT / "examples" / f"{name}.yaml", tiny)
     said = []
     job = task.prepare(config, said.append)
     assert len(job.data) > len(job.valid) > 0

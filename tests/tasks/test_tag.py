@@ -3,13 +3,13 @@ import os
 import random
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import texts
 import torch
 import transformers
-from test_trainer import saved
+from projects import ROOT
+from trainings import saved
 
 from samerun.api import training
 from samerun.data import conll, schemes
@@ -18,7 +18,7 @@ from samerun.errors import CheckpointError, ConfigError, DataError, Stopped
 from samerun.tasks import tag
 from samerun.tasks.tag import scores, subwords
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "tag.yaml"
+EXAMPLE = ROOT / "examples" / "tag.yaml"
 KINDS = {"酒店": "PLACE", "房间": "PLACE", "早餐": "MEAL", "playing": "GAME"}
 SMALL = "embedding_size: 8, hidden_size: 16, dropout: 0.05, token_dropout: 0.02"
 MODELS = {

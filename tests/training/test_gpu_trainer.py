@@ -4,15 +4,15 @@ import json
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import pytest
 import texts
-from test_detect import TINY, lay_images
+from paddleocr_project import TINY, lay_images
+from projects import ROOT
 
 pytestmark = pytest.mark.gpu
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 ENCODER = {"model": "bert", "pretrained": False}
 TEXTS, PAIRS = (
     {"train": "rows.csv", "valid": "rows.csv", "max_length": 32, "text": text} for text in ("a", ["a", "b"])

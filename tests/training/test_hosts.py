@@ -8,8 +8,7 @@ import subprocess
 import psutil
 import pytest
 import toys
-from test_trainer import both, saved
-from test_trainer_stops import unbroken, wait_for_step
+from trainings import both, saved, unbroken, wait_for_step
 
 from samerun import api
 

@@ -9,17 +9,12 @@ import pytest
 import torch
 import toys
 from safetensors.numpy import load_file
+from trainings import both, saved
 
 import samerun
 from samerun import api, frameworks
 from samerun.errors import ConfigError, DataError, LostPeer
 from samerun.training import fit
-
-both = pytest.mark.parametrize("framework", ["torch", "paddle"])
-
-
-def saved(folder):
-    return (folder / "model" / "model.safetensors").read_bytes()
 
 
 @both

@@ -8,8 +8,8 @@ import types
 import numpy as np
 import pytest
 import torch
-from test_trainer import saved
 from torch import nn
+from trainings import saved
 
 import samerun
 import samerun.api

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 import toys
-from test_trainer import both, saved
+from trainings import both, saved, unbroken, wait_for_step
 
 from samerun import SamerunError, api
 from samerun.checkpoints import own
@@ -60,17 +60,6 @@ def test_weights_in_bf16_are_saved_and_resumed(tmp_path):
     for steps, procs in ((3, 1), (9, 2)):
         toys.trainer(train={"steps": steps}, **fields).fit(tmp_path / "grown", procs=procs, resume=True)
     assert saved(tmp_path / "grown") == saved(tmp_path / "whole")
-
-
-def wait_for_step(process, folder, step):
-    while not any(int(path.name[5:]) >= step for path in own.folders(folder)):
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.002)
-
-
-def unbroken(framework, folder):
-    toys.trainer(framework, train=toys.LONG, valid=toys.Points(20, 1)).fit(folder, procs=1)
-    return saved(folder)
 
 
 @both

@@ -1,19 +1,18 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from ports.pairs import BACKWARD, PAIRS, TORCH, Pair
+from port_pairs import BACKWARD, PAIRS, TORCH, Pair
+from projects import ROOT, SCRIPTS
 
 from samerun.diagnose.align import mapping_file
 from samerun.errors import SamerunError
 from samerun.probe.align.tolerances import gap
 from samerun.record.align import measures
 
-TESTS = Path(__file__).parent
-EXAMPLE = TESTS.parent / "examples" / "port"
+EXAMPLE = ROOT / "examples" / "port"
 NAMED = {pair.name: pair for pair in PAIRS}
 QUICK = (
     "decoder/faithful",
@@ -33,7 +32,7 @@ def align(folder, *pairs, files=None):
         texts = dict(zip(("ref.py", "port.py"), pair.scripts(), strict=True)) | (files or {}).get(pair.name, {})
         for name, text in texts.items():
             (each / name).write_text(text)
-    done = subprocess.run([sys.executable, TESTS / "ports/warm.py", *folders], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, SCRIPTS / "align/warm.py", *folders], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert not list(folder.glob("*/.samerun/*/tape"))
     return [json.loads((each / "result.json").read_text()) for each in folders]

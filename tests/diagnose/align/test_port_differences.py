@@ -1,7 +1,5 @@
 """For each known difference: torch and Paddle differ as its row says, and agree once its advice is taken."""
 
-from pathlib import Path
-
 import numpy as np
 import paddle
 import paddle.nn.functional as P
@@ -10,6 +8,7 @@ import torch
 import torch.nn.functional as T
 from paddle import nn as pn
 from paddle import optimizer as po
+from projects import ROOT
 from torch import nn as tn
 from torch import optim as to
 
@@ -275,6 +274,6 @@ def test_the_row_holds(key):
 
 
 def test_the_page_shows_the_table():
-    page = (Path(__file__).parent.parent / "docs/torch-and-paddle.md").read_text("utf-8")
+    page = (ROOT / "docs/torch-and-paddle.md").read_text("utf-8")
     rows = [line for line in page.splitlines() if line.startswith("| ")][1:]
     assert rows == [f"| {row.topic} | {row.torch} | {row.paddle} | {row.match} |" for row in TABLE.values()]

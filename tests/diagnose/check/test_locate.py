@@ -1,8 +1,8 @@
 """The line at which a confirmed source enters, against a fake lab."""
 
 import pytest
+from fake_lab import FakeLab, Line, blamed, confirmed
 
-from diagnose.fake_lab import FakeLab, Line, blamed, confirmed
 from samerun.record.plan import Source
 
 LOCATING = "find the line"

@@ -3,8 +3,8 @@
 import itertools
 
 import pytest
+from fake_lab import STEPS, FakeLab, Line, blamed, confirmed
 
-from diagnose.fake_lab import STEPS, FakeLab, Line, blamed, confirmed
 from samerun.diagnose.check.races import TRIALS
 from samerun.record.plan import Source
 from samerun.record.steps import Part

@@ -1,13 +1,13 @@
-"""Real libraries and ways of launching. Each script in setups/ repeats, unless FAULT is set."""
+"""Real libraries and ways of launching. Each script in scripts/setups/ repeats, unless FAULT is set."""
 
 import shutil
-from pathlib import Path
 
 import pytest
+from projects import SCRIPTS
 
 from samerun.record.run import Run
 
-SETUPS = Path(__file__).parent / "setups"
+SETUPS = SCRIPTS / "setups"
 STEPS = {"two_optimizers_and_scaler": 6}
 TORCHRUN = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py")
 SLOW = {"accumulation", "compiled", "two_optimizers_and_scaler", "with_accelerate", "with_lightning"}

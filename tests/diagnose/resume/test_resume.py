@@ -1,13 +1,13 @@
-"""Whole diagnoses of the scripts in resumes/, each of which commits the faults that FAULTS names."""
+"""Whole diagnoses of the scripts in scripts/resume/, each of which commits the faults that FAULTS names."""
 
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import pytest
+from projects import SCRIPTS
 
-SCRIPTS = Path(__file__).parent / "resumes"
+FOLDER = SCRIPTS / "resume"
 RESUME = "python train.py --resume"
 slow = pytest.mark.slow
 
@@ -37,7 +37,7 @@ def saving(project, on_resume="", steps=6, value="step % 3 / 3", saves="step % 2
 
 
 def diagnose(project, script, faults, resume=RESUME):
-    shutil.copyfile(SCRIPTS / f"{script}.py", project / "train.py")
+    shutil.copyfile(FOLDER / f"{script}.py", project / "train.py")
     project.environment["FAULTS"] = faults
     before = project.files()
     result = project.check("--resume-with", resume)
@@ -126,7 +126,7 @@ def test_a_scale_that_changes_no_update_is_a_note_and_a_script_may_resume_by_its
 
 @slow
 def test_each_rank_gets_its_own_state_back(project):
-    shutil.copyfile(SCRIPTS / "two_ranks.py", project / "train.py")
+    shutil.copyfile(FOLDER / "two_ranks.py", project / "train.py")
     result = project.check("--resume-with", RESUME)
     assert [(each["kind"], each["confirmed"]) for each in result["findings"]] == [("lost-rng", True)], result["text"]
 

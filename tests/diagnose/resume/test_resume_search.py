@@ -3,8 +3,8 @@
 import itertools
 
 import pytest
+from fake_lab import FakeResume
 
-from diagnose.fake_lab import FakeResume
 from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.findings import Kind
 from samerun.record.resume import Role

@@ -2,10 +2,10 @@
 
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
+from projects import SCRIPTS
 from safetensors.numpy import load_file
 
 from samerun.diagnose.watch import words
@@ -13,7 +13,7 @@ from samerun.findings import Stage
 from samerun.record.steps import Layout, Step
 from samerun.record.watch import Blame, Census
 
-SCRIPTS = Path(__file__).parent / "overflows"
+FOLDER = SCRIPTS / "watch"
 PYTHON = ("python", "train.py")
 TORCHRUN = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py")
 MARK = re.compile(r"# (\w+): (data|forward|backward|update), step (\d+)(?:, row (\d+))?")
@@ -22,7 +22,7 @@ slow = pytest.mark.slow
 
 
 def marks():
-    for script in sorted(SCRIPTS.glob("*.py")):
+    for script in sorted(FOLDER.glob("*.py")):
         for line, text in enumerate(script.read_text().splitlines(), 1):
             if (mark := MARK.search(text)) and script.stem != "paddle_unseeded":
                 name = f"{script.stem}-{mark[1]}"
@@ -32,7 +32,7 @@ def marks():
 
 
 def adopt(project, name, fault=None):
-    project.adopt(SCRIPTS / f"{name}.py")
+    project.adopt(FOLDER / f"{name}.py")
     project.environment |= {"FAULT": fault or "", "OMP_NUM_THREADS": "1"}
     return TORCHRUN if name == "two_ranks" else PYTHON
 
@@ -141,7 +141,7 @@ def test_the_wrong_optimizer_is_explained(project):
 @slow
 @pytest.mark.parametrize("script", ["compiled", "with_accelerate", "workers"])
 def test_watching_changes_no_bits(project, script):
-    project.adopt(SCRIPTS.parent / "setups" / f"{script}.py")
+    project.adopt(FOLDER.parent / "setups" / f"{script}.py")
     result = watch(project)
     assert result["verdict"] == "finite", result["text"]
     assert finals(result["text"]) == finals(project.call(*PYTHON).stdout) != []

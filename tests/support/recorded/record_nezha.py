@@ -1,6 +1,6 @@
 """Record nezha.safetensors: weights, inputs and results of the NeZha in transformers 4.57.6, the last to have one.
 
-Run it in an environment of its own, with torch and transformers==4.57.6:  python tests/recorded/record_nezha.py
+Run it in an environment of its own, with torch and transformers==4.57.6:  python tests/support/recorded/record_nezha.py
 """
 
 import json

@@ -2,7 +2,7 @@
 
 Each client is stopped at its narrowest point. Calls that are known to read go through, and all others are answered
 here, so that the script runs on. No client has a public switch for that, hence the private names in these modules;
-tests/test_uploads.py and tests/test_trackers.py fail when one changes.
+tests/probe/test_uploads.py and tests/probe/test_trackers.py fail when one changes.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
+from projects import SCRIPTS
 
 from samerun.record.plan import CheckPlan, Plan
 
@@ -40,7 +41,7 @@ def c_program(tmp_path_factory):
     if not shutil.which("cc"):
         pytest.skip("no C compiler")
     program = tmp_path_factory.mktemp("c") / "file_operation"
-    subprocess.check_call(["cc", "-w", "-o", program, Path(__file__).parents[2] / "scripts/file_operation.c"])
+    subprocess.check_call(["cc", "-w", "-o", program, SCRIPTS / "file_operation.c"])
     return program
 
 

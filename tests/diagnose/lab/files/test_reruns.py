@@ -13,8 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
-from strikes import apart
-from test_faults import on_a_disk
+from strikes import apart, on_a_disk
 
 from samerun.diagnose.lab.files import backup, claim, seccomp, workspace
 from samerun.diagnose.watch.rewind import rewind
