@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup test test-all lint demo installs bench
+.PHONY: setup test test-ci test-all lint demo installs bench
 
 # An editable install is not compiled, and where bytecode is never written every process would compile it again.
 setup: .venv/installed
@@ -15,6 +15,9 @@ setup: .venv/installed
 
 test: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+test-ci: setup
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m ci
 
 test-all: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m ""

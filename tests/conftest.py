@@ -25,3 +25,13 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("no CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Fail a test whose `finds` marker names a kind that none of its diagnoses reported."""
+    result = yield
+    for marker in item.iter_markers("finds"):
+        missing = set(marker.args) - item.funcargs["project"].kinds_found
+        assert not missing, f"the test is marked `finds`, but no diagnosis reported {sorted(missing)}"
+    return result

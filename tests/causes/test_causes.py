@@ -9,10 +9,25 @@ from projects import ROOT, SCRIPTS
 
 import samerun
 
-CASES = [
-    pytest.param(path, id=path.stem.removeprefix("slow_"), marks=[pytest.mark.slow] * path.stem.startswith("slow_"))
-    for path in sorted((SCRIPTS / "check").glob("*.py"))
-]
+IN_CI = {
+    "slow_late_clock_and_hash",
+    "slow_process_id",
+    "slow_raw_array",
+    "slow_unordered_loader",
+    "slow_worker_generator",
+}
+
+
+def case(script):
+    marks = [pytest.mark.finds(*re.findall(r"# cause: ([\w-]+)", script.read_text()))]
+    if script.stem.startswith("slow_"):
+        marks.append(pytest.mark.slow)
+    if script.stem in IN_CI:
+        marks.append(pytest.mark.ci)
+    return pytest.param(script, id=script.stem.removeprefix("slow_"), marks=marks)
+
+
+CASES = [case(script) for script in sorted((SCRIPTS / "check").glob("*.py"))]
 KERNELS = {
     "torch_race_and_memory": ("aten.index_put", "backward", "table"),
     "paddle_forward_race": ("paddle.send_ue_recv", "forward", None),
@@ -61,6 +76,8 @@ def test_harmless_sources_are_no_fault(project):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.finds("unknown")
 def test_a_source_that_no_pin_reaches_is_located_and_not_confirmed(project):
     project.script("""
         import tiny
@@ -75,6 +92,7 @@ def test_a_source_that_no_pin_reaches_is_located_and_not_confirmed(project):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_second_run_that_resumes_at_the_end_is_a_leftover(project):
     project.script("""
         import pathlib, tiny
@@ -89,6 +107,7 @@ def test_a_second_run_that_resumes_at_the_end_is_a_leftover(project):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_imports_are_spared_collections_and_the_script_is_not(project):
     """The first stage never closes its file, which only the collection at exit flushes."""
     project.write("prepare.py", "file = open('values.txt', 'w')\ndef write(): file.write('1234')\nwrite()")
@@ -120,6 +139,7 @@ def test_what_pin_holds_is_not_blamed_when_another_cause_remains(project):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_cause_takes_one_module_and_one_line(project, tmp_path):
     """Follows CONTRIBUTING.md to the letter, in a copy of the package."""
     recipe = (ROOT / "CONTRIBUTING.md").read_text("utf-8").partition("## Add a cause")[2]
@@ -163,7 +183,7 @@ IN_STEP = """
 # Each worker starts a little after the one before, and so nearly always finishes after it.
 WORKERS = [
     pytest.param("threading.Thread(target=work, args=(index, results)).start()", id="threads"),
-    pytest.param("pool.submit(work, index, results)", id="pool", marks=pytest.mark.slow),
+    pytest.param("pool.submit(work, index, results)", id="pool", marks=[pytest.mark.slow, pytest.mark.ci]),
 ]
 
 

@@ -120,13 +120,16 @@ RACES_IN_BACKWARD = {
         pytest.param(RACES_IN_BACKWARD["torch"], "index", id="torch, by its forward name"),
         pytest.param(RACES_IN_BACKWARD["paddle"], "send_uv", id="paddle backward"),
         pytest.param(
-            PADDLE_INDEX_PUT.format(op="index_put"), "index_put", id="paddle index_put", marks=pytest.mark.slow
+            PADDLE_INDEX_PUT.format(op="index_put"),
+            "index_put",
+            id="paddle index_put",
+            marks=[pytest.mark.slow, pytest.mark.ci],
         ),
         pytest.param(
             PADDLE_INDEX_PUT.format(op="index_put_"),
             "index_put",
             id="paddle index_put, in place",
-            marks=pytest.mark.slow,
+            marks=[pytest.mark.slow, pytest.mark.ci],
         ),
         pytest.param((CASES / "paddle_forward_race.py").read_text(), "paddle.send_ue_recv", id="paddle forward"),
         pytest.param((CASES / "slow_varying_dropout.py").read_text(), "dropout", id="dropout", marks=pytest.mark.slow),

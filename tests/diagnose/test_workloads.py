@@ -75,11 +75,17 @@ def faults():
                     yield Fault(name, mark[1], path.name, line, mark[2], mark[3] and int(mark[3]))
 
 
-def each(chosen):
-    return pytest.mark.parametrize("fault", chosen, ids=[f"{fault.workload}-{fault.name}" for fault in chosen])
+def each(chosen, in_ci=()):
+    def case(fault):
+        name = f"{fault.workload}-{fault.name}"
+        marks = [pytest.mark.ci, pytest.mark.finds(fault.kind)] if name in in_ci else []
+        return pytest.param(fault, id=name, marks=marks)
+
+    return pytest.mark.parametrize("fault", [case(fault) for fault in chosen])
 
 
-each_difference = each([fault for fault in faults() if fault.step is None])
+DIFFERENCES = [fault for fault in faults() if fault.step is None]
+each_difference = each(DIFFERENCES)
 each_overflow = each([fault for fault in faults() if fault.step is not None])
 
 
@@ -118,7 +124,7 @@ def test_a_healthy_project_passes_and_keeps_its_bits(project, name):
     assert printed(watched["text"]) == printed(recorded.stdout)
 
 
-@each_difference
+@each(DIFFERENCES, in_ci={"epochs-warm", "lbfgs-seed", "lora-vocabulary", "stream-listing"})
 def test_check_names_the_line_of_a_difference(project, fault):
     result = project.check(command=adopt(project, fault.workload, fault.name))
     found = [(each["kind"], each["file"], each["line"], each["confirmed"]) for each in result["findings"]]

@@ -19,6 +19,7 @@ class Project:
 
     def __init__(self, folder):
         self.folder = folder
+        self.kinds_found = set()
         self.environment = {
             **{name: value for name, value in os.environ.items() if name != "PYTHONHASHSEED"},
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
@@ -60,7 +61,9 @@ class Project:
         result.unlink(missing_ok=True)
         done = self.call("samerun", name, "--json", str(result), *arguments, **options)
         assert result.exists(), done.stderr
-        return {**json.loads(result.read_text("utf-8")), "status": done.returncode, "text": done.stderr + done.stdout}
+        diagnosis = json.loads(result.read_text("utf-8"))
+        self.kinds_found |= {finding["kind"] for finding in diagnosis.get("findings", ())}
+        return {**diagnosis, "status": done.returncode, "text": done.stderr + done.stdout}
 
     def check(self, *options, command=("python", "train.py")):
         return self.diagnose("check", *options, "--", *command)

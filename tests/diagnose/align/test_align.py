@@ -140,6 +140,8 @@ def test_a_reference_that_waits_for_the_port_gives_the_same_verdicts(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.finds("port-mismatch")
 def test_the_command_leaves_the_users_files_alone(project):
     saving = {"    rate.step()": "    paddle.save(head.state_dict(), 'best.pdparams')"}
     for name, text in zip(("ref.py", "port.py"), Pair("table/", saving | {"Silu": "Mish"}).scripts(), strict=True):

@@ -11,10 +11,16 @@ SETUPS = SCRIPTS / "setups"
 STEPS = {"two_optimizers_and_scaler": 6}
 TORCHRUN = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py")
 SLOW = {"accumulation", "compiled", "two_optimizers_and_scaler", "with_accelerate", "with_lightning"}
-each_setup = pytest.mark.parametrize(
-    "name",
-    [pytest.param(path.stem, marks=[pytest.mark.slow] * (path.stem in SLOW)) for path in sorted(SETUPS.glob("*.py"))],
-)
+
+
+def each_setup(in_ci=()):
+    def setup(name):
+        marks = [pytest.mark.slow] if name in SLOW else []
+        if name in in_ci:
+            marks.append(pytest.mark.ci)
+        return pytest.param(name, marks=marks)
+
+    return pytest.mark.parametrize("name", [setup(path.stem) for path in sorted(SETUPS.glob("*.py"))])
 
 
 def command_of(name):
@@ -27,7 +33,7 @@ def final(done):
     return line
 
 
-@each_setup
+@each_setup(in_ci={"two_optimizers_and_scaler"})
 def test_checking_sees_every_step_and_changes_no_bit(project, name):
     project.adopt(SETUPS / f"{name}.py")
     # Each run of the check appends its last line to a file that the journal does not cover.
@@ -49,7 +55,7 @@ def test_checking_sees_every_step_and_changes_no_bit(project, name):
 
 
 @pytest.mark.slow
-@each_setup
+@each_setup()
 def test_a_planted_fault_is_found(project, name):
     expected = project.adopt(SETUPS / f"{name}.py")
     project.environment["FAULT"] = "1"

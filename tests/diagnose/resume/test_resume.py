@@ -46,8 +46,13 @@ def diagnose(project, script, faults, resume=RESUME):
     return result
 
 
-def case(script, faults, expected, *, quick=False):
-    return pytest.param(script, faults, expected, id=f"{script}-{faults}", marks=[] if quick else [slow])
+def case(script, faults, expected, *, quick=False, ci=False):
+    marks = [pytest.mark.finds(*expected)]
+    if not quick:
+        marks.append(slow)
+    if ci:
+        marks.append(pytest.mark.ci)
+    return pytest.param(script, faults, expected, id=f"{script}-{faults}", marks=marks)
 
 
 # Each kind, with words that its finding must hold.
@@ -58,8 +63,10 @@ FAULTY = [
         {"lost-optimizer": "job.optimizer.set_state_dict(", "lost-rng": "job.sampler.set_state("},
         quick=True,
     ),
-    case("paddle_steps", "buffers dropout", {"lost-buffers": "job.net", "lost-rng": "paddle.set_rng_state("}),
-    case("paddle_steps", "cursor early", {"lost-data-position": "job.cursor", "lost-scheduler": "not before it"}),
+    case("paddle_steps", "buffers dropout", {"lost-buffers": "job.net", "lost-rng": "paddle.set_rng_state("}, ci=True),
+    case(
+        "paddle_steps", "cursor early", {"lost-data-position": "job.cursor", "lost-scheduler": "not before it"}, ci=True
+    ),
     case("paddle_steps", "seen", {"lost-scheduler": 'job.seen = checkpoint["seen"]'}),
     case("paddle_steps", "repeat", {"lost-data-position": "repeats 1 step"}),
     case("paddle_fit", "shuffle optimizer", {"lost-rng": "np.random.set_state(", "lost-optimizer": "Momentum"}),
@@ -70,13 +77,14 @@ FAULTY = [
         "torch_epochs",
         "half early shuffler",
         {"lost-weights": "half precision", "lost-scheduler": "not before it", "lost-rng": "shuffler.set_state("},
+        ci=True,
     ),
     case("torch_epochs", "head noise", {"lost-weights": "head.weight, head.bias", "lost-rng": "random.setstate("}),
-    case("torch_epochs", "buffers optimizer", {"lost-buffers": "`net`", "lost-optimizer": "AdamW"}),
+    case("torch_epochs", "buffers optimizer", {"lost-buffers": "`net`", "lost-optimizer": "AdamW"}, ci=True),
     case("torch_epochs", "repeat", {"lost-data-position": "repeats 3 steps"}),
     case("torch_epochs", "skip", {"lost-data-position": "skips 3 steps"}),
     case("torch_epochs", "mode", {"lost-buffers": "model.train()"}),
-    case("torch_steps", "restart", {"lost-data-position": "repeats 4 steps"}),
+    case("torch_steps", "restart", {"lost-data-position": "repeats 4 steps"}, ci=True),
     case("torch_steps", "reshuffle", {"lost-rng": "the state with which the epoch began"}),
     case(
         "torch_steps",
@@ -84,7 +92,7 @@ FAULTY = [
         {"lost-weights": "`teacher`", "lost-scheduler": "updates", "lost-optimizer": "SGD"},
     ),
     case("torch_steps", "assign", {"lost-optimizer": "assign=True"}),
-    case("torch_scaler", "", {"lost-scaler": "scaler.load_state_dict("}),
+    case("torch_scaler", "", {"lost-scaler": "scaler.load_state_dict("}, ci=True),
     case("lightning_fit", "shuffle", {"lost-rng": "on_load_checkpoint"}),
     case("lightning_fit", "mid-epoch", {"lost-data-position": "batch of step 0"}),
     case("masked_lm", "masking", {"lost-rng": "reads one batch ahead"}),
@@ -143,6 +151,8 @@ def test_a_best_beside_a_last_and_a_generator_in_another_file(project):
 
 
 @slow
+@pytest.mark.ci
+@pytest.mark.finds("unknown")
 def test_a_difference_out_of_reach_is_not_confirmed(project):
     saving(project, on_resume="paddle.Tensor.square = paddle.Tensor.abs")
     result = project.check("--resume-with", RESUME)
@@ -177,6 +187,7 @@ def test_what_cannot_be_judged_is_inconclusive(project, change, reason):
     assert reason in result["text"]
 
 
+@pytest.mark.finds("lost-weights")
 def test_a_resume_that_starts_from_scratch_is_a_fault(project):
     saving(project)
     result = project.check("--resume-with", "python train.py")

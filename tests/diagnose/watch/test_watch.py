@@ -45,6 +45,7 @@ def finals(text):
     return re.findall(r"final (.*)", text)
 
 
+@pytest.mark.finds("non-finite")
 @pytest.mark.parametrize(("script", "line", "fault", "stage", "step", "row"), list(marks()))
 def test_the_line_that_made_the_harmful_value_is_blamed(project, script, line, fault, stage, step, row):
     result = watch(project, command=adopt(project, script, fault))
