@@ -11,8 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest import mock
 from urllib.parse import unquote
 
-from samerun.diagnose.launch import environment_for
-
+from samerun.diagnose.lab.launch import environment_for
 from samerun.record.plan import CheckPlan, Plan
 
 
