@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import signal
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from samerun.errors import SamerunError
+from samerun.patching import Function, replace
 from samerun.probe.session import Session
 from samerun.record import supervision
 from samerun.record.file_changes import Change
@@ -127,6 +129,21 @@ def _is_open(path: str, change: _Begun) -> bool:
     return False
 
 
+def _restarting_after_children(original: Function) -> Function:
+    """A signal makes a call fail with EINTR while that waits for the supervisor, and Python retries only some calls.
+
+    Both frameworks' loaders handle SIGCHLD, which any child may send at any time. So after it the kernel is to retry.
+    """
+
+    def set_handler(signalnum: int, handler: Any) -> Any:
+        before = original(signalnum, handler)
+        if signalnum == signal.SIGCHLD:
+            signal.siginterrupt(signalnum, False)
+        return before
+
+    return set_handler
+
+
 def _wait_for_backup(session: Session, state: Path) -> None:
     """Shell commands and native code of this process will not be seen, so the working folder is copied first."""
     while supervision.BACKUP_READY not in os.listdir(state):  # a network file system remembers a failed lookup
@@ -139,11 +156,12 @@ def start(session: Session) -> Journalling | None:
     plan = session.plan
     if plan.journal is None:
         return None
-    # An outpost of the journal would lie where this process's deletions could reach it.
-    journal = Journal(Path(respelled(plan.journal)), outposts=False)
+    # A branch of the journal would lie where this process's deletions could reach it.
+    journal = Journal(Path(respelled(plan.journal)), branches=False)
     if not plan.is_rerun:
         return _InTraining(journal) if journal.folder.exists() else None
     if supervision.is_seen_by_supervisor(session.folder):
+        replace(signal, "signal", _restarting_after_children)
         return None
     _wait_for_backup(session, journal.folder.parent)
     return _InRerun(session, journal)

@@ -7,6 +7,7 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
 import sys
 import threading
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from pathlib import Path
 import xxhash
 
 _FICLONE = 0x40049409
+_MOST_COPIED_BYTES = 2 << 30
 
 
 def copy(source: str | Path, target: str | Path) -> None:
@@ -51,16 +53,16 @@ def drafting(final: Path) -> Iterator[Path]:
 class FileStore:
     """A private folder of hard links, each named after its inode.
 
-    A hard link cannot leave its file system. So the store may open an outpost on each other one: a hidden folder,
+    A hard link cannot leave its file system. So the store may have a branch on each other one: a hidden folder,
     as far up as the user may write.
     """
 
-    def __init__(self, folder: Path, *, outposts: bool = True) -> None:
+    def __init__(self, folder: Path, *, branches: bool = True) -> None:
         self.folder = folder
-        self._may_open_outposts = outposts
-        self._pointers = folder / "outposts"
+        self._may_open_branches = branches
+        self._pointers = folder / "branches"
         """A symbolic link to each. Another process may add or remove one at any time."""
-        self._hopeless: set[str] = set()
+        self._without_links: set[str] = set()
         """Folders whose files cannot be linked anywhere."""
 
     def folders(self) -> list[Path]:
@@ -77,7 +79,7 @@ class FileStore:
         return None
 
     def link(self, path: str) -> Path | None:
-        """None where the file system, or the file's owner, allows no link."""
+        """None where the file must be copied instead."""
         for folder in self.folders():
             try:
                 return _link_into(folder, path)
@@ -85,31 +87,38 @@ class FileStore:
                 if error.errno != errno.EXDEV:
                     return None
         parent = os.path.dirname(path)
-        if self._may_open_outposts and parent not in self._hopeless:
+        if self._may_open_branches and parent not in self._without_links:
             for top in reversed(Path(path).parents):
                 with contextlib.suppress(OSError):
                     if top.stat().st_dev == os.stat(parent).st_dev and os.access(top, os.W_OK):
-                        return self._link_into_new_outpost(top, path)
-            self._hopeless.add(parent)
+                        return None if self._is_better_copied(path, top) else self._link_into_new_branch(top, path)
+            self._without_links.add(parent)
         return None
 
-    def _link_into_new_outpost(self, top: Path, path: str) -> Path:
+    def _is_better_copied(self, path: str, top: Path) -> bool:
+        """A script that lists its output folder, such as a container's volume, may trip over a hidden folder there."""
+        is_own_volume = os.path.ismount(top) and not top.stat().st_mode & stat.S_ISVTX
+        status, room = os.lstat(path), min(_MOST_COPIED_BYTES, shutil.disk_usage(self.folder).free // 4)
+        is_plain = status.st_nlink == 1 and (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode))
+        return is_own_volume and is_plain and status.st_size < room
+
+    def _link_into_new_branch(self, top: Path, path: str) -> Path:
         name = xxhash.xxh3_64_hexdigest(os.urandom(8))
-        outpost, pointer = top / f".samerun-{name}", self._pointers / name
+        branch, pointer = top / f".samerun-{name}", self._pointers / name
         self._pointers.mkdir(exist_ok=True)
-        pointer.symlink_to(outpost)  # first, so that no kill leaves an outpost that nothing points to
+        pointer.symlink_to(branch)  # first, so that no kill leaves a branch that nothing points to
         try:
             with _keeping_times(top):
-                outpost.mkdir(0o700)
-            return _link_into(outpost, path)
+                branch.mkdir(0o700)
+            return _link_into(branch, path)
         except OSError:
-            _close_outpost(pointer)
+            _close_branch(pointer)
             raise
 
     def empty(self) -> None:
         if self._pointers.exists():
             for pointer in self._pointers.iterdir():
-                _close_outpost(pointer)
+                _close_branch(pointer)
             self._pointers.rmdir()
         for path in self.folder.iterdir():
             path.unlink()
@@ -130,10 +139,10 @@ def _link_into(folder: Path, path: str) -> Path:
     return link
 
 
-def _close_outpost(pointer: Path) -> None:
-    outpost = pointer.readlink()
-    with contextlib.suppress(FileNotFoundError), _keeping_times(outpost.parent):
-        shutil.rmtree(outpost)
+def _close_branch(pointer: Path) -> None:
+    branch = pointer.readlink()
+    with contextlib.suppress(FileNotFoundError), _keeping_times(branch.parent):
+        shutil.rmtree(branch)
     pointer.unlink()
 
 

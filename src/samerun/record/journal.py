@@ -3,7 +3,7 @@
 Several processes, on several hosts, may add to one journal. Its folder holds:
 
     HASH.json     an entry: the original state of one path, and then one line for each mark
-    HASH.data     the content of a file that could not be linked
+    HASH.data     the content of a file that has no link
     HASH.N.aside  an entry that is not to be restored, because somebody else has changed its path too
     INODE.link    a hard link to an original file, which saves it from being deleted or replaced
     INODE.state   that file's attributes, once the command is about to change the file itself, under any name
@@ -46,7 +46,7 @@ def respelled(path: str) -> str:
         return os.fsdecode(path.encode(errors="surrogateescape"))
 
 
-class Was(str, Enum):
+class FileType(str, Enum):
     ABSENT = "absent"
     FILE = "file"
     FOLDER = "folder"
@@ -55,7 +55,7 @@ class Was(str, Enum):
     """A pipe, a socket or a device."""
 
 
-_KINDS = {stat.S_IFREG: Was.FILE, stat.S_IFDIR: Was.FOLDER, stat.S_IFLNK: Was.LINK}
+_KINDS = {stat.S_IFREG: FileType.FILE, stat.S_IFDIR: FileType.FOLDER, stat.S_IFLNK: FileType.LINK}
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class State:
     """What is at a path."""
 
     path: str
-    was: Was
+    was: FileType
     mode: int = 0
     mtime_ns: int = 0
     inode: int = 0
@@ -99,8 +99,8 @@ def extended_attributes(path: str) -> dict[str, str]:
 
 def describe(path: str) -> State:
     if (status := status_of(path)) is None:
-        return State(path, Was.ABSENT)
-    was = _KINDS.get(stat.S_IFMT(status.st_mode), Was.SPECIAL)
+        return State(path, FileType.ABSENT)
+    was = _KINDS.get(stat.S_IFMT(status.st_mode), FileType.SPECIAL)
     return State(
         path,
         was,
@@ -110,7 +110,7 @@ def describe(path: str) -> State:
         size=status.st_size,
         owner=status.st_uid,
         group=status.st_gid,
-        target=os.readlink(path) if was is Was.LINK else "",
+        target=os.readlink(path) if was is FileType.LINK else "",
         atime_ns=status.st_atime_ns,
         extended=extended_attributes(path),
     )
@@ -125,9 +125,7 @@ class Mark(str, Enum):
     """That writer is done, and the line holds the version that it has left. With no writer named, all are done."""
     OTHERS = "others"
     """Somebody else was seen to change the path too."""
-    SHARED = "shared"
-    """Somebody else had the file open for writing too, and may or may not have written."""
-    NEIGHBOURS = "neighbours"
+    OTHERS_IN_FOLDER = "neighbours"
     """Somebody else was seen to add a name to this folder, or to remove one."""
 
 
@@ -138,8 +136,10 @@ class Entry:
     marks: set[Mark] = field(default_factory=set)
     writers: set[str] = field(default_factory=set)
     """Those that have begun and not ended."""
-    left: list[Any] | None = None
-    """The version that the last of them left."""
+    last_version: list[Any] | None = None
+    """The version that the last of them left. None if that is not known."""
+    writers_overlap: bool = False
+    """Then a writer may report a version that another has already changed."""
     first_line: bytes = b""
     """It holds a random number, and so tells this entry from a later one for the same path."""
     bytes_read: int = 0
@@ -151,7 +151,7 @@ class Entry:
     @property
     def is_touched(self) -> bool:
         """False for a folder that is journalled only for its times, since a name in it has changed."""
-        return Mark.BEGUN in self.marks or self.original.was is not Was.FOLDER
+        return Mark.BEGUN in self.marks or self.original.was is not FileType.FOLDER
 
     @property
     def data(self) -> Path:
@@ -159,9 +159,9 @@ class Entry:
 
 
 class Journal:
-    def __init__(self, folder: Path, *, outposts: bool = True) -> None:
+    def __init__(self, folder: Path, *, branches: bool = True) -> None:
         self.folder = folder
-        self.store = FileStore(folder, outposts=outposts)
+        self.store = FileStore(folder, branches=branches)
         self._read: dict[str, Entry] = {}
         """A log that is opened at each step gets marks without end, and each is to be read only once."""
 
@@ -195,7 +195,7 @@ class Journal:
         if entry is not None and self.is_changed_by_others(entry):
             self.set_aside(entry)  # their version is what must come back
             entry = None
-        entry = entry or self._add(path)
+        entry = entry or self._add(path, is_copied=change.effect in IN_PLACE)
         status = status_of(path)
         if change.effect not in (*IN_PLACE, Effect.ATTRIBUTES, Effect.LINKED) or status is None:
             self._add_parent(path)
@@ -204,18 +204,22 @@ class Journal:
         if (link := self.store.find(status)) is not None:
             if change.effect in (*IN_PLACE, Effect.ATTRIBUTES):
                 self.save_linked_file(link, with_content=change.effect in IN_PLACE)
-        elif entry.original.was is Was.FILE and not entry.original.link and change.effect is not Effect.ATTRIBUTES:
+        elif entry.original.was is FileType.FILE and not entry.original.link and change.effect is not Effect.ATTRIBUTES:
             _copy_once(path, entry.data)
             _sync(entry.file)
 
-    def _add(self, path: str) -> Entry:
+    def _add(self, path: str, *, is_copied: bool = False) -> Entry:
         original = describe(path)
-        if original.was not in (Was.ABSENT, Was.FOLDER) and (link := self.store.link(path)) is not None:
+        # A file that is copied anyway gets no link that it can do without: gzip refuses a file with several names.
+        needs_link = original.was not in (FileType.ABSENT, FileType.FOLDER) and not (
+            is_copied and os.lstat(path).st_nlink == 1
+        )
+        if needs_link and (link := self.store.link(path)) is not None:
             name = link.name if link.parent == self.folder else str(link)
             original = dataclasses.replace(original, link=name)
         file = self._file(path)
         _write_state(file, original)
-        if original.was is Was.FILE and original.size >= _SYNCED_BYTES:
+        if original.was is FileType.FILE and original.size >= _SYNCED_BYTES:
             _sync(file)
         return _read_entry(file)
 
@@ -249,7 +253,10 @@ class Journal:
                 os.close(descriptor)
 
     def version(self, path: str) -> list[Any]:
-        """Enough about what is at a path to tell later whether it has changed."""
+        """Facts by which to tell later that a path has changed: its type first, and then as many as can be relied on.
+
+        Two versions agree if the shorter list is the start of the other.
+        """
         try:
             status = status_of(path)
         except PermissionError:
@@ -266,18 +273,22 @@ class Journal:
     def is_changed_by_others(self, entry: Entry) -> bool:
         if Mark.OTHERS in entry.marks:
             return True
-        if entry.writers or entry.left is None:
+        # Another of the command's processes may have begun a change, and said so, since the entry was read.
+        return self.has_other_version(entry) and entry.file.stat().st_size == entry.bytes_read
+
+    def has_other_version(self, entry: Entry) -> bool:
+        """Whether the path no longer holds what the command left there, as far as that is known."""
+        if entry.writers or entry.last_version is None:
             return False
-        # Of the two versions, one may say less than the other.
-        return any(then != now for then, now in zip(entry.left, self.version(entry.path), strict=False))
+        return any(then != now for then, now in zip(entry.last_version, self.version(entry.path), strict=False))
 
     def set_aside(self, entry: Entry) -> None:
         """Leave the path as it is now, and keep the original for the user."""
         names = (entry.file.with_suffix(f".{number}.aside") for number in itertools.count())
         aside = next(name for name in names if not name.exists())
-        content, link, status = entry.data, self.link(entry), status_of(entry.path)
-        if link is not None and status is not None and self.store.find(status) == link:
-            link.with_suffix(".state").unlink(missing_ok=True)  # their change is in this very file
+        content, link = entry.data, self.link(entry)
+        if link is not None and link.lstat().st_nlink > 1:  # their change may be in this very file, under any name
+            link.with_suffix(".state").unlink(missing_ok=True)
             content = link.with_suffix(".copy")
         with contextlib.suppress(FileNotFoundError):
             content.rename(aside.with_suffix(".data"))
@@ -354,7 +365,9 @@ def _read_entry(file: Path, entry: Entry | None = None) -> Entry:
             name, writer, version = json.loads(line)
             entry.marks.add(mark := Mark(name))
             if mark is Mark.BEGUN:
+                entry.writers_overlap = bool(entry.writers) and (entry.writers_overlap or entry.writers != {writer})
                 entry.writers.add(writer)
             elif mark is Mark.ENDED:
-                entry.writers, entry.left = entry.writers - {writer} if writer else set(), version
+                entry.writers = entry.writers - {writer} if writer else set()
+                entry.last_version = None if writer and entry.writers_overlap else version
     return entry

@@ -9,7 +9,7 @@ from pathlib import Path
 
 RUNNING_FILE = "running"
 """In a rerun's folder, for as long as the rerun may go on. It holds the supervisor's `machine()`."""
-SUPERVISED = errno.EALREADY
+ERRNO_IF_SUPERVISED = errno.EALREADY
 """The supervisor's answer to `rmdir` on that file. A process that it does not see gets ENOTDIR from the kernel."""
 BACKUP_WANTED, BACKUP_READY = "backup-wanted", "backup-ready"
 """Beside the journal. A process that the supervisor does not see makes the first file, and waits for the second."""
@@ -29,5 +29,5 @@ def is_seen_by_supervisor(run_folder: Path) -> bool:
     try:
         os.rmdir(run_folder / RUNNING_FILE)
     except OSError as error:
-        return error.errno == SUPERVISED
+        return error.errno == ERRNO_IF_SUPERVISED
     return False

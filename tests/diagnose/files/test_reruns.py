@@ -63,12 +63,89 @@ def test_a_log_that_both_hold_open_loses_no_line(project, reruns, kernel, stays_
     assert (Path("log").read_text(), reruns.rescued()) == ("old theirs\nours", {"log": "old "})
 
 
-def test_a_database_that_another_program_keeps_open_comes_back(project, reruns, kernel):
+@pytest.mark.parametrize(("code", "is_changed"), [("write('ours')", True), ("read()", False)])
+def test_nothing_is_written_back_into_a_database_that_another_program_has_open(
+    project, reruns, kernel, code, is_changed
+):
     with open(project.write("runs.db", "original"), "r+"):
-        reruns.python("open('runs.db', 'r+').write('ours')")
-    (replaced,) = Path(".samerun").glob("recovered-*/replaced/here/runs.db")
-    assert (Path("runs.db").read_text(), replaced.read_text()) == ("original", "oursinal")
-    assert "another program had it open" in reruns.notes[0]
+        reruns.python(f"open('runs.db', 'r+').{code}")
+    expected = ("oursinal", {"runs.db": "original"}) if is_changed else ("original", {})
+    assert (Path("runs.db").read_text(), reruns.rescued()) == expected
+
+
+def test_a_look_into_a_database_is_no_change(project, reruns, kernel):
+    project.write("runs.db", "original")
+    reruns.run("sh", "-c", "echo ours >> runs.db; cat ../gate", meanwhile=lambda: open("runs.db", "r+").close())
+    assert (Path("runs.db").read_text(), reruns.notes) == ("original", [])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "path"),
+    [
+        ("(echo ours; cat ../gate) >> out/log 2>> out/log", "echo theirs >> out/log", "out/log"),
+        ("mkdir tmp; echo ours > tmp/log; mv tmp final; cat ../gate", "echo theirs >> final/log", "final/log"),
+        ("mv out old; cat ../gate", "echo theirs > old/draft; mv old/draft old/log", "old/log"),
+        ("echo ours >> out/log; cat ../gate", "mv out/log mine; echo theirs >> mine", "mine"),
+    ],
+)
+def test_their_line_stays_wherever_the_file_has_gone(project, reruns, kernel, ours, theirs, path):
+    project.write("out/log", "original")
+    reruns.run("sh", "-c", ours, meanwhile=lambda: os.system(theirs))
+    assert "theirs" in Path(path).read_text()
+    assert reruns.rescued().get("out/log") == "original" or Path("out/log").read_text() == "original"
+
+
+def test_an_edit_during_the_restore_stays(project, reruns, kernel, monkeypatch):
+    project.write("config", "original")
+    unlink = os.unlink
+    with reruns.lab("sh", "-c", "echo ours > config; touch made") as lab:
+        lab.observe("", Plan(CheckPlan()))
+        monkeypatch.setattr(
+            os, "unlink", lambda path: (str(path).endswith("made") and append("config", "theirs"), unlink(path))
+        )
+        lab.restore()
+        monkeypatch.setattr(os, "unlink", unlink)
+    assert (Path("config").read_text(), reruns.rescued()) == ("ours\ntheirs", {"config": "original"})
+
+
+@pytest.mark.parametrize("save", ["open(own, 'w').close(); os.replace(own, 'last')", "open('last', 'a').write('ours')"])
+def test_ranks_that_write_one_file_are_not_taken_for_somebody_else(project, reruns, either_way, save):
+    project.write("last", "original")
+    reruns.python(f"child = os.fork(); own = str(os.getpid())\nfor _ in range(150): {save}\nchild and os.wait()")
+    assert (Path("last").read_text(), reruns.rescued()) == ("original", {})
+
+
+def test_a_handler_of_sigchld_makes_no_call_fail(reruns, kernel):
+    reruns.python("""
+import signal
+signal.signal(signal.SIGCHLD, lambda *_: None)
+if not (sender := os.fork()):
+    while True:
+        os.kill(os.getppid(), signal.SIGCHLD)
+        os.sched_yield()
+for _ in range(30):
+    os.mkdir("folder")
+    os.rmdir("folder")
+os.kill(sender, signal.SIGKILL)
+""")
+
+
+def test_tools_that_mind_links_or_walk_the_whole_folder_work(project, reruns, kernel):
+    project.write("log", "original")
+    before = reruns.tree(".")
+    run = reruns.run("sh", "-ec", "echo new >> log; gzip log; chmod -R g+w .")
+    assert (run.manifest.exit_status, reruns.tree(".")) == (0, before), run.output
+
+
+def test_a_volume_shows_the_command_no_hidden_folder(project, reruns, kernel):
+    def work():
+        os.chmod(disk, 0o755)
+        (disk / "step-1").write_text("trained")
+        assert reruns.run("sh", "-c", "rm ../disk/*; ls -A ../disk").output == ""
+        assert (disk / "step-1").read_text() == "trained"
+
+    disk = project / "../disk"
+    assert on_a_disk(disk, "size=1m", work) == ("done", "")
 
 
 def test_a_name_that_the_command_failed_to_make_is_not_its_own(project, reruns, kernel):
@@ -121,7 +198,10 @@ def test_a_large_file_needs_no_room_for_a_copy(project, reruns, kernel, change, 
         with reruns.lab("sh", "-c", change, str(large)) as lab:
             assert lab.observe("", Plan(CheckPlan())).manifest.exit_status == 0
             assert not large.exists() or large.read_text().strip() == "new"
-            assert sum(path.stat().st_size for path in Path(".samerun").rglob("*.copy")) == 0
+            assert (
+                sum(path.stat().st_size for path in Path(".samerun").rglob("*") if path.suffix in (".copy", ".data"))
+                == 0
+            )
         assert reruns.tree(disk)[str(large)] == before[str(large)]
         assert set(os.listdir(disk)) <= {"large", ".samerun"}
 

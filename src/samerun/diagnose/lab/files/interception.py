@@ -51,9 +51,10 @@ class Interception:
         is_removal = len(changes) == 1 and changes[0].effect is Effect.REMOVED
         protected = tuple(os.path.join(folder, "") for folder in (self._state, *self._journal.store.folders()))
         if any(f"{change.path}/".startswith(protected) for change in changes):
-            return 0 if is_removal else errno.EACCES  # so that `git clean` goes on, and the originals stay
+            # A command that deletes or re-owns a whole tree goes on, and the originals stay as they are.
+            return 0 if is_removal or changes[0].effect is Effect.ATTRIBUTES else errno.EACCES
         if is_removal and self._is_running_file(changes[0].path):
-            return supervision.SUPERVISED
+            return supervision.ERRNO_IF_SUPERVISED
         changes = [change for change in changes if not change.path.startswith(self._records)]
         if intent.open_file is not None and (link := self._journal.store.find(intent.open_file)):
             with _stopping_on_failure(changes[0].path if changes else str(link)):
@@ -62,8 +63,7 @@ class Interception:
             with _stopping_on_failure(change.path):
                 if intent.open_file is not None or not self._swap_for_empty_file(change, call.thread):
                     self._journal.save(change)
-        for change in changes:
-            self.authorship.announce(change, call.thread)
+        self.authorship.announce(changes, call.thread)
         return None
 
     def _is_running_file(self, path: str) -> bool:
@@ -76,13 +76,14 @@ class Interception:
             return False
         if not os.access(os.path.dirname(path), os.W_OK) or os.geteuid() not in (0, before.owner):
             return False
+        if (entry := self._journal.entry(path)) is not None and not entry.original.link:
+            return False  # the file is the command's own, or has been copied
         removal = Change(path, Effect.REMOVED)
         self._journal.save(removal)
         link = self._journal.store.find(status := os.lstat(path))
         if link is None or status.st_nlink > 2 or link.with_suffix(".copy").exists():
             return False  # the file's other names, or a descriptor that the command holds, must see the change
-        self.authorship.announce(removal, thread)
-        self.authorship.announce(Change(path, Effect.OPENED), thread)
+        self.authorship.announce([removal, Change(path, Effect.OPENED)], thread)
         os.unlink(path)
         Path(path).touch(0o600)
         apply_attributes(before, path)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from samerun.errors import is_disk_full
 from samerun.record import file_store
-from samerun.record.journal import Entry, Journal, Mark, State, Was, describe, extended_attributes, status_of
+from samerun.record.journal import Entry, FileType, Journal, Mark, State, describe, extended_attributes, status_of
 
 _WRITER = "restore"
 
@@ -36,12 +36,6 @@ def rescue_place(rescue: Path, path: str) -> Path:
     return target
 
 
-def keep_replaced_version(rescue: Path, path: str) -> Path:
-    """Before the original takes the place of a version that may not be the command's alone."""
-    rescue.mkdir(0o700, exist_ok=True)
-    return Path(shutil.copy2(path, rescue_place(rescue / "replaced", path)))
-
-
 def apply_attributes(state: State, path: str | Path) -> None:
     """As far as the user may, and the file system has them."""
     with contextlib.suppress(OSError):
@@ -54,7 +48,7 @@ def apply_attributes(state: State, path: str | Path) -> None:
                 os.removexattr(path, name, follow_symlinks=False)
             elif now.get(name) != state.extended[name]:
                 os.setxattr(path, name, bytes.fromhex(state.extended[name]), follow_symlinks=False)
-    if state.was is not Was.LINK:
+    if state.was is not FileType.LINK:
         with contextlib.suppress(OSError):
             os.chmod(path, state.mode)
     _apply_times(state, path)
@@ -80,33 +74,41 @@ class Restore:
         self.notes: list[str] = []
         self._journal, self._rescue = journal, rescue
         self._failures: dict[str, str] = {}
+        self._cleared: set[str] = set()
+        self._left_to_others: set[str] = set()
         self.entries: list[Entry] = []
         """Those whose paths nobody else has changed."""
         for entry in journal.entries():
-            self._open_folder(entry)
+            self._make_folder_writable(entry)
             if journal.is_changed_by_others(entry):
                 journal.set_aside(entry)
             else:
                 self.entries.append(entry)
 
     @staticmethod
-    def _open_folder(entry: Entry) -> None:
+    def _make_folder_writable(entry: Entry) -> None:
         """The command may have made a folder read-only."""
         with contextlib.suppress(OSError):
             now = describe(entry.path)
-            if entry.is_touched and now.was is Was.FOLDER and ~now.mode & stat.S_IRWXU:
+            if entry.is_touched and now.was is FileType.FOLDER and ~now.mode & stat.S_IRWXU:
                 os.chmod(entry.path, now.mode | stat.S_IRWXU)
 
     def run(self) -> None:
         touched = [entry for entry in self.entries if entry.is_touched]
         for entry in touched:
-            if Mark.SHARED in entry.marks and not entry.writers:
-                self._keep_shared_version(entry)
             if not entry.writers:  # so that no later restore takes this one's work for somebody else's
                 self._journal.mark(entry.path, Mark.BEGUN, _WRITER)
         for entry in reversed(touched):
-            with self._noting_failure(entry):
-                self._clear(entry)
+            if self._is_still_the_commands(entry):
+                with self._noting_failure(entry):
+                    self._clear(entry)
+        # Clearing many files takes a while, in which somebody may have edited another.
+        for entry in touched:
+            if entry.path not in self._cleared:
+                self._is_still_the_commands(entry)
+        self.entries = [entry for entry in self.entries if entry.path not in self._left_to_others]
+        touched = [entry for entry in self.entries if entry.is_touched]
+        self._move_back_folders_of_others(touched)
         for link, state in self._journal.changed_files():
             if (copy := link.with_suffix(".copy")).exists():
                 _write_back(copy, link)
@@ -128,13 +130,25 @@ class Restore:
             entry.file.unlink()
         self._journal.store.empty()
 
-    def _keep_shared_version(self, entry: Entry) -> None:
-        if (now := describe(entry.path)).was is Was.FILE and now.mtime_ns != entry.original.mtime_ns:
-            target = keep_replaced_version(self._rescue, entry.path)
-            self.notes.append(
-                f"{os.path.relpath(entry.path)} was put back while another program had it open for writing. "
-                f"The versions that it replaced are in {os.path.relpath(target.parent)}."
-            )
+    def _is_still_the_commands(self, entry: Entry) -> bool:
+        if entry.path not in self._left_to_others and self._journal.has_other_version(entry):
+            self._journal.set_aside(entry)
+            self._left_to_others.add(entry.path)
+        return entry.path not in self._left_to_others
+
+    def _move_back_folders_of_others(self, entries: list[Entry]) -> None:
+        """The user may rename a folder that belongs to another, as Docker leaves them, but may not empty it."""
+        if not self._failures:
+            return
+        places = {now.inode: now.path for entry in entries if (now := describe(entry.path)).was is FileType.FOLDER}
+        for entry in entries:
+            place = places.get(entry.original.inode) if entry.original.was is FileType.FOLDER else None
+            stuck = [path for path in self._failures if place and f"{path}/".startswith(f"{place}/")]
+            if place and stuck and not os.path.lexists(entry.path):
+                with contextlib.suppress(OSError):
+                    os.rename(place, entry.path)
+                    for path in stuck:
+                        del self._failures[path]
 
     @contextlib.contextmanager
     def _noting_failure(self, entry: Entry) -> Iterator[None]:
@@ -152,14 +166,16 @@ class Restore:
             return os.path.samestat(link.lstat(), status)
         now = describe(entry.path)
         return (now.was, now.target) == (original.was, original.target) and (
-            # Without a link, the journal cannot tell which inode is the original, and a file with one name will do.
-            original.was is not Was.FILE or status.st_nlink == 1 or status.st_ino == original.inode
+            original.was is not FileType.FILE or status.st_ino == original.inode
         )
 
     def _clear(self, entry: Entry) -> None:
         """Remove what the command has put at the path."""
         path = entry.path
-        if (status := status_of(path)) is None or self._is_in_place(entry, status):
+        if (status := status_of(path)) is not None and self._is_in_place(entry, status):
+            return
+        self._cleared.add(path)
+        if status is None:
             return
         if not stat.S_ISDIR(status.st_mode):
             os.unlink(path)
@@ -170,22 +186,24 @@ class Restore:
             os.rmdir(path)
         except OSError as error:
             # What it still holds is somebody else's. That matters only if the original needs the name.
-            if error.errno != errno.ENOTEMPTY or entry.original.was is not Was.ABSENT:
+            if error.errno != errno.ENOTEMPTY or entry.original.was is not FileType.ABSENT:
                 raise
 
     def _put_back(self, entry: Entry) -> None:
         path, original = entry.path, entry.original
-        if original.was is Was.ABSENT or path in self._failures:
+        if original.was is FileType.ABSENT or path in self._failures:
             return
         folder = os.path.dirname(path)
         if os.path.realpath(folder) != folder:
             raise OSError(errno.ENOTDIR, "its folder has become a link")
-        is_there = os.path.lexists(path)
+        is_there = (status := status_of(path)) is not None
+        if status is not None and not self._is_in_place(entry, status):
+            raise OSError(errno.EEXIST, "something else has taken its place")
         os.makedirs(folder, exist_ok=True)
         if (link := self._journal.link(entry)) is not None:
             if not is_there:
                 _link_back(link, original)
-        elif original.was is Was.FOLDER:
+        elif original.was is FileType.FOLDER:
             os.makedirs(path, 0o700, exist_ok=True)
         else:
             self._put_back_without_link(entry, is_there=is_there)
@@ -197,18 +215,18 @@ class Restore:
             if not is_there:
                 Path(entry.path).touch(0o600)
             _write_back(entry.data, entry.path)
-        elif entry.original.was is Was.LINK and not is_there:
+        elif entry.original.was is FileType.LINK and not is_there:
             os.symlink(entry.original.target, entry.path)
         elif not is_there:
             raise OSError(errno.ENOENT, "it could not be saved")
 
     @staticmethod
     def _finish_folder(entry: Entry) -> None:
-        if entry.original.was is not Was.FOLDER or (now := describe(entry.path)).was is not Was.FOLDER:
+        if entry.original.was is not FileType.FOLDER or (now := describe(entry.path)).was is not FileType.FOLDER:
             return
         if entry.is_touched:
             apply_attributes(entry.original, entry.path)
-        _apply_times(now if Mark.NEIGHBOURS in entry.marks else entry.original, entry.path)
+        _apply_times(now if Mark.OTHERS_IN_FOLDER in entry.marks else entry.original, entry.path)
 
     def _give_to_user(self, entry: Entry, what_happened: str) -> None:
         note = f"{os.path.relpath(entry.path)} {what_happened}."
@@ -219,7 +237,7 @@ class Restore:
             if content == entry.data:
                 apply_attributes(entry.original, target)
             note += f" Its earlier version is {os.path.relpath(target)}."
-        elif entry.original.was is Was.FOLDER and entry.path not in self._failures:
+        elif entry.original.was is FileType.FOLDER and entry.path not in self._failures:
             return
         self.notes.append(note)
 

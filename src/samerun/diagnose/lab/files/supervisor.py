@@ -61,7 +61,8 @@ def _fork_with_filter(*, wanted: bool) -> tuple[int, socket.socket, int | None]:
         return pid, parent_end, next(iter(listeners), None)
     try:
         if wanted:
-            socket.send_fds(child_end, [b"."], [seccomp.install(system_calls.HELD)])
+            socket.send_fds(child_end, [b"."], [listener := seccomp.install(system_calls.HELD)])
+            os.close(listener)  # or, should the parent die, the child would wait for an answer from itself
     except BaseException:
         os._exit(1)
     return 0, child_end, None
@@ -91,7 +92,7 @@ def _why_kernel_cannot_tell(folder: Path) -> str | None:
     return None if works else "this kernel, or the sandbox around it, does not report them"
 
 
-def _become(request: Request, stdin: int, output: int, link: socket.socket) -> NoReturn:
+def _execute(request: Request, stdin: int, output: int, link: socket.socket) -> NoReturn:
     try:
         os.setsid()
         signal.set_wakeup_fd(-1)
@@ -130,9 +131,9 @@ class _Supervisor:
                 order, descriptors, _, _ = socket.recv_fds(self._control, 1, 3)
                 if order in (b"", Order.QUIT.value):
                     return bool(order)
-                self._obey(Order(order), descriptors)
+                self._carry_out(Order(order), descriptors)
             for run in list(self._runs):
-                self._attend(run, ready)
+                self._serve_run(run, ready)
             self._reap()
 
     def _wait(self) -> dict[int, int]:
@@ -149,7 +150,7 @@ class _Supervisor:
             poll.register(self._authorship.descriptor, select.POLLIN)
         return dict(poll.poll(_TICK_MILLISECONDS))
 
-    def _obey(self, order: Order, descriptors: list[int]) -> None:
+    def _carry_out(self, order: Order, descriptors: list[int]) -> None:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         connection = Connection(descriptors.pop(0))
@@ -180,10 +181,10 @@ class _Supervisor:
             run.tell(SamerunError(explain(error)))
             return
         if not pid:
-            _become(request, stdin, output, link)
+            _execute(request, stdin, output, link)
         run.leader, run.starting, run.listener = pid, link, listener
 
-    def _attend(self, run: _Run, ready: dict[int, int]) -> None:
+    def _serve_run(self, run: _Run, ready: dict[int, int]) -> None:
         if run.starting is not None and run.starting.fileno() in ready:
             with run.starting:
                 number = run.starting.recv(16)
@@ -222,7 +223,7 @@ class _Supervisor:
                     if run.leader == ended[0] and not run.has_exited:
                         run.has_exited = True
                         if run.starting is not None:
-                            self._attend(run, {run.starting.fileno(): select.POLLIN})
+                            self._serve_run(run, {run.starting.fileno(): select.POLLIN})
                         run.tell(os.waitstatus_to_exitcode(ended[1]))
         except ChildProcessError:
             return False
@@ -255,7 +256,7 @@ class _Supervisor:
             if self._authorship is not None:
                 self._authorship.all_processes_ended()
             for entry in self._space.journal.entries():
-                if entry.writers:
+                if entry.is_touched and (entry.writers or entry.last_version is None):
                     self._space.journal.mark(entry.path, Mark.ENDED)
 
     def end_all(self) -> None:

@@ -177,15 +177,15 @@ def _attributes(path: str) -> Intent:
     return Intent(file_changes.of_attributes(path))
 
 
-def _of_path(caller: _Caller) -> Intent:
+def _attributes_of_path(caller: _Caller) -> Intent:
     return _attributes(caller.path(0, follow=True))
 
 
-def _of_symbolic_link(caller: _Caller) -> Intent:
+def _attributes_of_link(caller: _Caller) -> Intent:
     return _attributes(caller.path(0))
 
 
-def _of_open_file(caller: _Caller) -> Intent:
+def _attributes_of_open_file(caller: _Caller) -> Intent:
     return _attributes(caller.path_of_descriptor())
 
 
@@ -217,19 +217,19 @@ _CALLS = {
     "symlink": _Call(88, None, lambda caller: _create(caller.path(1))),
     "symlinkat": _Call(266, 36, lambda caller: _create(caller.path_at(1))),
     "bind": _Call(49, 200, _bind),
-    "chmod": _Call(90, None, _of_path),
-    "chown": _Call(92, None, _of_path),
-    "utime": _Call(132, None, _of_path),
-    "utimes": _Call(235, None, _of_path),
-    "setxattr": _Call(188, 5, _of_path),
-    "removexattr": _Call(197, 14, _of_path),
-    "lchown": _Call(94, None, _of_symbolic_link),
-    "lsetxattr": _Call(189, 6, _of_symbolic_link),
-    "lremovexattr": _Call(198, 15, _of_symbolic_link),
-    "fchmod": _Call(91, 52, _of_open_file),
-    "fchown": _Call(93, 55, _of_open_file),
-    "fsetxattr": _Call(190, 7, _of_open_file),
-    "fremovexattr": _Call(199, 16, _of_open_file),
+    "chmod": _Call(90, None, _attributes_of_path),
+    "chown": _Call(92, None, _attributes_of_path),
+    "utime": _Call(132, None, _attributes_of_path),
+    "utimes": _Call(235, None, _attributes_of_path),
+    "setxattr": _Call(188, 5, _attributes_of_path),
+    "removexattr": _Call(197, 14, _attributes_of_path),
+    "lchown": _Call(94, None, _attributes_of_link),
+    "lsetxattr": _Call(189, 6, _attributes_of_link),
+    "lremovexattr": _Call(198, 15, _attributes_of_link),
+    "fchmod": _Call(91, 52, _attributes_of_open_file),
+    "fchown": _Call(93, 55, _attributes_of_open_file),
+    "fsetxattr": _Call(190, 7, _attributes_of_open_file),
+    "fremovexattr": _Call(199, 16, _attributes_of_open_file),
     "fchmodat": _Call(268, 53, lambda caller: _attributes(caller.path_at(0, follow=True))),
     "futimesat": _Call(261, None, lambda caller: _attributes(caller.path_at(0, follow=True))),
     "fchmodat2": _Call(452, 452, lambda caller: _attributes(caller.path_unless_told_not_to_follow(3))),

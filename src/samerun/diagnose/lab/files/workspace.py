@@ -14,12 +14,12 @@ from samerun import signals
 from samerun.diagnose.lab import folders
 from samerun.diagnose.lab.files import backup
 from samerun.diagnose.lab.files.claim import Claim, TakenError
-from samerun.diagnose.lab.files.restore import Restore, keep_replaced_version
+from samerun.diagnose.lab.files.restore import Restore, rescue_place
 from samerun.errors import SamerunError, explain
 from samerun.record import file_store, supervision
 from samerun.record.file_changes import Change, Effect
 from samerun.record.file_store import FileStore
-from samerun.record.journal import Entry, Journal, Mark, Was, describe
+from samerun.record.journal import Entry, FileType, Journal, Mark, describe
 
 Changes = dict[str, Path | None]
 """What a run left: for each path, where its version is now kept, or None if the run deleted it."""
@@ -44,12 +44,12 @@ class Workspace:
     def written(self) -> list[str]:
         """The files that the runs since the last `restore` have left."""
         entries = filter(self._is_changed, self.journal.entries())
-        return [entry.path for entry in entries if describe(entry.path).was in (Was.FILE, Was.LINK)]
+        return [entry.path for entry in entries if describe(entry.path).was in (FileType.FILE, FileType.LINK)]
 
     @staticmethod
     def _is_changed(entry: Entry) -> bool:
         before, now = entry.original, describe(entry.path)
-        if before.was is Was.FOLDER and now.was in (Was.FOLDER, Was.ABSENT):
+        if before.was is FileType.FOLDER and now.was in (FileType.FOLDER, FileType.ABSENT):
             return False
         return (before.was, before.inode, before.size, before.mtime_ns) != (now.was, now.inode, now.size, now.mtime_ns)
 
@@ -72,14 +72,14 @@ class Workspace:
         changes: Changes = {}
         for path in (entry.path for entry in entries if self._is_changed(entry)):
             was = describe(path).was
-            if was is Was.ABSENT:
+            if was is FileType.ABSENT:
                 changes[path] = None
-            elif was in (Was.FILE, Was.LINK):
+            elif was in (FileType.FILE, FileType.LINK):
                 # An original that was written to is about to get its old content back, so a link would not do.
                 entry = self.journal.entry(path)
                 is_copied = entry is not None and entry.data.exists()
-                is_original = is_copied or self.journal.store.find(os.lstat(path)) is not None
-                changes[path] = kept = None if is_original else self._kept.link(path)
+                may_be_original = is_copied or os.lstat(path).st_nlink > 1
+                changes[path] = kept = None if may_be_original else self._kept.link(path)
                 if kept is None:
                     changes[path] = kept = self._kept.folder / f"{secrets.token_hex(8)}.copy"
                     shutil.copy2(path, kept, follow_symlinks=False)
@@ -96,7 +96,7 @@ class Workspace:
     def lay(self, changes: Changes) -> None:
         """Leave the files as an earlier run did."""
         for path in changes:
-            if describe(path).was not in (Was.ABSENT, Was.FOLDER):
+            if describe(path).was not in (FileType.ABSENT, FileType.FOLDER):
                 with self.changing(path, Effect.REMOVED):
                     os.unlink(path)
         for path, kept in changes.items():
@@ -105,9 +105,9 @@ class Workspace:
 
     def _lay_file(self, path: str, kept: Path) -> None:
         for folder in map(str, reversed(Path(path).parents)):
-            if (was := describe(folder).was) is not Was.FOLDER:
+            if (was := describe(folder).was) is not FileType.FOLDER:
                 with self.changing(folder, Effect.REPLACED):
-                    if was is not Was.ABSENT:
+                    if was is not FileType.ABSENT:
                         os.unlink(folder)
                     os.mkdir(folder)
         for folder, _, _ in os.walk(path, topdown=False):  # the run has put a file in the place of a folder
@@ -151,22 +151,23 @@ class Workspace:
         self._follow_move()
         entries = self.journal.entries()
         for entry in entries:
-            if (entry.writers or entry.left is None) and self._is_changed(entry):
-                self._doubt(entry, ended)
+            if (entry.writers or entry.last_version is None) and self._is_changed(entry):
+                self._keep_possible_later_work(entry, ended)
         self.close()
         if entries:
             self.notes.insert(0, "An earlier check was killed in this folder. The files that it changed are put back.")
 
-    def _doubt(self, entry: Entry, ended: float) -> None:
+    def _keep_possible_later_work(self, entry: Entry, ended: float) -> None:
         """The journal does not say how the run left this path, so what is there now may be the user's later work."""
         now = describe(entry.path)
-        if now.was is not Was.FILE:
+        if now.was is not FileType.FILE:
             return
         if now.mtime_ns / 1e9 > ended + _AFTER_CRASH_SECONDS:
             self.journal.mark(entry.path, Mark.OTHERS)
         else:
             with contextlib.suppress(OSError):  # if there is room for only one, the original matters more
-                keep_replaced_version(self._rescue, entry.path)
+                self._rescue.mkdir(0o700, exist_ok=True)
+                shutil.copy2(entry.path, rescue_place(self._rescue / "replaced", entry.path))
 
     def _follow_move(self) -> None:
         """The project may have been moved or copied since the kill. Its old place is then not ours to write to."""
