@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup test test-all lint demo installs bench
+.PHONY: setup test test-all test-trackers lint demo installs bench
 
 # An editable install is not compiled, and where bytecode is never written every process would compile it again.
 setup: .venv/installed
@@ -18,6 +18,17 @@ test: setup
 
 test-all: setup
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m ""
+
+# The trackers' clients have many dependencies, so they get an environment of their own. It takes the frameworks from .venv.
+TRACKERS := clearml==2.1.12 comet_ml==3.59.1 mlflow-skinny==3.19.0 neptune==1.14.0.post2 neptune-scale==0.30.0 \
+	swanlab==0.10.7 wandb==0.32.0
+SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+
+test-trackers: setup
+	$(BIN)/python -m venv .venv/trackers
+	.venv/trackers/bin/python -m pip install --quiet --editable . pytest $(TRACKERS)
+	$(BIN)/python $(SITE_PACKAGES) > "$$(.venv/trackers/bin/python $(SITE_PACKAGES))/frameworks.pth"
+	.venv/trackers/bin/python -m pytest tests/test_trackers.py
 
 lint: setup
 	$(BIN)/ruff check .

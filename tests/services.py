@@ -85,7 +85,9 @@ class Service(ThreadingHTTPServer):
     def plain(self, *command):
         """The control: run the command without samerun."""
         self.requests.clear()
-        return self.project.call(*command or (sys.executable, "train.py"))
+        done = self.project.call(*command or (sys.executable, "train.py"))
+        print(done.stdout, done.stderr, *self.requests, sep="\n")  # pytest shows it when the test fails
+        return done
 
     def rerun(self, *command):
         """Run the command as a diagnosis does, but to its end. It must succeed. Returns its output."""
@@ -98,6 +100,6 @@ class Service(ThreadingHTTPServer):
             self.project.environment = environment_for(plan, record / "plan.json")
         done = self.plain(*command)
         self.project.environment = users
-        assert done.returncode == 0, done.stdout + done.stderr
+        assert done.returncode == 0
         assert not [path for path in record.iterdir() if path.is_dir()], "a tracker wrote into the record"
         return done.stdout

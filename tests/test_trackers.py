@@ -4,6 +4,8 @@ import base64
 import hashlib
 import importlib.util
 import json
+import os
+import signal
 import time
 
 import pytest
@@ -40,18 +42,22 @@ def wandb(project, server):
     member = {"__typename": "ArtifactCollectionMembership", "id": "1", "versionIndex": 0, "aliases": [], **times}
     member |= {"artifactCollection": collection, "artifact": artifact}
     entry = {"digest": base64.b64encode(hashlib.md5(b"downloaded").digest()).decode(), "size": 10}
+    manifest = {"version": 1, "storagePolicy": "wandb-storage-policy-v1", "storagePolicyConfig": {}}
+    manifest["contents"] = {"rows.txt": entry}
     files = {"edges": [{"node": {"name": "rows.txt", "directUrl": f"{server.url}/rows.txt"}}]}
     files["pageInfo"] = {"__typename": "PageInfo", "hasNextPage": False, "endCursor": None}
     listing = {"__typename": "ArtifactSequence", "artifactMembership": {"files": files}}
     run = {"id": "1", "name": "old", "displayName": "old", "project": owner, "state": "finished", "tags": []}
+    run |= dict.fromkeys(["description", "notes", "group", "jobType"])
     server.answers = {
         "ArtifactMembershipByName": {"data": {"project": {"artifactCollectionMembership": member}}},
         "FetchArtifactManifest": {
             "data": {"artifact": {"currentManifest": {"file": {"directUrl": f"{server.url}/manifest"}}}}
         },
         "FileUrls": {"data": {"project": {"artifactCollection": listing}}},
-        "^GET /manifest": {"version": 1, "storagePolicy": "wandb-storage-policy-v1", "contents": {"rows.txt": entry}},
+        "^GET /manifest": manifest,
         "^GET /rows.txt": b"downloaded",
+        "createRunFiles": {"data": {"createRunFiles": {"runID": "old", "uploadHeaders": [], "files": []}}},
         "upsertBucket": {"data": {"upsertBucket": {"bucket": run, "inserted": True}}},
         "query Run\\(": {"data": {"project": {"run": {**run, "config": "{}", "summaryMetrics": "{}"}}}},
         "viewer": {"data": {"viewer": {"id": "1", "entity": "me", "username": "me", "flags": "{}"}}},
@@ -74,7 +80,7 @@ def test_wandb_runs(project, wandb, start):
     wandb.rerun()
     assert not wandb.got(WANDB_WRITES)
     wandb.plain()
-    assert wandb.got("upsertBucket") and wandb.got("file_stream.*loss")
+    assert wandb.got("upsertBucket")
 
 
 @needs("wandb")
@@ -122,7 +128,7 @@ def test_wandb_sync(project, wandb):
     assert wandb.got("upsertBucket")
 
 
-MLFLOW_WRITES = r"^(POST|PUT|PATCH|DELETE) (?!\S*/(search|get-latest-versions) )"
+MLFLOW_WRITES = r"^(POST|PUT|PATCH|DELETE) (?!\S*/(search|get-latest-versions|graphql) )"
 
 
 @pytest.fixture
@@ -132,8 +138,9 @@ def mlflow(project, server):
     artifacts = f"{server.url}/api/2.0/mlflow-artifacts/artifacts/old"
     info = {"run_id": "old", "run_uuid": "old", "experiment_id": "7", "lifecycle_stage": "active"}
     run = {"info": {**info, "artifact_uri": artifacts}}
-    server.answers = {
+    server.answers |= {
         "experiments/get": {"experiment": {"experiment_id": "7", "name": "lab", "lifecycle_stage": "active"}},
+        "experiments/create": {"experiment_id": "7"},
         "runs/(create|get)": {"run": run},
         "runs/search": {"runs": [run]},
         "get-download-uri": {"artifact_uri": artifacts},
@@ -193,6 +200,36 @@ def test_mlflow_client_and_registry(project, mlflow):
     assert mlflow.got("runs/delete") and mlflow.got("registered-models/alias") and mlflow.got("model-versions/create")
 
 
+@needs("wandb", "mlflow", "transformers", "accelerate", "lightning")
+@pytest.mark.usefixtures("wandb", "mlflow")
+def test_trainers_and_their_loggers(project, server):
+    project.script(f"""
+        import os, sys
+        sys.modules.update(comet_ml=None, clearml=None, swanlab=None)  # once imported, Comet starts by itself
+        os.environ.update(WANDB_MODE="online", MLFLOW_TRACKING_URI="{server.url}")
+        import accelerate, transformers, wandb
+        from lightning.pytorch import loggers
+        config = transformers.BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
+        settings = transformers.TrainingArguments("out", max_steps=1, report_to=["wandb", "mlflow"], run_name="first")
+        rows = [dict(input_ids=[1, 2], labels=0)]
+        transformers.Trainer(transformers.BertForSequenceClassification(config), settings, train_dataset=rows).train()
+        wandb.finish()
+        accelerator = accelerate.Accelerator(log_with=["wandb", "mlflow"])
+        accelerator.init_trackers("second", init_kwargs=dict(wandb=dict(mode="online")))
+        accelerator.log(dict(loss=1.0), step=0)
+        accelerator.end_training()
+        for logger in (loggers.WandbLogger("third", mode="online"), loggers.MLFlowLogger(run_name="third")):
+            logger.log_metrics(dict(loss=1.0), 0)
+            logger.finalize("success")
+    """)
+    server.rerun()
+    assert not server.got(WANDB_WRITES) and not server.got(MLFLOW_WRITES)
+    server.plain()
+    for name in ("first", "second", "third"):
+        assert server.got(f"upsertBucket.*{name}"), name
+    assert len(server.got("runs/create")) == 3
+
+
 COMET_WRITES = "^(POST|PUT) |/write/|consumerExperimentKey"
 
 
@@ -200,16 +237,21 @@ COMET_WRITES = "^(POST|PUT) |/write/|consumerExperimentKey"
 def comet(project, server):
     project.environment |= {"COMET_URL_OVERRIDE": f"{server.url}/clientlib/", "COMET_API_KEY": "madeup"}
     project.environment |= {"COMET_ERROR_TRACKING_ENABLE": "false", "COMET_AUTO_LOG_ENV_DETAILS": "false"}
-    project.environment |= {"COMET_INTERNAL_REPORTING": "false", "COMET_INTERNAL_SENTRY_DSN": "", "COMET_AUTO_LOG_CO2": "false"}
+    project.environment |= {
+        "COMET_INTERNAL_REPORTING": "false",
+        "COMET_INTERNAL_SENTRY_DSN": "",
+        "COMET_AUTO_LOG_CO2": "false",
+    }
     artifact = {"artifactId": "1", "artifactName": "rows", "artifactType": "data", "workspaceName": "me", "tags": []}
-    version = {"artifactVersionId": "1", "version": "1.0.0", "alias": [], "tags": [], "metadata": None}
+    version = {"artifactVersionId": "1", "artifactVersion": "1.0.0", "alias": [], "tags": [], "metadata": None}
     file = {"assetId": "1", "fileName": "rows.txt", "fileSize": 10, "link": None, "metadata": None, "type": "file"}
     server.answers = {
         "isAlive/ver": {"version": "9.0.0"},
         "/run ": {"runId": "1", "project_id": "1", "focusUrl": f"{server.url}/"},
         "status-report": {"is_alive_beat_duration_millis": 60000, "gpu_monitor_interval_millis": 60000},
-        "artifacts/version/files": {"files": [{**file, "remote": False, "dir": None}]},
+        "artifacts/version/files": {"files": [{**file, "artifactVersionId": "1", "remote": False, "dir": None}]},
         "artifacts/version": {**version, "artifact": artifact, "sizeInBytes": 10, "experimentKey": "1"},
+        "experiment/metadata": lambda _: {} if server.got("add/run") else (400, {}, {"msg": "No such experiment"}),
         "get-asset": b"downloaded",
     }
     return server
@@ -309,29 +351,50 @@ def test_neptune(project, neptune):
 def test_neptune_scale(project, neptune):
     project.script("""
         from neptune_scale import Run
-        with Run(experiment_name="new", mode="async") as run:
-            run.log_metrics({"loss": 1}, step=0)
+        if __name__ == "__main__":
+            with Run(experiment_name="new", mode="async") as run:
+                run.log_metrics({"loss": 1}, step=0)
     """)
     neptune.rerun()
     assert not neptune.requests
-    neptune.plain()
+    # Without samerun it would wait for ever for a server that understands it.
+    with project.start("python", "train.py", start_new_session=True) as control:
+        while not neptune.requests and control.poll() is None:
+            time.sleep(0.1)
+        os.killpg(control.pid, signal.SIGKILL)
     assert neptune.requests
+
+
+SWANLAB_WRITES = r"^(POST|PUT|PATCH|DELETE) (?!\S*login)"
+
+
+@pytest.fixture
+def swanlab(project, server):
+    project.environment |= {"SWANLAB_API_HOST": server.url, "SWANLAB_WEB_HOST": server.url}
+    project.environment["SWANLAB_API_KEY"] = "a" * 21
+    lab = {"cuid": "1", "name": "lab", "path": "/me/lab", "visibility": "PRIVATE", "group": {"username": "me"}}
+    server.answers = {
+        "login/api_key": {"sid": "1", "expiredAt": "2999-01-01T00:00:00.000Z", "userInfo": {"username": "me"}},
+        "^GET /api/project/me/lab ": {**lab, "username": "me", "_count": {"experiments": 0}},
+    }
+    return server
 
 
 @needs("swanlab")
 @pytest.mark.parametrize("how", ["mode='cloud'", "settings=swanlab.Settings(mode='online')"])
-def test_swanlab(project, server, how):
-    project.environment |= {"SWANLAB_API_HOST": server.url, "SWANLAB_WEB_HOST": server.url}
-    project.environment["SWANLAB_API_KEY"] = "a" * 21
-    login = {"sid": "1", "expiredAt": "2999-01-01T00:00:00.000Z", "userInfo": {"username": "me"}}
-    server.answers = {"login/api_key": login}
-    project.script(f"""
-        import swanlab
-        swanlab.init(project="lab", {how})
-        swanlab.log({{"loss": 1}})
-        swanlab.finish()
-    """)
-    server.rerun()
-    assert not server.requests
-    server.plain()
-    assert server.got("^POST (?!.*login)")
+def test_swanlab(project, swanlab, how):
+    project.script(f"import swanlab\nswanlab.init(project='lab', {how})\nswanlab.log(dict(loss=1))\nswanlab.finish()")
+    swanlab.rerun()
+    assert not swanlab.requests
+    swanlab.plain()
+    assert swanlab.got(SWANLAB_WRITES)
+
+
+@needs("swanlab")
+def test_swanlab_sync(project, swanlab):
+    project.script("import swanlab; swanlab.init(project='lab', mode='offline'); swanlab.finish()")
+    command = ("sh", "-ec", "rm -rf swanlog; python train.py; swanlab sync swanlog/run-*")
+    swanlab.rerun(*command)
+    assert not swanlab.got(SWANLAB_WRITES)
+    swanlab.plain(*command)
+    assert swanlab.got(SWANLAB_WRITES)

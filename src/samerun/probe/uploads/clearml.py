@@ -11,6 +11,7 @@ from samerun.patching import Function, replace
 from samerun.probe.uploads.web import reply, returning
 
 _READS = ("get_", "login", "info", "ping", "endpoints", "config", "download_")
+_WRITES_NAMED_LIKE_READS = ("tasks.ping", "queues.get_next_task")
 _STATUSES = {"started": "in_progress", "reset": "created", "stopped": "stopped", "completed": "completed"}
 _NEW_ID = "samerun"
 """The start of each id that is made here."""
@@ -51,7 +52,7 @@ def _read_new(service: str, action: str, body: dict[str, Any]) -> dict[str, Any]
 
 
 def _with_changes(data: dict[str, Any], service: str) -> dict[str, Any]:
-    for entry in (data.get(service.removesuffix("s")), *data.get(service, ())):
+    for entry in (data.get(service.removesuffix("s")), *(data.get(service) or ())):
         if isinstance(entry, dict):
             entry.update(_changes.get(entry.get("id", ""), {}))
     return data
@@ -60,7 +61,7 @@ def _with_changes(data: dict[str, Any], service: str) -> dict[str, Any]:
 def _keeping_writes(original: Function) -> Function:
     def send_request(session: Any, service: str, action: str, *args: Any, **kwargs: Any) -> Any:
         body = kwargs.get("json") or {}
-        if action.startswith(_READS) and (service, action) != ("tasks", "ping"):
+        if action.startswith(_READS) and f"{service}.{action}" not in _WRITES_NAMED_LIKE_READS:
             data = _read_new(service, action, body)
         else:
             data = _write(service, action, json.loads(json.dumps(body)))

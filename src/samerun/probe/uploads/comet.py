@@ -24,6 +24,7 @@ _ACCEPTED = {
     "currentVersion": "1.0.0",
     "previousVersion": None,
 }
+_VERSION: dict[str, Any] = {"artifactVersion": "1.0.0", "alias": [], "tags": [], "metadata": None, "sizeInBytes": 0}
 _new_artifact: dict[str, Any] = {}
 
 
@@ -37,9 +38,8 @@ def _route(request: Any, send: Send) -> Any:
     if address.path.endswith("/artifacts/version"):
         query = dict(parse_qsl(address.query))
         if _ID in query.values():
-            version = {"version": "1.0.0", "alias": [], "tags": [], "metadata": None, "sizeInBytes": 0}
             artifact = {"artifactId": _ID, "workspaceName": "", "tags": [], **_new_artifact}
-            return reply(request, {**_ACCEPTED, **version, "experimentKey": _ID, "artifact": artifact})
+            return reply(request, {**_ACCEPTED, **_VERSION, "experimentKey": _ID, "artifact": artifact})
         # The server would note that this experiment uses the artifact, and it does not know the experiment.
         kept = {name: value for name, value in query.items() if name not in ("consumerExperimentKey", "experimentKey")}
         request.url = address._replace(query=urlencode(kept)).geturl()

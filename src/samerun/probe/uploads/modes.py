@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from samerun.patching import Function, replace
-from samerun.probe.uploads.web import only_reads, reply
+from samerun.probe.uploads.web import only_reads, reply, returning
 
 _SWANLAB_READS_BY_POST = re.compile(
     r"/(login/api_key|presigned/get|runs/shows)$"
@@ -41,7 +41,7 @@ def _swanlab_mode(original: Function) -> Function:
 
 
 def _swanlab_reads(original: Function) -> Function:
-    """For `swanlab sync` and `swanlab.Api`."""
+    """For `swanlab.Api`, and for a run that is started without `swanlab.init`."""
 
     def send(session: Any, request: Any, **options: Any) -> Any:
         if only_reads(request) or _SWANLAB_READS_BY_POST.search(request.url):
@@ -57,5 +57,6 @@ PATCHES = {
     ),
     "neptune_scale.api.run": lambda module: replace(module.Run, "__init__", _neptune_scale_mode),
     "swanlab": lambda module: replace(module, "init", _swanlab_mode),
+    "swanlab.sdk.cmd.sync": lambda module: replace(module, "sync", returning(None)),
     "swanlab.sdk.internal.pkg.client.session": lambda module: replace(module.SessionWithRetry, "send", _swanlab_reads),
 }

@@ -127,6 +127,7 @@ PATCHES = {
     "wandb.sdk.lib.service.service_connection": _patch_service,
     "wandb.sdk.wandb_run": _patch_run,
     "wandb.sdk.artifacts.artifact": _patch_artifact,
+    "wandb.apis.public.summary": lambda module: replace(module.HTTPSummary, "_write", returning(None)),
     # `wandb sync` uploads offline runs.
     "wandb.cli.beta_sync": lambda module: replace(module, "sync", returning(None)),
     "wandb.sync.sync": lambda module: replace(module.SyncThread, "run", returning(None)),
