@@ -35,12 +35,15 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 
 def remove_folder(path: Path) -> None:
-    """It is renamed first, so that no half-deleted folder keeps the name."""
+    """Delete a folder. It is renamed first, so that a kill cannot leave a half-deleted folder at `path`."""
     shutil.rmtree(path.rename(_beside(path, _DOOMED)))
 
 
 def tidy(parent: Path) -> None:
-    """Finish or undo what was cut short in this folder. Nobody else may be writing to it."""
+    """Clean up after an interrupted `new_folder` or `remove_folder`. No other process may be writing to `parent`.
+
+    An old folder that was moved aside is put back, unless its replacement is in place. Other leftovers are deleted.
+    """
     for displaced in parent.glob(f".*{_DISPLACED}"):
         if not (original := parent / displaced.name[1:].removesuffix(_DISPLACED)).exists():
             displaced.rename(original)

@@ -1,4 +1,4 @@
-"""Rows of integers, prepared once, kept on disk under a key of their sources' content, and mapped into memory."""
+"""Cache tokenized rows on disk, and map them into memory. The key is a hash of all that the rows were made from."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ FORMAT = 1
 _MANIFEST_FILE = "rows.json"
 
 Chunk = Mapping[str, Sequence[Sequence[float]]]
-"""Some rows: for each field, each row's numbers."""
+"""A batch of rows. Each field's name maps to one sequence of numbers per row."""
 Producer = Callable[[dict[str, Any]], Iterable[Chunk]]
-"""It may put what it wants to remember, as JSON values, into the dictionary."""
+"""Makes the rows. JSON values that it puts into the given dictionary are cached too, as `Rows.notes`."""
 
 
 def _mapped(path: Path, dtype: str) -> NDArray[Any]:
-    # As a plain array, which is many times faster to slice than a memmap.
+    # A plain array is many times faster to slice than a memmap. An empty file cannot be mapped.
     return numpy.asarray(numpy.memmap(path, dtype, "r")) if path.stat().st_size else numpy.empty(0, dtype)
 
 
@@ -52,11 +52,11 @@ class Rows:
         return {name: self._values[name][at[index] : at[index + 1]] for name, at in self._bounds.items()}
 
     def length(self, index: int) -> int:
-        """Of the first field."""
+        """How many numbers a row has in its first field."""
         return int(self._first[index + 1] - self._first[index])
 
     def mean_length(self, *names: str) -> float:
-        """Of a row, over these fields together."""
+        """How many numbers a row has on average, in the named fields together."""
         return sum(len(self._values[name]) for name in names) / len(self)
 
     def values(self, name: str) -> NDArray[Any]:
@@ -97,7 +97,7 @@ def _root() -> Path:
 def _in(home: Path, fields: Mapping[str, str], produce: Producer) -> Rows:
     home.mkdir(parents=True, exist_ok=True)
     with (home / "lock").open("ab") as lock:
-        filelock.lock_descriptor(lock.fileno())  # of a host's processes, one prepares and the others wait
+        filelock.lock_descriptor(lock.fileno())  # one process prepares the rows, and the others wait for it
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             return Rows(home / "rows")
         durable.tidy(home)
@@ -107,12 +107,15 @@ def _in(home: Path, fields: Mapping[str, str], produce: Producer) -> Rows:
 
 
 def cached(sources: object, fields: Mapping[str, str], produce: Producer, say: Callable[[str], None]) -> Rows:
-    """`sources` is all that the rows depend on, as JSON values. `fields` gives each field's numpy type."""
+    """The cached rows, which `produce` makes if they are missing or damaged.
+
+    `sources` is all that the rows depend on, as JSON values. `fields` gives each field's numpy type.
+    """
     key = xxhash.xxh3_128_hexdigest(json.dumps([FORMAT, sources, fields], sort_keys=True).encode())
     try:
         return _in(_root() / "tokens" / key, fields, produce)
     except OSError as error:
         say(f"the tokens cannot be cached in {_root()} ({error.strerror}). Set SAMERUN_CACHE to another folder.")
-    # A mapped file outlives its name. Windows refuses to delete it, and it then stays.
+    # The rows stay readable after their mapped files are deleted. Windows cannot delete them, and keeps the folder.
     with tempfile.TemporaryDirectory(prefix="samerun-", ignore_cleanup_errors=True) as folder:
         return _in(Path(folder), fields, produce)

@@ -50,7 +50,7 @@ def _refuse_unless_free(path: Path, *, resume: bool) -> None:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    """The system drops the lock with the process, so a kill leaves none behind."""
+    """Keep other runs out of the folder. The operating system releases the lock even if this process is killed."""
     with (path / LOCK_FILE).open("ab") as lock:
         if not filelock.lock_descriptor(lock.fileno(), blocking=False):
             raise SamerunError(f"Another run is using {path}. Wait for it to end, or choose another folder.")
@@ -58,7 +58,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def check_free(path: Path, *, resume: bool) -> None:
-    """Raise what `RunFolder.claim` would, without writing anything, so that nobody waits for a model to load first."""
+    """Raise an error if a run cannot use this folder. Nothing is written, so the check can precede loading a model."""
     if path.exists() and not path.is_dir():
         raise SamerunError(f"{path} is a file, but a run needs a folder.")
     with _locked(path) if (path / LOCK_FILE).exists() else contextlib.nullcontext():
@@ -74,13 +74,13 @@ class RunFolder:
         check_free(self.path, resume=resume)
         self.path.mkdir(parents=True, exist_ok=True)
         with _locked(self.path):
-            _refuse_unless_free(self.path, resume=resume)  # another run may have come and gone in between
+            _refuse_unless_free(self.path, resume=resume)  # another run may have written here before the lock was taken
             durable.tidy(self.path)
             durable.tidy(self.path / own.FOLDER)
             yield
 
     def latest(self) -> tuple[own.Checkpoint | None, list[Path]]:
-        """The newest checkpoint that is whole, and the damaged ones after it."""
+        """The newest undamaged checkpoint, and the folders of any newer checkpoints that are damaged."""
         damaged: list[Path] = []
         for folder in reversed(own.folders(self.path)):
             try:
@@ -98,13 +98,13 @@ class RunFolder:
         return None, []
 
     def set_aside(self, damaged: list[Path]) -> None:
-        """They are kept, under names that neither resuming nor pruning looks at."""
+        """Rename damaged checkpoints, so that they are neither resumed from nor deleted as old."""
         for folder in damaged:
             names = (folder.with_name(f"damaged-{number}-{folder.name}") for number in itertools.count(1))
             folder.rename(next(name for name in names if not name.exists()))
 
     def reopen(self, step: int, steps: int) -> None:
-        """Remove what would describe another run than the one that now goes on from `step`."""
+        """Prepare to train from `step` to `steps`: remove an earlier result or best model that no longer applies."""
         if step < steps:
             (self.path / RESULT_FILE).unlink(missing_ok=True)
         beyond_the_end = (best := self.best()) is not None and best["step"] > steps

@@ -1,4 +1,4 @@
-"""The run record of a training run: the same as `samerun run` writes, and unbroken across resumes."""
+"""Write the trainer's run record. It has the format that `samerun run` writes, and a resume continues it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def step_entry(
 
 class History:
     def __init__(self, folder: Path, environment: Mapping[str, str], keep: int | None) -> None:
-        """`keep` is the size that the stream had at the checkpoint: 0 for a new run, None if it had been lost."""
+        """`keep` is the size in bytes that the file of steps had when the checkpoint was saved.
+
+        It is 0 for a new run, and None if the earlier steps were already lost at that checkpoint.
+        """
         self._folder, self._began = folder, time.monotonic()
         self.written = 0
         started = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
@@ -49,7 +52,7 @@ class History:
 
     @property
     def lost(self) -> bool:
-        """The earlier steps are gone. Then none are recorded, since a part must not pass for the whole."""
+        """Whether the steps before the resume are missing. If so, no step is recorded: the record would be partial."""
         return self._writer is None
 
     def write(self, step: Step) -> None:

@@ -1,4 +1,4 @@
-"""All that decides a run's bits, and what to tell a user who resumes with some of it changed."""
+"""Describe the settings, data, model and environment that decide a run's results, and list changes at a resume."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _CHANGES_SHOWN = 6
 @dataclasses.dataclass(frozen=True)
 class Facts:
     settings: dict[str, Any]
-    """A resume must not change any."""
+    """A resume is refused if any of these settings has changed."""
     environment: dict[str, str]
     processes: int
 
@@ -41,7 +41,7 @@ def _fields(value: Any) -> Mapping[str, Any]:
 
 
 def _absorb(digest: xxhash.xxh3_64, value: Any, backend: Backend, depth: int = _DEEPEST) -> None:
-    """Add a value's content, but never its repr, which may hold an address."""
+    """Add a value's content to the digest. An object's repr is not used, since it may hold a memory address."""
     if backend.framework.fingerprint.is_tensor(value):
         value = backend.framework.fingerprint.digests([value])[0]
     if isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isabs(value)):
@@ -59,13 +59,14 @@ def _absorb(digest: xxhash.xxh3_64, value: Any, backend: Backend, depth: int = _
     elif depth > 0 and isinstance(value, list | tuple):
         for part in value:
             _absorb(digest, part, backend, depth - 1)
-    elif depth >= _DEEPEST - 2:  # a sample's own fields, but not those of what it refers to, such as its data set
+    elif depth >= _DEEPEST - 2:
+        # Hash a sample object's fields. The lower depth leaves out objects that it refers to, such as its data set.
         _absorb(digest, _fields(value), backend, _DEEPEST - 3)
     digest.update(b";")
 
 
 def _columns(data: Samples, backend: Backend) -> list[Any]:
-    """What the data set holds in memory with one entry per sample."""
+    """The lists, arrays and tensors that the data set holds in memory and that have one entry per sample."""
 
     def is_column(value: Any) -> bool:
         is_array = isinstance(value, numpy.ndarray) or backend.framework.fingerprint.is_tensor(value)
@@ -80,7 +81,11 @@ def _columns(data: Samples, backend: Backend) -> list[Any]:
 
 
 def of_data(data: Samples, feed: Feed) -> str:
-    """A digest of its `fingerprint` if it has one; else of what it holds in memory, and of some spaced samples."""
+    """Describe a data set by its length and a digest.
+
+    The digest covers the data set's `fingerprint` attribute, if it has one. Otherwise the digest covers the columns
+    that are in memory, and some evenly spaced samples.
+    """
     digest = xxhash.xxh3_64()
     if isinstance(declared := getattr(data, "fingerprint", None), str):
         digest.update(declared.encode())
@@ -101,7 +106,7 @@ def of_model(weights: Mapping[str, Tensor], trainable: Mapping[str, Tensor]) -> 
 
 
 def environment(backend: Backend) -> dict[str, str]:
-    """What the promise is limited to: the libraries and the kind of processor."""
+    """The library versions and the kind of processor. Results are only sure to repeat while these stay the same."""
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
     return {
         "samerun": __version__,
@@ -113,7 +118,7 @@ def environment(backend: Backend) -> dict[str, str]:
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted key, with the values as they come back from JSON."""
+    """Turn nested settings into dotted keys. Values pass through JSON, so that they compare equal to stored ones."""
     flat: dict[str, Any] = {}
     for name, value in values.items():
         if isinstance(value, Mapping):
@@ -124,7 +129,10 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def with_our_defaults(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
-    """Another release of transformers adds and drops keys of a model's config, which no user chose."""
+    """A checkpoint's settings (`theirs`), with this run's value for each architecture key that only one side has.
+
+    Releases of transformers add and drop keys of a model's config. That must not count as a change by the user.
+    """
     one_sided = (name for name in theirs.keys() ^ ours.keys() if name.startswith("architecture."))
     return {**theirs, **{name: ours.get(name) for name in one_sided}}
 

@@ -25,9 +25,9 @@ from samerun.training.pipes import Pipes
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
-_LAST_WORDS_SECONDS = 5
+_EXIT_WAIT_SECONDS = 5
 _LONGEST_REPORT = 12_000
-"""In characters. It must fit into a pipe's buffer, since nobody reads until the worker is gone."""
+"""The most characters in a worker's error report. It must fit a pipe's buffer: it is read after the worker exits."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class _Worker:
     report: multiprocessing.connection.Connection
 
     def failure(self) -> str | None:
-        """What ended it, unless that was only the end of another."""
+        """Why this worker ended. None if it still runs, was interrupted, or stopped because it lost another process."""
         with contextlib.suppress(EOFError):
             if self.report.poll():
                 return f"process {self.rank} failed: {text}" if (text := self.report.recv()) else None
@@ -45,12 +45,14 @@ class _Worker:
             return None
         if status >= 0:
             return f"process {self.rank} exited with status {status}."
-        hint = ", which is also how the system ends a process when memory runs out" * (-status == signal.SIGKILL)
+        hint = ""
+        if -status == signal.SIGKILL:
+            hint = ", which is also how the system ends a process when memory runs out"
         return f"process {self.rank} was killed by {signal.Signals(-status).name}{hint}. The run can be resumed."
 
 
 def cores() -> int:
-    """How many processes this one should run as."""
+    """The number of cores that this process may fill with workers."""
     if multiprocessing.current_process().daemon:  # a pool's worker may have no children
         return 1
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -61,13 +63,16 @@ def cores() -> int:
 
 
 def _open_for_reading() -> dict[int, int]:
-    """Each file's offset, by descriptor."""
+    """The files that this process has open for reading: each descriptor, with its current offset."""
     files = psutil.Process().open_files() if sys.platform == "linux" else []
     return {file.fd: file.position for file in files if file.mode == "r"}
 
 
 def _reopen(offsets: Mapping[int, int]) -> None:
-    """A fork shares each file's offset with its parent, so a data set that seeks and reads would race."""
+    """Give a forked worker its own offset in each open file.
+
+    A fork shares the offsets with its parent, so a data set that seeks and then reads could get the wrong bytes.
+    """
     for descriptor, offset in offsets.items():
         with contextlib.suppress(OSError):
             separate = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
@@ -103,8 +108,9 @@ def _fork(rank: int, work: Callable[[], object]) -> _Worker:
 
 
 def _cause(workers: Sequence[_Worker]) -> str | None:
+    """Wait briefly for the workers to exit, and describe the first failure among them."""
     waiting = list(workers)
-    while waiting and multiprocessing.connection.wait([w.process.sentinel for w in waiting], _LAST_WORDS_SECONDS):
+    while waiting and multiprocessing.connection.wait([w.process.sentinel for w in waiting], _EXIT_WAIT_SECONDS):
         for worker in [worker for worker in waiting if not worker.process.is_alive()]:
             if cause := worker.failure():
                 return cause
@@ -113,7 +119,7 @@ def _cause(workers: Sequence[_Worker]) -> str | None:
 
 
 def forked(backend: Backend, size: int, patience: float, work: Callable[[Channel, Pipes], T]) -> T:
-    """Do the work in `size` processes. This one is rank 0, and the others end with it."""
+    """Do the work in `size` processes. The calling process is rank 0, and the workers are killed when it returns."""
     workers: list[_Worker] = []
     with tempfile.TemporaryDirectory(prefix="samerun-") as folder, contextlib.ExitStack() as cleanup:
 
