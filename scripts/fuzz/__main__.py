@@ -82,8 +82,6 @@ class Fuzzer:
             assert not [text for _, text in self.outcomes(seed, 0) if text], seed
 
     def outcomes(self, folder: Path, seconds: float = _SECONDS) -> list[tuple[str, str]]:
-        if self.reader == "configs":
-            seconds *= 3  # YAML is parsed in pure Python, at some 15,000 values a second
         return list(_outcomes(self.reader, folder, self.seeds / folder.name, self.scratch, seconds))
 
     def keep(self, signature: str, text: str) -> None:
