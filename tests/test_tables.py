@@ -207,10 +207,11 @@ REFUSED = {
     "mixed.csv": (PLAIN.encode("gbk") + LATE[11:] + "价格太贵了,0\n".encode(), "line 8: this is not valid GB18030"),
     "damaged.csv": (PLAIN.encode().replace(b"NA", b"N\xe9"), "line 3: this is not valid UTF-8"),
     "western.csv": ("text,label\nillégal,1\n".encode("cp1252"), r"line 2: .*data\.encoding.*cp1252"),
-    "spaced.csv": ('text,label\nok,1\n"a" ,1\n', "line 3: a quoted cell is followed by text or a space"),
+    "after-quote.csv": ('text,label\nok,1\n"a" b,1\n', "line 3: a quoted cell is followed by text"),
     "late.json": (b'[{"text": "a", "label": 1},\n' + b" " * 600_000 + b'\n"\xff"]', "line 3: this is not valid UTF-8"),
     "key-twice.json": ('[\n{"text": "a", "text": "b", "label": 1}]', "line 2: .*'text' is repeated"),
-    "surrogate.json": ('[\n{"text": "a\\ud83d", "label": 1}]', "line 2: .*surrogate"),
+    "surrogate.json": ('[\n{"text": "a\\ud83d", "label": 1}]', "line 2: .*half of a character"),
+    "escape.json": ('[\n{"text": "C:\\data", "label": 1}]', "line 2: .*Invalid .escape"),
     "broken.jsonl": ('{"text": "a", "label": 1}\n{"text": "b",\n', "line 2: this is not valid JSON"),
     "cut.json": ('[\n{"text": "a", "label": 1},\n{"text": "b", "label": 1}', "line 3: .*Unterminated list"),
     "deep.jsonl": ('{"text": ' + "[" * 100_000, "line 1: .*nested too deeply"),
@@ -298,6 +299,17 @@ def test_odd_text_in_an_unquoted_cell_is_kept(save, text):
     assert read(save(f'text,label\n{text},"1"\nnext,0\n')) == [(text, "1"), ("next", "0")]
 
 
+def test_spaces_after_a_closing_quote_are_dropped_and_other_spaces_kept(save):
+    path = save('text,label\n"a" ,"1"\t\n"b"" ,c"  ,0\n5" ,1\n"d"" \n"" ,e" ,0\n')
+    assert read(path) == [("a", "1"), ('b" ,c', "0"), ('5" ', "1"), ('d" \n" ,e', "0")]
+
+
+@pytest.mark.xfail(strict=True, reason="these UTF-8 bytes are also valid GB18030, and a file has one encoding")
+def test_a_short_utf8_line_in_a_gb18030_file_is_refused(save):
+    with pytest.raises(DataError, match="line 8"):
+        read(save(PLAIN.encode("gbk") + LATE[11:] + "价格太贵,0\n".encode()))
+
+
 def test_plain_text_has_a_row_per_line(save):
     path = save('text\r\n"Well, yes\r\n\r\nNo, thanks\tthough'.encode("utf-16"), "a.txt")
     assert read(path, [0]) == [("text",), ('"Well, yes',), ("No, thanks\tthough",)]
@@ -329,6 +341,17 @@ def test_a_json_array_keeps_its_line_numbers_and_takes_what_python_writes(save, 
     rows = [{"text": "😀", "label": float("nan")}, {"text": "b", "label": 10**30}]
     table = open_table(save(json.dumps(rows, indent=1).replace("\n", end), "a.json"), NAMES)
     assert [(row.line, row.cells) for row in table.rows()] == [(2, ("😀", "")), (6, ("b", str(10**30)))]
+
+
+def test_half_a_character_in_an_unused_column_of_a_json_array_is_ignored(save):
+    rows = [{"text": "😀", "label": 1, "title": "cut \ud83d"}, {"text": "\\ud83d", "label": 0, "title": "\ude00"}]
+    assert read(save(json.dumps(rows), "a.json")) == [("😀", "1"), ("\\ud83d", "0")]
+
+
+@pytest.mark.parametrize("shift", range(5))
+def test_json_escapes_may_cross_the_end_of_a_block(save, shift):
+    text = "x" * shift + '\\"y' * 30_000
+    assert read(save(json.dumps([{"文本": text}]), "a.json"), ["文本"]) == [(text,)]
 
 
 def test_a_key_may_first_appear_late(save):

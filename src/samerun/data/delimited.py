@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ _MANY_ROWS = 8
 _DELIMITER, _CR, _NUL = "\ud800", "\ud801", "\ud802"
 """The csv module refuses a delimiter of two characters, a lone CR and, in Python 3.10, NUL. It is given these
 surrogates in their place, which decoded text does not contain."""
+_QUOTED_CELL = re.compile(rf'(?<![^{_DELIMITER}])("[^"]*(?:""[^"]*)*"?)(?:\s+(?={_DELIMITER}|$))?')
+"""A quoted cell (group 1), which may be left open at the end of the line, and any spaces that follow it."""
+_SPACE_AFTER_QUOTE = re.compile(r'"\s')
 _MEND = 'Close the quote, and write "" for one inside it; or set data.quoting to false if quote marks are just text.'
 
 
@@ -58,7 +62,8 @@ def split_quoted(line: str, more: Iterator[tuple[int, str]], dialect: Dialect) -
                 raise QuoteError(f"a quote is still open {_MOST_LINES_IN_A_CELL:,} lines later. {_MEND}")
             lines.append(text)
             body = text.rstrip("\r\n")
-            yield body.replace(dialect.delimiter, _DELIMITER).replace("\r", _CR).replace("\0", _NUL) + text[len(body) :]
+            trimmed = _trim_after_quotes(body.replace(dialect.delimiter, _DELIMITER), in_quotes=len(lines) > 1)
+            yield trimmed.replace("\r", _CR).replace("\0", _NUL) + text[len(body) :]
         raise QuoteError(f"a quote in {excerpt(line.rstrip())} is never closed. {_MEND}")
 
     csv.field_size_limit(2**31 - 1)  # the default is 131,072 characters, which a document exceeds
@@ -67,7 +72,7 @@ def split_quoted(line: str, more: Iterator[tuple[int, str]], dialect: Dialect) -
     except csv.Error:
         where = f"runs on for {len(lines)} lines, and there " if len(lines) > 1 else ""
         raise QuoteError(
-            f"a quoted cell {where}is followed by text or a space, not by a delimiter: {excerpt(lines[-1])}. {_MEND}"
+            f"a quoted cell {where}is followed by text, not by a delimiter: {excerpt(lines[-1])}. {_MEND}"
         ) from None
     cells = [cell.replace(_DELIMITER, dialect.delimiter).replace(_CR, "\r").replace(_NUL, "\0") for cell in cells]
     if len(lines) > 1 and not dialect.trusted and _are_rows(lines, cells, dialect.delimiter):
@@ -78,6 +83,15 @@ def split_quoted(line: str, more: Iterator[tuple[int, str]], dialect: Dialect) -
     return cells, "".join(lines)
 
 
+def _trim_after_quotes(line: str, *, in_quotes: bool) -> str:
+    """Remove spaces between a closing quote and the delimiter. The csv module would refuse them, or keep them."""
+    if not _SPACE_AFTER_QUOTE.search(line):
+        return line
+    if in_quotes:  # the line continues a cell
+        return _QUOTED_CELL.sub(r"\1", f'"{line}')[1:]
+    return _QUOTED_CELL.sub(r"\1", line)
+
+
 def quoted_positions(cells: list[str], written: str, delimiter: str) -> list[int]:
     """Which of a record's cells were written in quotes."""
     positions, at = [], 0
@@ -85,7 +99,7 @@ def quoted_positions(cells: list[str], written: str, delimiter: str) -> list[int
         if written.startswith('"', at):
             positions.append(position)
             at += 2 + cell.count('"')
-        at += len(cell) + len(delimiter)
+        at = written.find(delimiter, at + len(cell)) + len(delimiter)
     return positions
 
 

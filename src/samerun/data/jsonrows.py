@@ -111,6 +111,8 @@ class _CountedLines(io.TextIOBase):
     def read(self, size: int | None = -1, /) -> str:
         try:
             piece = self._text.readline(-1 if size is None else size)
+            if (len(piece) - len(piece.rstrip("\\"))) % 2:  # a backslash must stay with the character that it escapes
+                piece += self._text.read(1)
             self.row_size += len(piece)
             if self.row_size > LONGEST_ROW:
                 raise too_long(self._path, self._next_line)
@@ -120,7 +122,13 @@ class _CountedLines(io.TextIOBase):
         if piece:
             self.line = self._next_line
             self._next_line += piece.endswith(("\n", "\r"))
-        return piece
+        # The parser refuses the escape of half a character, even in a column that nobody uses. With each backslash
+        # doubled, it passes escapes through, and `_unescaped` decodes them.
+        return piece.replace("\\\\", r"\u005c").replace('\\"', r"\u0022").replace("\\", "\\\\")
+
+
+def _unescaped(text: str) -> str:
+    return str(_DECODER.decode(f'"{text}"')) if "\\" in text else text
 
 
 def _tokens(lines: _CountedLines) -> Iterator[tuple[Any, Any]]:
@@ -137,7 +145,9 @@ def _tokens(lines: _CountedLines) -> Iterator[tuple[Any, Any]]:
 def _whole(value: Any) -> Any:
     """Reads a streamed value to its end. Unlike json_stream.to_standard_types, this refuses a repeated key."""
     if isinstance(value, StreamingJSONObject):
-        return _object([(key, _whole(part)) for key, part in value.items()])
+        return _object([(_unescaped(key), _whole(part)) for key, part in value.items()])
+    if isinstance(value, str):
+        return _unescaped(value)
     return [_whole(part) for part in value] if isinstance(value, StreamingJSONList) else value
 
 

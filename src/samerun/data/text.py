@@ -28,6 +28,7 @@ _DETECTABLE = (
 )
 """Not the one-byte code pages: any bytes fit them, so UTF-8 with one damaged line would be misread from end to end."""
 _LEAST_CONFIDENCE = 0.015
+"""Below this, chardet has named an East Asian encoding that only fits by chance, as with cp1252 or damaged UTF-8."""
 _INSIDE_ASCII_RUN = re.compile(rb"(?<=[\x01-\x7f]{2})(?:[\x01-\x7f]{2})+(?=[\x01-\x7f]{2})")
 """Matches whole pairs of bytes, so that UTF-16 stays aligned when they are removed."""
 _CLEARLY_UTF8 = 12
