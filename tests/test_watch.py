@@ -261,3 +261,21 @@ def test_the_rate_is_not_blamed_for_a_sudden_overflow_in_a_steady_training(histo
     blame = Blame("main", len(steps), Stage.FORWARD, "aten.sum", None, None, [operand], result, [], [], made=True)
     fix = words.explain(blame, steps).fix
     assert ("lower the learning rate" in fix, "logsumexp" in fix) == (diverges, not diverges)
+
+
+def test_a_large_models_last_update_is_screened_as_it_is_freed(project):
+    """Large weights are screened only every few steps, and these are gone before the script ends."""
+    project.script("""
+        import torch
+        def train():
+            table = torch.nn.Embedding(9000, 64)
+            optimizer = torch.optim.SGD(table.parameters())
+            for rate in [0.1] * 6 + [float("nan")]:
+                optimizer.param_groups[0]["lr"] = rate
+                optimizer.zero_grad()
+                table(torch.tensor([1, 2])).sum().backward()
+                optimizer.step()
+        train()
+    """)
+    result = project.diagnose("watch", "--", "python", "train.py")
+    assert (result["verdict"], [each["line"] for each in result["findings"]]) == ("non-finite", [9]), result["text"]
