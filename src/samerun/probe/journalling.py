@@ -156,12 +156,12 @@ def start(session: Session) -> Journalling | None:
     plan = session.plan
     if plan.journal is None:
         return None
-    # A branch of the journal would lie where this process's deletions could reach it.
-    journal = Journal(Path(respelled(plan.journal)), branches=False)
-    if not plan.is_rerun:
-        return _InTraining(journal) if journal.folder.exists() else None
+    folder = Path(respelled(plan.journal))
+    if not plan.is_rerun:  # a second hard link could make a program such as gzip refuse the training's file
+        return _InTraining(Journal(folder, links=False)) if folder.exists() else None
     if supervision.is_seen_by_supervisor(session.folder):
         replace(signal, "signal", _restarting_after_children)
         return None
-    _wait_for_backup(session, journal.folder.parent)
-    return _InRerun(session, journal)
+    _wait_for_backup(session, folder.parent)
+    # A branch of the journal on another file system would lie where this process's deletions could reach it.
+    return _InRerun(session, Journal(folder, branches=False))

@@ -159,8 +159,9 @@ class Entry:
 
 
 class Journal:
-    def __init__(self, folder: Path, *, branches: bool = True) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, *, links: bool = True, branches: bool = True) -> None:
+        """Without `links`, every original is copied. `branches` is passed on to the `FileStore`."""
+        self.folder, self._makes_links = folder, links
         self.store = FileStore(folder, branches=branches)
         self._read: dict[str, Entry] = {}
         """A log that is opened at each step gets marks without end, and each is to be read only once."""
@@ -214,7 +215,7 @@ class Journal:
         needs_link = original.was not in (FileType.ABSENT, FileType.FOLDER) and not (
             is_copied and os.lstat(path).st_nlink == 1
         )
-        if needs_link and (link := self.store.link(path)) is not None:
+        if needs_link and self._makes_links and (link := self.store.link(path)) is not None:
             name = link.name if link.parent == self.folder else str(link)
             original = dataclasses.replace(original, link=name)
         file = self._file(path)

@@ -187,6 +187,13 @@ def test_real_training_goes_on_beside_a_check_and_keeps_its_rights(project, repo
     assert [(project / name).read_text() for name in ("run", "watch", "best.pt")] == [plain, plain, "the real one"]
 
 
+def test_the_first_run_of_watch_finds_its_files_as_ever_and_its_copies_go(project):
+    project.write("log", "original")
+    project.write("train.py", "import os\nos.rename('log', 'old')\nraise SystemExit(os.system('gzip old') != 0)")
+    assert "took no step" in project.diagnose("watch", "--", "python", "train.py")["summary"]
+    assert ((project / "old.gz").exists(), list(project.folder.glob(".samerun/*/before"))) == (True, [])
+
+
 def test_a_run_is_stopped_without_unwinding(project, reports):
     result = project.check("--steps", "2")
     assert (result["verdict"], result["steps"], result["complete"]) == ("identical", 2, False)
