@@ -38,6 +38,7 @@ class _StandIn(functools.partial[Any]):
     def __get__(self, instance: object, owner: type | None = None) -> _StandIn:
         return self
 
+    @override
     def __reduce__(self) -> tuple[Any, ...]:
         import pkgutil
 

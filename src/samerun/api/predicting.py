@@ -44,11 +44,16 @@ class _Settings(Section):
 
 
 def _likely_columns(card: Card) -> list[tuple[str | int, ...] | None]:
-    """None stands for a file's only column. It goes before numbers, which would split a line of prose at its commas."""
+    """The columns to try, likeliest first. None stands for a file's only column.
+
+    It comes before numbered columns, which would split a line of prose at its commas.
+    """
     trained = card.columns or (("text",), ("tokens",))
     named = [columns for columns in trained if any(isinstance(column, str) for column in columns)]
     numbered = sorted((columns for columns in trained if columns not in named), key=len, reverse=True)
-    return [*named, *[None] * (card.pooling is not None or len(trained[0]) == 1), *numbered]
+    if card.pooling is not None or len(trained[0]) == 1:
+        return [*named, None, *numbered]
+    return [*named, *numbered]
 
 
 def _with_advice(error: DataError, *, columns_given: bool) -> DataError:
@@ -107,7 +112,7 @@ def _answers(predictor: Predictor, source: Input) -> Iterator[tuple[Entry, Answe
 def _summary(out: Path, rows: int, counts: Mapping[str, int], lines: Mapping[str, list[int]]) -> str:
     notes = [f"wrote {out}: {counted(rows, 'row')}"]
     for reason, count in counts.items():
-        places = ", ".join(map(str, lines[reason])) + ", ..." * (count > _LINES_SHOWN)
+        places = ", ".join(map(str, lines[reason])) + (", ..." if count > _LINES_SHOWN else "")
         notes.append(f"left {count:,} without a prediction: {reason} ({plural(count, 'line')} {places})")
     return "\n  ".join(notes)
 

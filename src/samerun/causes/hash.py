@@ -33,12 +33,12 @@ def _leaves(value: object) -> Iterator[object]:
 
 
 def _salted(value: object) -> bool:
-    """Its hash is not a plain function of a number."""
+    """Whether the value's hash may vary between runs. Those of numbers do not."""
     return not all(isinstance(leaf, numbers.Number) for leaf in _leaves(value))
 
 
 def _by_address(value: object) -> bool:
-    """Its hash is its place in memory, which no hash seed fixes."""
+    """Whether the value is hashed by its address, which no hash seed fixes."""
     return any(
         type(leaf).__hash__ is object.__hash__ or (type(leaf).__hash__ is not None and hash(leaf) == id(leaf))
         for leaf in _leaves(value)
@@ -50,12 +50,12 @@ def _content(value: object) -> str:
 
 
 def _turns_all(pins: Pins) -> bool:
-    """Another hash seed leaves a small set in the same order half the time, so the second try reverses them all."""
+    """Whether to reverse every set. The second try does, since another seed often leaves a small set's order."""
     return pins.releases(Source.HASH) and pins.variant == 2
 
 
 def _seed_is_the_users() -> bool:
-    """From their shell, or from a wrapper within the command."""
+    """Whether the user set PYTHONHASHSEED, in their shell or in a wrapper within the command."""
     return os.environ.get("PYTHONHASHSEED", "") not in ("", "random", os.environ.get(_OUR_SEED))
 
 

@@ -16,6 +16,7 @@ from samerun.data.options import ReadOptions
 from samerun.data.source import TableSource, Unusable, is_blank
 from samerun.data.tables import Row, Table
 from samerun.data.text import read_lines
+from samerun.patching import override
 
 
 class Words(str):
@@ -75,10 +76,12 @@ class _WholeTable(Table):
         self.keys = unique(name or f"column_{at}" for at, name in enumerate(given))
         self._has_objects = self._source.facts[0] == "JSON Lines" and self._source.names is not None
 
+    @override
     def _open(self, columns: Sequence[str | int], options: ReadOptions) -> TableSource:
         source = super()._open(columns, options)
         return source.with_late_columns() if source.with_late_columns else source
 
+    @override
     def _fit(self, layout: TableLayout) -> TableLayout:
         """Widen the layout to the widest row. A last column without a name may be empty in all the first rows."""
         ragged = self._source.ragged_advice is None

@@ -23,6 +23,7 @@ from samerun.data.columns import Columns, count_named, loosely, names_in
 from samerun.data.source import SAMPLE_ROWS, Records, TableSource, Unusable, cell_text, excerpt
 from samerun.data.text import LONGEST_ROW, TextFile, too_long
 from samerun.errors import DataError
+from samerun.patching import override
 
 _Values = Generator[tuple[int, Any], None, None]
 
@@ -108,6 +109,7 @@ class _CountedLines(io.TextIOBase):
         self.failure: Exception | None = None
         """The parser replaces any exception of its input with an OSError, so the original is kept here."""
 
+    @override
     def read(self, size: int | None = -1, /) -> str:
         try:
             piece = self._text.readline(-1 if size is None else size)

@@ -22,6 +22,7 @@ from samerun.data import images
 from samerun.data.source import excerpt
 from samerun.data.text import open_text
 from samerun.errors import DataError
+from samerun.patching import override
 
 _IGNORED = ("###", "*")
 _NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
@@ -39,6 +40,7 @@ class Place(NamedTuple):
     polygon: int = 0
     """The line and the polygon count from 1. A 0 stands for the whole file, or the whole line."""
 
+    @override
     def __str__(self) -> str:
         line = f", line {self.line}" if self.line else ""
         polygon = f", polygon {self.polygon}" if self.polygon else ""
@@ -67,6 +69,7 @@ class Fault(NamedTuple):
     place: Place
     cause: str
 
+    @override
     def __str__(self) -> str:
         return f"{self.place}: {self.cause}"
 

@@ -10,6 +10,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import Composer, MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError
+from samerun.patching import override
 
 _DEEPEST = 64
 _WIDE_COLON_OR_SPACE = re.compile(r"：|:[\u00a0\u3000]|^ *[\u00a0\u3000]", re.MULTILINE)
@@ -20,6 +21,7 @@ def compose(text: str, most_values: float = math.inf) -> Any:
     count = itertools.count(1)
 
     class LimitedComposer(Composer):
+        @override
         def compose_node(self, parent: Any, index: Any) -> Any:
             if next(count) > most_values:
                 raise ValueError(f"it has over {most_values:,} values")

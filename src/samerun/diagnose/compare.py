@@ -40,7 +40,7 @@ class Difference:
 
     @property
     def precedes_kernels(self) -> bool:
-        """It is there before the step's first op, so a race within that step does not explain it."""
+        """Whether the difference was there before the step's first op, so that no race in that step explains it."""
         return self.part in (Part.INITIAL, Part.BATCH, None)
 
     def describe(self) -> str:

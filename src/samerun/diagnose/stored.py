@@ -53,7 +53,7 @@ def compare(
 
 
 def require_replaceable(record: Path) -> None:
-    """The folder of a training is a record too, but holds its model."""
+    """Refuse a folder that holds more than a record, such as that of a training, with its model."""
     if not record.exists():
         return
     ours = {record / MANIFEST_FILE, record / EVENTS_FILE, *stream_paths(record).values()}

@@ -11,6 +11,7 @@ import numpy
 
 from samerun.errors import CheckpointError, ConfigError, requiring
 from samerun.guard import callbacks
+from samerun.patching import override
 
 with requiring("This callback", "'samerun[paddle]'"):
     import paddle
@@ -101,6 +102,7 @@ class GuardCallback(callbacks.Callback, paddle.callbacks.Callback):
     def on_train_end(self, logs: object = None) -> None:
         self._end()  # `save` stays as it is, since the final checkpoint is written after this
 
+    @override
     def _end(self) -> None:
         super()._end()
         if self._wrapped is not None:

@@ -11,6 +11,7 @@ from typing import Any
 from samerun.errors import requiring
 from samerun.guard import callbacks
 from samerun.integrations.scalers import unscale
+from samerun.patching import override
 
 with requiring("This callback", "'transformers[torch]'"):
     import torch
@@ -90,6 +91,7 @@ class GuardCallback(callbacks.Callback, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._end()
 
+    @override
     def _end(self) -> None:
         super()._end()
         if self._hook is not None:

@@ -20,6 +20,7 @@ from transformers import modeling_outputs as outputs
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import can_return_tuple
+from samerun.patching import override
 
 
 class NezhaConfig(transformers.BertConfig):
@@ -344,6 +345,7 @@ class NezhaForMaskedLM(_WithHead):
         self.cls.predictions.decoder = new_embeddings
         self.cls.predictions.bias = new_embeddings.bias
 
+    @override
     def logits(self, encoded: Any) -> Tensor:
         return self.cls(encoded[0])
 
@@ -360,6 +362,7 @@ class _Classifier(_WithHead):
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 
+    @override
     def logits(self, encoded: Any) -> Tensor:
         return self.classifier(self.dropout(encoded.pooler_output if self.pooled else encoded[0]))
 

@@ -127,7 +127,7 @@ def _is_secret_variable(name: str, value: str) -> bool:
 
 
 def secret_variables() -> list[str]:
-    """Their values, longest first, since one may hold another."""
+    """The values of the secret environment variables, longest first, since one may contain another."""
     values = (value for name, value in os.environ.items() if _is_secret_variable(name, value))
     return sorted(values, key=len, reverse=True)
 

@@ -74,7 +74,7 @@ def _empty(folder: Path) -> None:
 
 
 def _give_up(folder: Path, lock: int) -> None:
-    """Once the lock is free, the next writer may be at work in the folder. So it goes only if it is empty."""
+    """Release the lock, and remove the folder if it is empty. The next writer may already be using it."""
     if system.WINDOWS:  # it deletes no open file, which also protects the lock of the next writer
         os.close(lock)
     with contextlib.suppress(OSError):
@@ -87,7 +87,7 @@ def _give_up(folder: Path, lock: int) -> None:
 
 @contextlib.contextmanager
 def _workplace(target: Path) -> Iterator[Path]:
-    """A folder, since libraries put temporary files beside theirs. What a killed writer left goes with the next."""
+    """A locked folder for the draft, emptied of what a killed writer left. Libraries add temporary files to it."""
     for turn in itertools.count(1):
         folder = target.with_name(f".{target.name[:_NAME_LETTERS]}.{turn}{SUFFIX}")
         if (lock := _claimed(folder)) is None:
@@ -104,7 +104,7 @@ def _workplace(target: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """An error should name the user's file. That of a failed write names none, and others name the draft."""
+    """Make an OSError name the user's file, where it would name the draft or no file."""
     try:
         yield
     except OSError as error:

@@ -18,7 +18,7 @@ _LARGEST_RESULT_BYTES = 1 << 27
 
 
 def fields(diagnosis: Diagnosis, clean: Callable[[str], str] = text.without_secrets) -> dict[str, Any]:
-    """With each message passed through `clean`."""
+    """The diagnosis as JSON fields, with each message passed through `clean`."""
     diagnosis = text.reworded(diagnosis, clean)
     fields = {"format": FORMAT, **dataclasses.asdict(diagnosis)}
     if diagnosis.verdict is Verdict.INCONCLUSIVE:  # a reader that knows only the fixed fields finds the reason there

@@ -18,6 +18,7 @@ from samerun.findings import Verdict
 from samerun.record import secrets
 from samerun.report import as_json
 from samerun.report.terminal import Screen
+from samerun.patching import override
 
 if TYPE_CHECKING:
     from samerun.checkpoints.compare import Comparison
@@ -41,6 +42,7 @@ class _Lines(Screen):
     def __init__(self) -> None:
         super().__init__(sys.stdout)
 
+    @override
     def line(self, *pieces: str | tuple[str, str]) -> None:
         """A name from a file must not be able to forge a line of the report."""
         styled = ((piece, "") if isinstance(piece, str) else piece for piece in pieces)
@@ -76,7 +78,7 @@ def _optimizer(held: Inventory) -> str:
     if held.optimizer == "adam" and not held.optimizer_variant:
         name = "Adam or a relative, such as AdamW"
     settings = {key: held.optimizer_settings[key] for key in _SETTINGS_SHOWN if key in held.optimizer_settings}
-    return f"{name}, with state for {held.optimizer_parameters} parameters" + f"; {_pairs(settings)}" * bool(settings)
+    return f"{name}, with state for {held.optimizer_parameters} parameters" + (f"; {_pairs(settings)}" if settings else "")
 
 
 def _rows(held: Inventory) -> dict[str, str | None]:

@@ -45,7 +45,7 @@ def load(folder: Path) -> Kept | None:
 
 
 def load_if_of(diagnosis: Diagnosis, folder: Path) -> Kept | None:
-    """The working folder may have changed since the diagnosis, so that the same name leads to other records."""
+    """The folder's saved result, if it is this diagnosis. After a change of working folder, it may be another."""
 
     def essence(each: Diagnosis) -> Any:
         return as_json.fields(each, text.fit_to_share) | {"folder": None}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from samerun import findings
 from samerun.report import text
+from samerun.patching import override
 
 
 class Diagnosis(findings.Diagnosis):
@@ -16,6 +17,7 @@ class Diagnosis(findings.Diagnosis):
     def of(cls, diagnosis: findings.Diagnosis) -> Diagnosis:
         return cls(**{field.name: getattr(diagnosis, field.name) for field in dataclasses.fields(diagnosis)})
 
+    @override
     def __repr__(self) -> str:
         """A notebook saves this text too, beside the page."""
         return findings.Diagnosis.__repr__(text.reworded(self, text.without_secrets))

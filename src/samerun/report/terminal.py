@@ -71,7 +71,7 @@ def _place(file: str, line: int | None, code: str | None) -> tuple[Piece, Piece]
 
 
 def _indented(text: str) -> str:
-    """No line of it can then pass for a verdict."""
+    """Indent all lines but the first, so that none can be mistaken for a verdict."""
     return re.sub(r"\n(?! )", "\n  ", text)
 
 

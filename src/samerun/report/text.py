@@ -34,7 +34,7 @@ def visible(text: str) -> str:
 
 
 def one_line(name: str) -> str:
-    """A name must not be able to forge a line of the report."""
+    """Escape line breaks too, so that a name cannot forge a line of the report."""
     return name.replace("\n", "\\n")
 
 

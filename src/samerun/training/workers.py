@@ -45,7 +45,7 @@ class _Worker:
             return None
         if status >= 0:
             return f"process {self.rank} exited with status {status}."
-        hint = ", which is also how the system ends a process when memory runs out" * (-status == signal.SIGKILL)
+        hint = ", which is also how the system ends a process when memory runs out" if -status == signal.SIGKILL else ""
         return f"process {self.rank} was killed by {signal.Signals(-status).name}{hint}. The run can be resumed."
 
 

@@ -54,7 +54,7 @@ def _handwritten(graph: Graph) -> list[Node]:
 
 
 def _cuts(graph: Graph) -> list[tuple[Node, Node]]:
-    """Each tensor that a gradient could flow on from, with the op at which it stops before reaching it."""
+    """Where gradients are cut off: pairs of a tensor that needs a gradient and the op that passes none to it."""
     flowing: set[int] = set()
     trained = {number for number, weight in graph.step.weights.items() if weight.trainable}
     cuts, functions = [], {node.stack[:-1] for node in _handwritten(graph)}
@@ -75,7 +75,10 @@ def _cuts(graph: Graph) -> list[tuple[Node, Node]]:
 
 
 def _where_to_cut(scene: Scene, cutter: Node, equals: list[Node]) -> Node:
-    """The port's op that takes the tensor, if the reference cuts it as it is taken, or else the one that makes it."""
+    """The port's op at which to stop the gradient, as `cutter` does in the reference.
+
+    If the reference cuts on the line that uses the tensor, it is the op that uses it. Else it is the op that makes it.
+    """
     after = scene.ref.reach([cutter], lambda node: scene.ref.consumers(node) if node.moves else [])
     takers = [node for node in after if not node.moves and node.site == cutter.site]
     return next((each for node in takers for each in scene.ref.equals(node)), equals[0])
@@ -109,7 +112,7 @@ def _cut(scene: Scene) -> Cause | None:
 
 
 def _own_call(step: Step, node: Node) -> Site | None:
-    """The outermost line of its stack that does not lead to every use of a weight."""
+    """The outermost line of the node's stack that is not shared by all ops that use a weight."""
     stacks = [each.stack for each in step.nodes.values() if each.uses]
     lines = enumerate(node.stack)
     return next(
@@ -135,7 +138,7 @@ def _unrecorded(scene: Scene, numbers: list[int]) -> Cause | None:
 
 
 def evident(scene: Scene, misses: list[Miss]) -> Cause | None:
-    """What shows in how the gradients flow, whatever their values."""
+    """A cause that the paths of the gradients show, whatever their values."""
     numbers = [miss.weight for miss in misses if miss.weight is not None]
     return _carried(scene) or frozen(scene, numbers) or _unrecorded(scene, numbers) or _cut(scene)
 

@@ -174,7 +174,8 @@ class _Alignment:
             judged = data.judge(*self._batches(best))
             if isinstance(judged, data.Difference):
                 return self._diverged(outcome, _in_data(judged), judged.batch.step, [judged.measure()])
-            self.notes += [judged.note()] * bool(judged.samples)
+            if judged.samples:
+                self.notes.append(judged.note())
         if explained := _explain(outcome):
             return self._diverged(outcome, explained[0], outcome.step.index, explained[1])
         if unpaired := [*outcome.unpaired.values(), *outcome.ref_unpaired.values()]:

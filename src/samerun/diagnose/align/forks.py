@@ -1,4 +1,4 @@
-"""Weights that are used alike, such as attention's three projections, show which is which only further on."""
+"""Pair weights that are used alike, such as attention's three projections. Only later ops show which is which."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def progress(outcome: Outcome) -> tuple[int, bool, int]:
 
 
 def _is_borne_out(graph: Graph, fork: Fork) -> bool:
-    """Its result has met another learned tensor or a further layer, and what came of that agrees."""
+    """Whether the choice proved right: the weight's result met another learned tensor or layer, and still agrees."""
     users = [node for node in graph.nodes.values() if any(use.weight == fork.weight for use in node.uses)]
     for node in graph.reach(users, graph.consumers):
         learned = sum(each.learned for each in graph.inputs(node))

@@ -40,7 +40,7 @@ def _words(nodes: list[Node]) -> str:
 
 
 def _place(node: Node) -> Site | None:
-    """A library's layer does what the line that built it says."""
+    """The line to blame for an op. For a library's layer, that is the line that built the layer."""
     return node.built or node.site
 
 
@@ -50,7 +50,7 @@ def _broadcast(graph: Graph, op: Node) -> bool:
 
 
 def _twice(graph: Graph, op: Node) -> str | None:
-    """The squashing function that it applies to what has been squashed already."""
+    """`softmax` or `sigmoid`, if `op` applies it and the next op applies it again."""
     for name in ("softmax", "sigmoid"):
         if name in op.op and "cross_entropy" not in op.op:
             for node in graph.reach([op], lambda each: graph.consumers(each) if each.moves or each is op else []):
@@ -98,7 +98,7 @@ def _hint(found: Split) -> str:
 
 
 def _kind(node: Node) -> str:
-    """Alike for the ops by which the two frameworks do one thing."""
+    """A name for what an op does, which is the same in torch and Paddle."""
     if node.uses:
         return f"weight {node.uses[0].role}"
     name = node.op.rpartition(".")[2].strip("_")
@@ -106,7 +106,7 @@ def _kind(node: Node) -> str:
 
 
 def _left_out(found: Split) -> Node | None:
-    """The reference's op that does what the port's does, if that comes only after further work."""
+    """The reference's equivalent of the port's op, if the reference reaches it only after ops that the port lacks."""
     scene, own, ref = found.scene, found.own.op, found.ref.op
 
     def is_alike(node: Node) -> bool:
@@ -122,7 +122,10 @@ def _left_out(found: Split) -> Node | None:
 
 
 def _where_missing(found: Split, later: Node) -> Site | None:
-    """The reference's extra op shares a line with what it follows or with what follows it. So would the port's."""
+    """The port's line that lacks the reference's extra op.
+
+    The extra op shares a line with the op before it or after it. The port's equivalent of that op gives the line.
+    """
     scene, own, ref = found.scene, found.own.op, found.ref.op
     makers = [
         (maker(scene.port, ours), maker(scene.ref, theirs))

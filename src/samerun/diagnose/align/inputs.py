@@ -14,7 +14,7 @@ from samerun.record.align.steps import Node
 
 
 def _batch_tensor(graph: Graph, parting: Parting) -> Node | None:
-    """The first that differs, unless it is only what the script computes from a batch that agrees, such as a mask."""
+    """The first tensor of the batch that differs. One that the script computes, such as a mask, does not count."""
     for node in parting.wrong:
         if node.entered and not node.learned:
             first = graph.reach([node], graph.differing)[0]
@@ -28,7 +28,7 @@ def _is_index(*nodes: Node) -> bool:
 
 
 def _passes_for_batch(scene: Scene, node: Node) -> bool:
-    """The reference has an equal for it, too, but only the port's differs."""
+    """Whether the port's node holds indices, and the reference's batch has a tensor of as many values."""
     return _is_index(node) and any(
         each.entered and each.sketch.counts == node.sketch.counts for each in scene.ref.nodes.values()
     )
@@ -65,7 +65,7 @@ def in_batch(found: Split) -> Cause | None:
 
 
 def _before_softmax(graph: Graph, op: Node) -> list[Node]:
-    """It and the few ops that lead on from it to the next softmax or weight."""
+    """`op` and the few ops after it, up to the next softmax or weight."""
     chain = [op]
     while len(chain) < NEARBY and len(onwards := graph.consumers(chain[-1])) == 1:
         if onwards[0].uses or "softmax" in chain[-1].op:

@@ -25,7 +25,7 @@ def _names(path: Path, node: Node, key: Node) -> list[str]:
 
 
 def read(path: Path) -> dict[str, list[str]]:
-    """It is composed and not loaded, since a name such as `0.1` or `on` must stay text."""
+    """Read the pairs from YAML's nodes rather than its values, since a name such as `0.1` or `on` must stay text."""
     if path.is_file() and path.stat().st_size > _LARGEST:
         raise MappingError(f"{path} is too large for a mapping file. {_FORM}")
     text = "".join(f"{line}\n" for _, line in read_lines(path))

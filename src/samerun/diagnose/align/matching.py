@@ -19,7 +19,7 @@ def _is_flags(sketch: Sketch) -> bool:
 
 
 def _same_constant(own: Sketch, other: Sketch, near: float) -> bool:
-    """One side may have repeated it along an axis, or marks what to keep where the other marks what to hide."""
+    """Whether two constants are equivalent. One may be the other repeated along an axis, or its inverted mask."""
     small, large = sorted((own.counts[0], other.counts[0]))
     if large % small or own.counts[1] * other.counts[0] != other.counts[1] * own.counts[0]:
         return False
@@ -32,13 +32,13 @@ def _same_constant(own: Sketch, other: Sketch, near: float) -> bool:
 
 
 def _exposed(step: Step) -> list[Node]:
-    """What a recurrent layer computes on its way is no tensor that a script could have meant."""
+    """The nodes that a script can see: all but the intermediate results of recurrent layers."""
     taken = {edge.node for node in step.nodes.values() for edge in node.inputs if not _RECURRENT.match(node.layer)}
     return [node for node in step.nodes.values() if node.number in taken or not _RECURRENT.match(node.layer)]
 
 
 class Graph:
-    """One side's step, held against the other's."""
+    """One side's step, with what each of its tensors equals in the other side's step."""
 
     def __init__(self, step: Step, other: Step, near: float = SAME) -> None:
         self.step, self.nodes = step, step.nodes
@@ -77,7 +77,7 @@ class Graph:
         return not shaped_alike or not all(map(own.rearranges, shaped_alike))
 
     def reach(self, starts: Iterable[Node], onwards: Callable[[Node], Iterable[Node]]) -> list[Node]:
-        """These and all that `onwards` leads to, in the order in which they were made."""
+        """`starts` and every node that `onwards` leads to from them, in the order in which they were made."""
         found = {node.number: node for node in starts}
         waiting = list(found.values())
         while waiting:
@@ -95,12 +95,12 @@ class Graph:
         ]
 
     def _is_stray(self, node: Node) -> bool:
-        """The other side computes it too, but only inside a recurrent layer."""
+        """Whether the other side computes this tensor only inside a recurrent layer."""
         equals = self.equals(node) if node.learned and not _RECURRENT.match(node.layer) else []
         return bool(equals) and not any(each.number in self._exposed for each in equals)
 
     def _is_idle(self, node: Node) -> bool:
-        """It agrees only because it changes nothing, as a product with a softmax over one value does."""
+        """Whether the node agrees only because its op returned an agreeing input unchanged, and another input differs."""
         inputs = [each for each in self.inputs(node) if each.learned]
         unchanged = any(each.sketch.ranks == node.sketch.ranks for each in inputs)
         return unchanged and not all(map(self.agrees, inputs)) and any(map(self.agrees, inputs))

@@ -28,9 +28,8 @@ _EQUIVALENCES = {
 def _dropouts(step: Step) -> str:
     rates = Counter(f"{each.rate:g}" for each in step.dropouts)
     sites = {f"{each.rate:g}": f" at {place(each.site)}" if each.site else "" for each in reversed(step.dropouts)}
-    return (
-        listed([f"{rate}{sites[rate]}" + f" ({times} times)" * (times > 1) for rate, times in rates.items()]) or "none"
-    )
+    described = [rate + sites[rate] + (f" ({times} times)" if times > 1 else "") for rate, times in rates.items()]
+    return listed(described) or "none"
 
 
 def _hidden(outcome: Outcome, step: Step, ref: Step) -> Iterator[str]:

@@ -50,7 +50,10 @@ def _failure(run: Run, name: str, *, concluded: bool = False) -> str | None:
 
 
 class Bench:
-    """A small reference runs to its end before the others start. A large one pauses whenever its tape is full."""
+    """Starts the runs of one `align`.
+
+    A small reference ends before the others start. A large one pauses whenever its step files fill their budget.
+    """
 
     def __init__(
         self, lab: Lab, ref: Sequence[str], port: Sequence[str], folder: Path, plan: AlignPlan, timeout: float | None
@@ -103,7 +106,7 @@ class Bench:
                 raise SamerunError(failure)
 
     def ref_run(self) -> Run | None:
-        """None while it waits for the port."""
+        """The reference's run, or None while it still waits for the port."""
         leader = self._leader
         if leader is None or (self.tape.paused.exists() and futures.wait([leader], 0).not_done):
             return None

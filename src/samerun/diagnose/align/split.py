@@ -22,7 +22,7 @@ NEARBY = 6
 
 @dataclass
 class Split:
-    """Where each side leaves what the two have in common."""
+    """The first op on each side whose result the other side lacks."""
 
     scene: Scene
     own: Parting
@@ -41,7 +41,7 @@ def _losses(graph: Graph) -> list[Node]:
 
 
 def first_layer(outcome: Outcome) -> Node | None:
-    """The first on the way to the loss whose output differs."""
+    """The first layer on the way to the loss whose output differs."""
     scene = Scene(outcome)
     nodes = scene.port.reach([scene.port.nodes[number] for number in scene.step.losses], scene.port.inputs)
     return next((node for node in nodes if node.differs and node.counterpart in scene.ref.nodes), None)
@@ -91,13 +91,13 @@ def masks_of(graph: Graph, op: Node) -> list[Node]:
 
 
 def maker(graph: Graph, node: Node) -> Node:
-    """The op that computed these values, before they were moved about."""
+    """The op that computed the node's values, skipping ops that only move values, such as a reshape."""
     while node.moves and len(inputs := graph.inputs(node)) == 1:
         node = inputs[0]
     return node
 
 
 def source(parting: Parting) -> Site | None:
-    """The line of the first constant that the other side lacks. A range is only a means to an end."""
+    """The line of the first constant that the other side lacks. An `arange` counts last: it only builds others."""
     telling = [node for node in parting.constants if "arange" not in node.op] or parting.constants
     return next((node.site for node in sorted(telling, key=lambda node: not node.op or node.moves)), None)

@@ -24,7 +24,7 @@ def _described(weights: list[Weight]) -> str:
 
 
 def _spare(step: Step, theirs: Weight) -> Weight | None:
-    """A parameter of its size that the script has built and never uses."""
+    """A parameter of the size of `theirs` that the script has built and never uses."""
     return next((each for each in step.idle if math.prod(each.shape) == math.prod(theirs.shape)), None)
 
 
@@ -102,7 +102,10 @@ def _place_for(scene: Scene, node: Node, found: Split | None) -> Site | None:
 
 
 def cause(scene: Scene, found: Split | None) -> Cause | None:
-    """`found` is where the values part, if they do. A fault that comes before the odd parameter comes first."""
+    """The cause, if one side has a parameter that the other lacks.
+
+    `found` is where the values first differ. If that is before the parameter's use, the parameter is not blamed.
+    """
     outcome, step, ref = scene.outcome, scene.step, scene.ref_step
     own_op, ref_op = (found.own.op, found.ref.op) if found else (None, None)
 

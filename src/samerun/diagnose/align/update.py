@@ -53,7 +53,7 @@ def _left_out(scene: Scene, numbers: list[int]) -> Cause | None:
 
 
 def _is_by_group(scene: Scene, ours: Treatment, theirs: Treatment) -> bool:
-    """A schedule moves every rate by the same factor."""
+    """Whether the rates differ because of a parameter group. A schedule would scale all rates alike."""
     for number, own in scene.step.treatments.items():
         ref = scene.ref_step.treatments.get(partner.number) if (partner := scene.partner(number)) else None
         if ref is not None and not _same(own.rate * theirs.rate, ref.rate * ours.rate):
@@ -188,8 +188,9 @@ def cause(scene: Scene, misses: list[Miss]) -> Cause:
         if not settings and (found := _clipping(scene, ours, theirs)):
             return found
         if settings or not any(written):
-            why = f" For {weight.name}, the port's against the reference's: {'; '.join(settings)}." * bool(settings)
-            message = f"Given the same gradients, the optimizers move {names} differently.{why}"
+            message = f"Given the same gradients, the optimizers move {names} differently."
+            if settings:
+                message += f" For {weight.name}, the port's against the reference's: {'; '.join(settings)}."
             return Cause(Stage.UPDATE, message, fix, ours.built, theirs.built, ours.optimizer, weight.owner)
     return Cause(
         Stage.UPDATE,

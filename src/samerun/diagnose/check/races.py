@@ -82,7 +82,7 @@ class Races:
         return bool(more)
 
     def retract(self) -> bool:
-        """The script fails under the newest pins, as psutil does on a made-up process id. False if there are none."""
+        """Drop the newest pins, as the script fails under them (psutil does on a made-up process id). False if none."""
         newest = self._newest
         self._unusable.update(newest)
         self._use([pin for pin in self.pins if pin not in newest], newest=[])

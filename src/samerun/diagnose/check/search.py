@@ -116,7 +116,7 @@ class Search:
         return Experiment(tuple(released), self._variant, draws, files=files)
 
     def _clear(self, remaining: list[Suspect]) -> None:
-        """Sort the suspects into causes and innocents. Innocents stay released, as they are in the user's own runs."""
+        """Find which suspects are causes. The others stay released, as they are in the user's own runs."""
         innocent: list[Suspect] = []
         outcomes: dict[int, tuple[Run, Difference]] = {}
 
@@ -158,7 +158,7 @@ class Search:
             self.causes[-1] = replace(self.causes[-1], site=site)
 
     def _rule_out_a_race(self, released: list[Suspect], run: Run, difference: Difference) -> None:
-        """A rare race would frame whichever suspect was released, but it would not strike alike twice."""
+        """Repeat the experiment. A rare race could be mistaken for the released suspect, but would not repeat exactly."""
         if Suspect(Source.CLOCK) in released:  # the real clock is never alike either
             self._repeat_baseline()
             return

@@ -17,7 +17,7 @@ _NEEDS_SHELL = re.compile(r"[|&;<>$`*?~\n]|^\s*\w+=")
 
 
 def parse_command(text: str, option: str = "--resume-with", example: str = "python train.py --resume") -> list[str]:
-    """Its words, or a shell that runs it if it picks its checkpoint with `$(...)` or sets variables."""
+    """Split a command into words. One that uses `$(...)` or sets variables is given to a shell."""
     try:
         words = shlex.split(text)
     except ValueError as error:

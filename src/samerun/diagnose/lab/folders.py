@@ -53,7 +53,7 @@ def _prune(command: str) -> None:
 
 
 def _in_use(folder: Path) -> bool:
-    """A long training is still writing its steps."""
+    """Whether a long training is still writing its steps into the folder."""
     with contextlib.suppress(OSError):
         folder = folder / "run-1"
         unfinished = '"unfinished"' in (folder / "run.json").read_text()

@@ -64,7 +64,10 @@ class Launch:
         return not any(crashed.get(each.stream, not each.worker) for each in trainings)
 
     def _stopping(self, halts: Halts) -> Ending:
-        """A shell goes on to its next training after one that crashed. Ask before the kill, which crashes others."""
+        """How a halted run ended. It failed if one of its trainings crashed and the shell went on to the next.
+
+        Call this before the kill, which makes further processes crash.
+        """
         return Ending.FAILED if (ended := halts.ended()) and not self._ended_well(ended) else Ending.STOPPED
 
     def _seal(self, ending: Ending | None, status: int | None, output: str = "") -> Run:

@@ -25,7 +25,7 @@ def is_running(pid: int) -> bool:
 
 
 def _members(plan_folder: str, below: int | None) -> list[psutil.Process]:
-    """torchrun's workers start sessions of their own and orphans lose their parent, but all inherit the plan."""
+    """The processes of a run, found by the plan that all inherit. Sessions and parents would miss some of them."""
     members = {}
     if below is not None:
         with contextlib.suppress(psutil.Error, OSError):

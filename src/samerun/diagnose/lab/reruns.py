@@ -88,7 +88,7 @@ class Lab:
         return run
 
     def observed(self, run: Run) -> Run:
-        """Keep what a run did beside training."""
+        """Note the run's side effects and wrong optimizer loads, and return the run."""
         for effect in run.events(SideEffect):
             self.side_effects.setdefault(effect.what, effect)
         self.wrong_loads |= dict.fromkeys(load.message for load in run.events(WrongOptimizer))

@@ -29,7 +29,7 @@ class Checkpoint:
 
 
 def saves(run: Run) -> list[Saved]:
-    """Under their final names. A file that rotation renames later is as old as its content."""
+    """The files that the run saved, under their final names. A renamed file keeps the step at which it was written."""
     found: list[Saved] = []
     for event in run.events(Saved):
         moved = [each for each in found if each.path == event.renamed_from]
@@ -99,7 +99,10 @@ def same_steps_so_far(unbroken: Run, resumed: Run, cut: int) -> list[int]:
 
 
 def _newest_read(stopped: Run, resumed: Run, cut: int, total: int) -> Checkpoint:
-    """Of a `best` and a `last` that are both read, the one counts that leaves the steps which the resumed run took."""
+    """The checkpoint that the resumed run went on from.
+
+    If it read both a `best` and a `last`, prefer the one whose steps and the resumed run's add up to `total`.
+    """
     written = {each.path: each for each in saves(stopped)}
     read = [each for each in resumed.events(Loaded) if each.path in written]
     used = [written[each.path] for each in read] or [each for each in written.values() if each.steps == cut]

@@ -118,9 +118,10 @@ class _ResumeCheck:
         plan = Plan(ResumePlan(window=self._window))
         unbroken = self._unbroken = self._lab.trial("run unbroken", plan, role=RunRole.UNBROKEN)
         if reason := verdicts.flaw(unbroken, "the command"):
-            hint = " If it has found a finished checkpoint, move that away." if not unbroken.step_count else ""
             headline, line_break, rest = reason.partition("\n")
-            raise _NoConclusionError(headline + hint * (unbroken.ending is Ending.FINISHED) + line_break + rest)
+            if unbroken.ending is Ending.FINISHED and not unbroken.step_count:
+                headline += " If it has found a finished checkpoint, move that away."
+            raise _NoConclusionError(headline + line_break + rest)
         self._notes += verdicts.unwatched(unbroken)
         if not (cuts := checkpoints.cuts(unbroken)):
             steps = counted(unbroken.step_count, "step")
@@ -148,7 +149,7 @@ class _ResumeCheck:
         return run
 
     def _limit(self, start: int) -> int:
-        """For a resumed run. One that goes on past the unbroken run's end has shown that by twice its length."""
+        """The step limit of a resumed run. Twice the unbroken run's length is enough to show that it runs too long."""
         total = self._unbroken.step_count
         return 2 * total if self._unbroken.ending is Ending.FINISHED else total - start
 

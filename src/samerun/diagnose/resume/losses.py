@@ -17,7 +17,7 @@ _VARIABLES_TRIED_ALONE = 4
 
 @dataclass(frozen=True)
 class Lost:
-    """A piece with which the resumed run's first step opens, unlike the same step of the unbroken run."""
+    """A piece of state that differs between the resumed run's first step and the same step of the unbroken run."""
 
     fresh: Held | None
     """In the unbroken run, as step 0 opened."""
@@ -34,7 +34,7 @@ class Lost:
 
     @property
     def global_generator(self) -> Source | None:
-        """Which one it is, if it is one."""
+        """The global generator that this piece is the state of, if any."""
         return next((source for source in GLOBAL_GENERATORS if source.value == self.key), None)
 
     @property
@@ -44,7 +44,7 @@ class Lost:
 
     @property
     def moves(self) -> bool:
-        """Training has changed it."""
+        """Whether training has changed the piece."""
         return self.fresh is None or self.fresh.entries != self.wanted.entries
 
     @property
@@ -53,7 +53,7 @@ class Lost:
 
     @property
     def is_fresh(self) -> bool:
-        """What differs is as it was before training."""
+        """Whether the differing entries are back at their values from before training."""
         fresh = self.fresh
         return fresh is not None and all(fresh.entries.get(key) == self.found.entries.get(key) for key in self.entries)
 
@@ -64,7 +64,7 @@ def _held(run: Run, steps: int) -> dict[tuple[str, str], Held]:
 
 
 def between(unbroken: Run, start: int, resumed: Run) -> list[Lost]:
-    """Each piece once, as the first rank that lacks it has it."""
+    """The state that the resumed run lacks. A piece that several ranks lack is listed once, for the first."""
     fresh, found = _held(unbroken, 0), _held(resumed, 0)
     lost: dict[str, Lost] = {}
     for place, wanted in _held(unbroken, start).items():
@@ -83,7 +83,7 @@ class Remedy(Enum):
 
 @dataclass
 class Loss:
-    """What one change to the script would restore."""
+    """The lost pieces that one change to the script would restore."""
 
     kind: Kind
     pieces: list[Lost]
@@ -134,8 +134,9 @@ def _of_variables(lost: Sequence[Lost]) -> list[Loss]:
     if len(suspects) > _VARIABLES_TRIED_ALONE:
         groups = [[piece for piece in suspects if is_number(piece) is wanted] for wanted in (True, False)]
     losses = [Loss(Kind.LOST_SCHEDULER if is_number(each[0]) else Kind.LOST_BUFFERS, each) for each in groups if each]
-    idle = [piece for piece in _of(lost, Role.GENERATOR) if not piece.moves]
-    return losses + [Loss(Kind.LOST_RNG, idle)] * bool(idle)
+    if idle := [piece for piece in _of(lost, Role.GENERATOR) if not piece.moves]:
+        losses.append(Loss(Kind.LOST_RNG, idle))
+    return losses
 
 
 def group(

@@ -11,12 +11,14 @@ from samerun.diagnose.compare import Comparison, compare
 from samerun.record.resume import result_difference
 from samerun.record.run import Ending, Run
 from samerun.record.steps import Part, Step
+from samerun.patching import override
 
 
 @dataclass(frozen=True)
 class _Rest(Run):
     start: int = 0
 
+    @override
     def steps(self, stream: str) -> Iterator[Step]:
         rest = itertools.islice(super().steps(stream), self.start, None)
         return (dataclasses.replace(step, index=step.index - self.start) for step in rest)

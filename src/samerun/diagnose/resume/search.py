@@ -153,7 +153,7 @@ class Search:
             self._suspect_all()
 
     def _search_in_part(self, remainder: Difference) -> None:
-        """Nothing is confirmed now, but what changes the run even so is told apart from what does not."""
+        """Search although the runs differ with all state put back. It finds what changes the run, and confirms nothing."""
         if Remedy.VARIABLES in self._remedies:  # they have not helped, and some only hold the batch
             self._remedies.remove(Remedy.VARIABLES)
         everything = self._losses()

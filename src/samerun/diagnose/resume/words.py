@@ -65,7 +65,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _contrast(piece: Lost) -> list[str]:
-    """Its differing numbers."""
+    """A phrase for each number of the piece that differs, with both values."""
     pairs = ((name, piece.found.entries.get(name, "#"), piece.wanted.entries.get(name, "#")) for name in piece.entries)
     return [
         f"{name or _name(piece)} is {found} instead of {wanted}"

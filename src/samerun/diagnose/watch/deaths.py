@@ -34,7 +34,7 @@ def _unescaped(text: str) -> str:
 
 
 def find(run: Run) -> Death | None:
-    """Also deletes the empty files of the processes that ended otherwise."""
+    """The process that a signal killed, if any. Deletes the empty stack files of the other processes."""
     deaths = []
     for path in sorted(run.folder.glob(STACK_FILES)):
         text, stream = path.read_text(errors="replace"), path.stem.partition("-")[2]

@@ -57,20 +57,20 @@ def _without_fault(run: Run, death: deaths.Death | None) -> Diagnosis:
         story = "\n".join([f"{death.describe()}. All was finite until then.", *death.stack])
         return dataclasses.replace(verdicts.inconclusive(story, steps), first_step=death.step)
     if reason := verdicts.flaw(run, "the command"):
-        return verdicts.inconclusive(reason + " All was finite until then." * bool(steps), steps)
+        return verdicts.inconclusive(f"{reason} All was finite until then." if steps else reason, steps)
     skipped = max(sum(step.skipped for step in run.steps(stream)) for stream in run.manifest.steps)
     if skipped == steps:
         return verdicts.inconclusive("the gradient scaler skipped every update, so no training was watched.", steps)
     complete = run.ending is Ending.FINISHED
     reach = f"all {counted(steps, 'step')}" if complete else f"the first {counted(steps, 'step')}"
     summary = f"finite{'' if complete else ' so far'}: the loss, gradients, weights and buffers of {reach}"
-    notes = [f"The gradient scaler skipped {counted(skipped, 'update')}, as it is meant to."] * bool(skipped)
+    notes = [f"The gradient scaler skipped {counted(skipped, 'update')}, as it is meant to."] if skipped else []
     return Diagnosis(Verdict.FINITE, summary, steps, complete, notes=tuple(notes))
 
 
 def _announce(progress: Progress, first: Run, fault: Fault) -> None:
-    """What is known, before the wait."""
-    names = f" ({', '.join(fault.names[:3])}{', ...' * (len(fault.names) > 3)})" if fault.names else ""
+    """Tell the user what the first run showed, and how long the rerun will take."""
+    names = f" ({', '.join(fault.names[:3])}{', ...' if len(fault.names) > 3 else ''})" if fault.names else ""
     share = min(1.0, (fault.seen + 1) / max(1, first.step_count))
     seconds = min(fault.seconds, first.manifest.seconds) if fault.seconds else first.manifest.seconds * share
     progress.say(f"The run is {fault.describe()}{names}.")

@@ -64,9 +64,13 @@ def _circumstances(fault: Fault) -> list[str]:
 def _about_op(blame: Blame, fault: Fault) -> list[str]:
     whose = "forward input" if blame.stage is Stage.BACKWARD else "input"
     lines = [f"{whose} {number}: {words.describe(each)}" for number, each in enumerate(blame.operands, 1)]
-    lines += [f"optimizer: {blame.settings}"] * bool(blame.settings)
-    lines += [words.rows(blame.rows)] * bool(blame.rows)
-    return lines + [f"It arose in {blame.stream}."] * (blame.stream != "main" or fault.stream != "main")
+    if blame.settings:
+        lines.append(f"optimizer: {blame.settings}")
+    if blame.rows:
+        lines.append(words.rows(blame.rows))
+    if blame.stream != "main" or fault.stream != "main":
+        lines.append(f"It arose in {blame.stream}.")
+    return lines
 
 
 def of_fault(first: Run, fault: Fault, rerun: Rerun | None, command: Sequence[str]) -> Finding:

@@ -32,14 +32,14 @@ class Rerun:
     """The first step whose loss or gradient norms are not those of the first run."""
 
     def repeats(self, fault: Fault) -> bool:
-        """It took the same path to the same harm. Screening every weight, it may see that harm sooner."""
+        """Whether the rerun took the same steps to the same fault. It screens every weight, so may see it sooner."""
         own = self.fault
         same = own is not None and own.symptom is fault.symptom and own.stream == fault.stream
         return same and self.parted_at is None and own is not None and fault.since <= own.seen <= fault.seen
 
 
 def _agree(ours: Step, theirs: Step, *, traced: bool) -> bool:
-    """Compiled code is traced uncompiled, and may then round differently."""
+    """Whether two steps agree. A traced step may round differently, since compiled code is traced uncompiled."""
     if ours.digests == theirs.digests or not traced:
         return ours.digests == theirs.digests
     pairs = zip(*((step.loss, step.norms and step.norms[0]) for step in (ours, theirs)), strict=True)

@@ -86,7 +86,10 @@ def values(census: Census) -> str:
 
 def describe(census: Census) -> str:
     parts = [f"from {census.low:.3g} to {census.high:.3g}"] if census.low is not None else []
-    parts += [f"{census.zeros} of them 0"] * bool(census.zeros) + [values(census)] * (not census.finite)
+    if census.zeros:
+        parts.append(f"{census.zeros} of them 0")
+    if not census.finite:
+        parts.append(values(census))
     return f"{census.dtype} {list(census.shape)}: {', '.join(parts)}"
 
 
@@ -199,8 +202,8 @@ def explain(blame: Blame, history: Sequence[Step]) -> Words:
     if not blame.made:
         return _unmade(blame)
     cause = _cause(blame, history)
-    backward = blame.stage is Stage.BACKWARD and not blame.discarded
-    return Words(f"{'The gradient of ' * backward}{blame.op} gave {values(blame.result)}. {cause.message}", cause.fix)
+    subject = f"The gradient of {blame.op}" if blame.stage is Stage.BACKWARD and not blame.discarded else blame.op
+    return Words(f"{subject} gave {values(blame.result)}. {cause.message}", cause.fix)
 
 
 def untraced(fault: Fault) -> tuple[Stage, Words]:

@@ -17,14 +17,14 @@ def is_mask(values: Array) -> bool:
 
 
 def kind(batch: Batch) -> tuple[str, int, int]:
-    """Alike for one field of every batch, whatever its padding: its type, rows and rank."""
+    """A tensor's type, rows and rank. These identify a field in every batch, whatever its padding."""
     values = batch.values
     what = "mask" if batch.mask else "real" if numpy.dtype(values.dtype).kind == "f" else "whole"
     return what, values.shape[0], len(squeezed(values.shape[1:]))
 
 
 def label(batch: Batch) -> str:
-    """The same in every run, and at every step for a tensor that keeps its shape."""
+    """A name for the tensor that is the same in every run, and at every step if its shape stays."""
     return f"{batch.site} {batch.values.dtype} {batch.values.shape}"
 
 

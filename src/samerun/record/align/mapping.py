@@ -62,5 +62,6 @@ def spell(found: list[Piece], transposed: bool, weights: dict[int, Weight]) -> s
         theirs = weights[piece.ref]
         low, high = (at // _width(theirs.shape, piece.ref_transposed) for at in piece.ref_rows)
         rows = "" if piece.ref_rows == (0, math.prod(theirs.shape)) else f"[{low}:{high}]"
-        words.append(theirs.name + rows + ".T" * (transposed != piece.ref_transposed and len(theirs.shape) > 1))
+        suffix = ".T" if transposed != piece.ref_transposed and len(theirs.shape) > 1 else ""
+        words.append(theirs.name + rows + suffix)
     return words[0] if len(words) == 1 else json.dumps(words, ensure_ascii=False)

@@ -89,7 +89,8 @@ def logarithmic(low: float, high: float, smallest: float) -> Axis:
         return (height(value) - first) / (last - first)
 
     def label(level: int) -> str:
-        return "-" * (level < 0) + _power(floor + (abs(level) - 1) * stride) if level else "0"
+        sign = "-" if level < 0 else ""
+        return sign + _power(floor + (abs(level) - 1) * stride) if level else "0"
 
     ticks = [Tick((level - first) / (last - first), label(level)) for level in range(first, last + 1)]
     return Axis(place, ticks, logarithmic=True)

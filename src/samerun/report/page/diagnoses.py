@@ -178,8 +178,8 @@ def section(folder: Path, result: Kept | None) -> Section:
     reach = "" if diagnosis.complete or diagnosis.first_step is not None else ", not to the end"
     facts = [
         ("first step at fault", "" if diagnosis.first_step is None else f"{diagnosis.first_step:,}"),
-        ("steps examined", f"{diagnosis.steps:,}{reach}" * bool(diagnosis.steps)),
-        ("runs made", f"{diagnosis.runs:,}" * bool(diagnosis.runs)),
+        ("steps examined", f"{diagnosis.steps:,}{reach}" if diagnosis.steps else ""),
+        ("runs made", f"{diagnosis.runs:,}" if diagnosis.runs else ""),
         ("started", drawn.started),
     ]
     return dataclasses.replace(

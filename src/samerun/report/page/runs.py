@@ -72,7 +72,8 @@ def _alone(label: str, run: Run, numbers: Series, trained: Trained | None) -> Se
     if harm is not None:
         tone, summary = Tone.BAD, f"non-finite at step {harm}: the loss is NaN or infinite\n{summary}"
     facts = [("steps", f"{run.step_count:,}"), *(trained.facts if trained else ())]
-    facts += [("took", duration(run.manifest.seconds))] * (not trained and run.manifest.seconds > 0)
+    if not trained and run.manifest.seconds > 0:
+        facts.append(("took", duration(run.manifest.seconds)))
     facts.append(("started", settings.started(run)))
     return Section("", label, tone, summary, facts=facts, commands=[("command", settings.command(run))])
 
@@ -99,13 +100,16 @@ def _overview(runs: Mapping[str, Run], results: Mapping[str, Diagnosis]) -> Tabl
         result = results.get(label)
         verdict = Cell(result.summary.partition("\n")[0], tone_of(result)) if result else Cell("")
         rows.append([Cell(label), Cell(f"{run.step_count:,}"), Cell(run.ending.value), Cell(settings.started(run))])
-        rows[-1] += [verdict] * (len(runs) > 2)
-    head = ["run", "steps", "ending", "started"] + [f"against {next(iter(runs))}"] * (len(runs) > 2)
+        if len(runs) > 2:
+            rows[-1].append(verdict)
+    head = ["run", "steps", "ending", "started"]
+    if len(runs) > 2:
+        head.append(f"against {next(iter(runs))}")
     return Table("Runs", head, rows, numbers=range(1, 2))
 
 
 def _is_trainers(folder: Path) -> bool:
-    """A probe's run has a plan, and a record that is kept beside a test has nothing but its own files."""
+    """Whether `samerun train` wrote the folder: it has no plan, and holds more than a record."""
     return not (folder / PLAN_FILE).exists() and any(
         path.is_dir() or path.suffix == ".json" for path in folder.iterdir() if path.name != MANIFEST_FILE
     )
@@ -132,7 +136,7 @@ def section(folders: Sequence[Path]) -> Section:
     spreads = [
         figure
         for step, label in parted[:_MOST_SPREADS]
-        for figure in spread.picture(first, runs[label], streams[label], step, which=label * (len(others) > 1))
+        for figure in spread.picture(first, runs[label], streams[label], step, which=label if len(others) > 1 else "")
     ]
     read = [series.read(run, stream, label, colour) for colour, (label, run) in enumerate(runs.items())]
     trainers, scores, curves = _of_trainers(runs)
@@ -142,7 +146,7 @@ def section(folders: Sequence[Path]) -> Section:
     figures += series.losses([each.loss for each in read], step, events=events, note=note)
     figures += [*spreads, *norms(read), *curves, *settings.figures(runs, commands=bool(others))]
     top = _together(runs, results) if others else _alone(name, first, read[0], trainers[0] if trainers else None)
-    notes = [f"{each.label}: " * bool(others) + warning for each in trainers for warning in each.warnings]
+    notes = [f"{each.label}: {warning}" if others else warning for each in trainers for warning in each.warnings]
     notes += [note for each in trainers for note in each.notes]
     command = "train" if len(trainers) == len(runs) else "run"
     return dataclasses.replace(top, command=command, notes=notes, figures=figures)

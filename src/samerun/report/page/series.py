@@ -15,6 +15,7 @@ from samerun.record.steps import Step
 from samerun.record.watch import GuardActed
 from samerun.report.page.axes import number
 from samerun.report.page.content import Cell, Chart, Curve, Events, Figure, Mark, Table, Tone
+from samerun.patching import override
 
 _NEAR = 40, 10
 """The steps before and after a mark that a closer look shows."""
@@ -65,6 +66,7 @@ class NotedRun(Run):
 
     _noted: dict[str, _Numbers] = field(default_factory=lambda: collections.defaultdict(_Numbers))
 
+    @override
     def steps(self, stream: str) -> Iterator[Step]:
         numbers = self._noted[stream]
         for at, step in enumerate(super().steps(stream)):
@@ -127,7 +129,7 @@ def charts(*candidates: Chart) -> list[Chart]:
 
 
 def _gap(reference: Curve, other: Curve) -> Curve:
-    """Steps at which neither is finite are left out: the chart of the losses shows them."""
+    """The absolute difference of two curves, without the steps at which neither is finite."""
     theirs = dict(zip(reference.steps, reference.values, strict=True))
     pairs = (
         (step, value, theirs[step]) for step, value in zip(other.steps, other.values, strict=True) if step in theirs

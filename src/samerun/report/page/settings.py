@@ -42,11 +42,12 @@ def figures(runs: Mapping[str, Run], *, commands: bool = False) -> list[Figure]:
     differing = {name: each for name, each in values.items() if name in changed}
     shared = [(name, each[0]) for name, each in values.items() if name not in differing]
     if not differing:
-        return [Facts("Environment" + ", the same in each run" * (len(runs) > 1), shared)] if shared else []
+        title = "Environment, the same in each run" if len(runs) > 1 else "Environment"
+        return [Facts(title, shared)] if shared else []
     rows = [[Cell(name), *(Cell(value, _tone(value, each[0])) for value in each)] for name, each in differing.items()]
     head, tables = ["", *known], []
     for at in range(1, len(head), _MOST_COLUMNS):
         columns = [0, *range(at, min(len(head), at + _MOST_COLUMNS))]
-        title = "What differs in the environment" + ", continued" * (at > 1)
+        title = "What differs in the environment" + (", continued" if at > 1 else "")
         tables.append(Table(title, [head[each] for each in columns], [[row[each] for each in columns] for row in rows]))
     return [*tables, Facts("The same in each run", shared)]

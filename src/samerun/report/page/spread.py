@@ -139,10 +139,13 @@ def picture(first: Run, other: Run, stream: str, step: int, *, start: int = 0, w
         cells = [_STATES[gradients, weights] if seen else "unknown" for seen, gradients, weights in found]
         rows.append(_row(label, cells, columns))
     caption = ["A cell is coloured if anything in it differs in any bit."]
-    caption += [f"The {len(names):,} tensors are shown by layer."] * (len(layers) < len(names))
-    caption += ["So many are recorded in groups, so a tensor's neighbours show with it."] * (len(names) > TAG_BYTES)
-    caption += ["The runs have other numbers of tensors, so these cannot be paired."] * (not names)
+    if len(layers) < len(names):
+        caption.append(f"The {len(names):,} tensors are shown by layer.")
+    if len(names) > TAG_BYTES:
+        caption.append("So many are recorded in groups, so a tensor's neighbours show with it.")
+    if not names:
+        caption.append("The runs have other numbers of tensors, so these cannot be paired.")
     if other.ending is Ending.STOPPED and end == step + 1 < ours:
         caption.append(_STOPPED)
-    title = "How the difference spreads" + f", in {which}" * bool(which)
+    title = "How the difference spreads" + (f", in {which}" if which else "")
     return [Spread(title, [column.label for column in columns], rows, " ".join(caption))]

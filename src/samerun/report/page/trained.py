@@ -44,7 +44,7 @@ class Trained:
 
     @property
     def guard(self) -> list[Events]:
-        """The board holds each action's running count."""
+        """The steps at which the guard acted. TensorBoard's file holds a running count of each action."""
         steps = {}
         for tag in (tag for tag in self.scalars if tag.startswith("guard/")):
             _, at, counts, _ = self.curve(tag, -1)
@@ -128,7 +128,7 @@ def _score_row(run: Trained, name: str) -> list[Cell]:
     value, baseline, best = run.metrics[name], run.baseline.get(name), run.best.get(name)
     gain, tone = "", Tone.BAD if math.isnan(value) else Tone.PLAIN
     if baseline is not None and math.isfinite(value - baseline):
-        gain = "+" * (value > baseline) + number(value - baseline)
+        gain = ("+" if value > baseline else "") + number(value - baseline)
         tone = Tone.GOOD if (value < baseline if "loss" in name else value > baseline) else Tone.BAD
     ends = [each for each in (value, baseline) if each is not None and math.isfinite(each)]
     full = max([1.0, *ends])
@@ -148,9 +148,9 @@ def scores(runs: Sequence[Trained]) -> list[Figure]:
     names = dict.fromkeys(name for run in runs for name in run.metrics)
     several = len(runs) > 1
     rows = [
-        [Cell(run.label)] * several + _score_row(run, name) for name in names for run in runs if name in run.metrics
+        ([Cell(run.label)] if several else []) + _score_row(run, name) for name in names for run in runs if name in run.metrics
     ]
-    head = ["run"] * several + ["metric", "", "final", "baseline", "difference", "best model", "at step"]
+    head = (["run"] if several else []) + ["metric", "", "final", "baseline", "difference", "best model", "at step"]
     caption = "On the validation data. The bar is the final model, and the mark is the baseline."
     return [Table("Metrics", head, rows, caption, range(2 + several, len(head)))] if rows else []
 
@@ -158,7 +158,7 @@ def scores(runs: Sequence[Trained]) -> list[Figure]:
 def curves(runs: Sequence[Trained]) -> list[Figure]:
     events = series.merged([each for run in runs for each in run.guard])
     norms = [run.curve("train/gradient_norm", -1) for run in runs]
-    lanes = ", and the lanes show what the guard did" * bool(events)
+    lanes = ", and the lanes show what the guard did" if events else ""
     charts = [Chart("Gradient norm", norms, events=events, caption=f"The norm is taken before clipping{lanes}.")]
     tags = dict.fromkeys(tag for run in runs for tag, (steps, _) in run.scalars.items() if len(steps) > 1)
     for tag in [tag for tag in tags if tag.startswith("valid/")][:_MOST_METRICS]:
