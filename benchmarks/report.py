@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from samerun.record.run import Ending, Manifest
+from samerun.record.run import Ending, RunManifest
 from samerun.record.steps import Layout, Part, Step, StreamWriter, tag
 
 STEPS, PARTING = 100_000, 60_000
@@ -36,7 +36,7 @@ def record(folder: Path, *, parts: bool) -> None:
         differing = dict.fromkeys((Part.GRADIENTS, Part.WEIGHTS), tags[min(since, len(tags) - 1)])
         writer.write(Step(index, digests, layout, differing, loss))
     writer.close()
-    Manifest(["python", "train.py"], "", {}).sealed(folder, Ending.FINISHED, 0, 1.0).write(folder)
+    RunManifest(["python", "train.py"], "", {}).sealed(folder, Ending.FINISHED, 0, 1.0).write(folder)
 
 
 def seconds(*command: str | Path) -> float:

@@ -15,7 +15,7 @@ from samerun.record import events, typed
 from samerun.record.align import measures
 from samerun.record.outline import ListedRun
 from samerun.record.run import checksum
-from samerun.report.kept import Kept
+from samerun.report.result_file import SavedDiagnosis
 
 
 def spoil(run, name, old, new, *, reseal=True):
@@ -73,7 +73,7 @@ def test_a_wrong_value_in_an_alignment_is_named(tmp_path, error):
 
 
 def test_every_stored_class_can_be_read_by_its_annotations():
-    for kind in (*events.Event.__args__, ListedRun, Kept):
+    for kind in (*events.Event.__args__, ListedRun, SavedDiagnosis):
         with pytest.raises(TypeError, match="is no dict"):
             typed.built(kind, [])
 

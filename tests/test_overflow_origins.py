@@ -9,15 +9,15 @@ from samerun.findings import Stage, Verdict
 from samerun.frameworks.protocols import Place
 from samerun.frameworks.watch import Call, Value
 from samerun.probe.watch.taint import Taints
-from samerun.record.run import Ending, Manifest, Run
+from samerun.record.run import Ending, Run, RunManifest
 from samerun.record.steps import Layout, Part, Step, StreamWriter
-from samerun.record.watch import Census
+from samerun.record.watch import TensorStats
 
-FINITE = Value(Census("float32", (4,), 0.0, 1.0))
+FINITE = Value(TensorStats("float32", (4,), 0.0, 1.0))
 
 
 def nan(memory):
-    return Value(Census("float32", (4,), None, None, nan=4), memory)
+    return Value(TensorStats("float32", (4,), None, None, nan=4), memory)
 
 
 def backward(op, line, inputs, output):
@@ -41,7 +41,7 @@ def watched(folder, losses):
         digests = {Part.LOSS: repr(loss), Part.GRADIENTS: "0"}
         writer.write(Step(index, digests, Layout((), ("norms",)), {}, loss, norms=(2.0, 3.0)))
     writer.close()
-    Manifest(["python"], "2024-05-06T07:08:09+00:00", {}).sealed(folder, Ending.FINISHED, 0, 1.0).write(folder)
+    RunManifest(["python"], "2024-05-06T07:08:09+00:00", {}).sealed(folder, Ending.FINISHED, 0, 1.0).write(folder)
     return Run.load(folder)
 
 

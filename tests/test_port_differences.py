@@ -13,7 +13,7 @@ from paddle import optimizer as po
 from torch import nn as tn
 from torch import optim as to
 
-from samerun.diagnose.align.known import TABLE
+from samerun.diagnose.align.known_differences import TABLE
 
 X = np.random.default_rng(0).normal(size=(4, 4, 4, 4)).astype("float32")
 LABELS = np.random.default_rng(0).integers(0, 4, (4, 4, 4))

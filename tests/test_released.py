@@ -17,7 +17,7 @@ from samerun import api
 from samerun.api import ckpt, predicting, reporting, training
 from samerun.findings import Kind, Verdict
 from samerun.record.run import Run
-from samerun.report import kept
+from samerun.report import result_file
 
 PROJECT, STORED = TESTS / "released" / "project", TESTS / "released" / "16d6a65"
 each_task = pytest.mark.parametrize("task", make.PREDICTION_INPUTS)
@@ -67,7 +67,7 @@ def test_a_run_of_today_has_the_bits_of_the_same_run_record(project):
 @pytest.mark.parametrize("name", DIAGNOSES)
 def test_a_diagnosis_opens_and_is_drawn_from_its_records(project, name):
     verdict, step, kind, figure = DIAGNOSES[name]
-    diagnosis = kept.load(STORED / name).diagnosis
+    diagnosis = result_file.load(STORED / name).diagnosis
     assert (diagnosis.verdict, diagnosis.first_step) == (verdict, step)
     assert [finding.kind for finding in diagnosis.findings] == ([kind] if kind else [])
     html = page(project, STORED / name)

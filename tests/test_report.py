@@ -16,10 +16,10 @@ from samerun.record.align.measures import Alignment, Measure, save
 from samerun.record.events import Saved, Training, write_event
 from samerun.record.outline import RunRole
 from samerun.record.plan import Plan, RunPlan
-from samerun.record.run import Ending, Manifest, Run
+from samerun.record.run import Ending, Run, RunManifest
 from samerun.record.steps import Layout, Part, Step, StreamWriter, summarize, tag
 from samerun.record.watch import Fault, GuardActed, Symptom
-from samerun.report import kept
+from samerun.report import result_file
 from samerun.report.page import rendering
 
 NAMES = ("编码器.weight", "编码器.bias", "head.weight")
@@ -70,7 +70,7 @@ def record(folder, losses, *, changed=lambda step, part, name: False, role=None,
         writer.close()
     for event in (Training(1, "main", fields.get("environment", {"torch": "2.0"})), *events):
         write_event(folder, event)
-    manifest = Manifest(fields.get("command", ["python", "train.py"]), "2024-05-06T07:08:09+00:00", {"cores": "2"})
+    manifest = RunManifest(fields.get("command", ["python", "train.py"]), "2024-05-06T07:08:09+00:00", {"cores": "2"})
     manifest.sealed(folder, fields.get("ending", Ending.FINISHED), fields.get("status", 0), 1.0).write(folder)
     return folder
 
@@ -101,7 +101,7 @@ def test_a_check_opens_with_its_verdict_and_can_be_redrawn(tmp_path, capsys):
     diagnosis = checked(tmp_path / "check")
     diagnosing.conclude(lambda: diagnosis, None)
     assert f"page: {tmp_path}/check/report.html" in capsys.readouterr().out
-    assert kept.load(tmp_path / "check").diagnosis == diagnosis
+    assert result_file.load(tmp_path / "check").diagnosis == diagnosis
     page = draw(tmp_path / "check")
     assert page.html == (tmp_path / "check/report.html").read_text("utf-8")
     order = ["diverged at step 3", "clock: words, backward", "words:12", "Loss", "first difference, step 3", "spreads"]
@@ -150,7 +150,7 @@ def test_a_page_that_fails_changes_no_verdict(tmp_path, monkeypatch, capsys, err
     assert json.loads((tmp_path / "result.json").read_text())["verdict"] == "diverged"
     said = capsys.readouterr()
     assert "the page was not written" in said.err and "page:" not in said.out
-    assert kept.load(tmp_path / "check").diagnosis.verdict is Verdict.DIVERGED
+    assert result_file.load(tmp_path / "check").diagnosis.verdict is Verdict.DIVERGED
 
 
 def test_a_folder_without_a_result_shows_a_fault_but_never_a_pass(tmp_path):
@@ -163,7 +163,7 @@ def test_a_folder_without_a_result_shows_a_fault_but_never_a_pass(tmp_path):
 
 
 def test_a_result_is_shown_without_its_damaged_records(tmp_path):
-    kept.save(checked(tmp_path / "check"), tmp_path / "check")
+    result_file.save(checked(tmp_path / "check"), tmp_path / "check")
     (tmp_path / "check/run-2/steps-main.jsonl").write_text("")
     text = draw(tmp_path / "check").text
     assert "words:12" in text and "No curves are shown" in text and "cut short" in text
@@ -244,7 +244,7 @@ def test_source_lines_are_kept_as_they_ran_and_without_secrets(tmp_path):
     reporting.report([tmp_path], tmp_path / "page.html")
     text = Page((tmp_path / "page.html").read_text("utf-8")).text
     assert '2login(token="***")' in text and "3rows.sort(key=len)  # 排序" in text and "5fit()" in text
-    assert "edited" not in text and "abcdefgh" not in text + (tmp_path / kept.FILE).read_text("utf-8")
+    assert "edited" not in text and "abcdefgh" not in text + (tmp_path / result_file.FILE).read_text("utf-8")
 
 
 def test_a_run_shows_what_the_guard_did(tmp_path):
@@ -261,7 +261,7 @@ def test_an_align_shows_each_error_against_its_tolerance(tmp_path):
     save(Alignment(tuple(measures), (1.0, None, 2.0), (1.5, math.nan), {}), tmp_path / "a")
     sides = {"file": "port.py", "line": 3, "code": "gelu(x)", "ref_file": "ref.py", "ref_line": 9, "ref_code": MARKUP}
     findings = (Finding(Kind.PORT_MISMATCH, "differs", "mend", **sides),)
-    kept.save(Diagnosis(Verdict.DIVERGED, "diverged", first_step=0, findings=findings), tmp_path / "a")
+    result_file.save(Diagnosis(Verdict.DIVERGED, "diverged", first_step=0, findings=findings), tmp_path / "a")
     page = draw(tmp_path / "a")
     assert all(words in page.text for words in ("port.py:3", "ref.py:9", MARKUP, "NaN at step 1", "Of 804 rows"))
     assert re.search(r'<tr class="marked"><td[^>]*>层401\.', page.html)
@@ -273,7 +273,7 @@ def test_an_align_stresses_no_loss_or_rate_that_is_within_tolerance(tmp_path, er
     measures = [Measure(Stage.UPDATE, what, f"my {what}", 0, error, 1e-5, 1.0) for what in ("loss", "rate")]
     (tmp_path / "a").mkdir()
     save(Alignment(tuple(measures), (1.0,), (1.0 + error,), {}), tmp_path / "a")
-    kept.save(Diagnosis(Verdict.DIVERGED, "diverged", first_step=0), tmp_path / "a")
+    result_file.save(Diagnosis(Verdict.DIVERGED, "diverged", first_step=0), tmp_path / "a")
     page = draw(tmp_path / "a")
     assert "my loss" in page.text and ("my rate" in page.text) == ("<mark>" in page.html) == (error > 1e-5)
 

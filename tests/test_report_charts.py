@@ -13,7 +13,7 @@ from test_report import draw, record
 from samerun.errors import SamerunError
 from samerun.record.run import Ending
 from samerun.report.page import axes, drawing, rendering
-from samerun.report.page.content import Chart, Curve, Section, Tone
+from samerun.report.page.content import Chart, Curve, PageSection, Tone
 from samerun.training.storage import TensorBoardWriter
 
 
@@ -65,7 +65,7 @@ def test_a_line_breaks_at_a_nan_and_a_lone_value_is_a_dot():
 def test_a_page_gets_coarser_rather_than_larger(monkeypatch):
     rng = random.Random(0)
     chart = Chart("Loss", [Curve("a", range(4000), [rng.random() for _ in range(4000)])])
-    sections = [Section("run", "a", Tone.PLAIN, "recorded", notes=["x " * 3_000_000], figures=[chart])]
+    sections = [PageSection("run", "a", Tone.PLAIN, "recorded", notes=["x " * 3_000_000], figures=[chart])]
     limit = len(rendering.render(sections).encode()) - 1
     assert limit < rendering.LARGEST_BYTES < 5_000_000
     monkeypatch.setattr(rendering, "LARGEST_BYTES", limit)

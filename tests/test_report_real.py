@@ -14,7 +14,7 @@ from conftest import TESTS
 from test_report import MARKUP, Page, checked, draw, from_step_3, record
 
 from samerun import testing
-from samerun.report import kept
+from samerun.report import result_file
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +58,7 @@ def in_browser(folder, width):
 
 @pytest.mark.parametrize("width", [340, 1280])
 def test_a_browser_shows_text_as_text_and_every_label_legibly(tmp_path, width):
-    kept.save(checked(tmp_path / "check", MARKUP * 3), tmp_path / "check")
+    result_file.save(checked(tmp_path / "check", MARKUP * 3), tmp_path / "check")
     losses = [1e30 if step == 700 else math.nan if step > 11_000 else 1 / (1 + step) for step in range(12_000)]
     first = record(tmp_path / ("很长的名字" * 9), losses)
     draw(tmp_path / "check", first, record(tmp_path / "b", [2 * loss for loss in losses], changed=from_step_3))

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from samerun.diagnose.watch import words
+from samerun.diagnose.watch import messages
 from samerun.findings import Stage
 from samerun.record.steps import Layout, Step
-from samerun.record.watch import Blame, Census
+from samerun.record.watch import Blame, TensorStats
 
 SCRIPTS = Path(__file__).parent / "overflows"
 PYTHON = ("python", "train.py")
@@ -229,7 +229,7 @@ def test_watch_keeps_no_graph_alive(project):
 )
 def test_the_rate_is_not_blamed_for_a_sudden_overflow_in_a_steady_training(history, diverges):
     steps = [Step(at, {}, Layout((), ()), {}, loss, norms=tuple(norms)) for at, (loss, *norms) in enumerate(history)]
-    operand, result = Census("float32", (8, 5), 1e37, 2e38), Census("float32", (8,), None, None, plus_inf=8)
+    operand, result = TensorStats("float32", (8, 5), 1e37, 2e38), TensorStats("float32", (8,), None, None, plus_inf=8)
     blame = Blame("main", len(steps), Stage.FORWARD, "aten.sum", None, None, [operand], result, [], [], made=True)
-    fix = words.explain(blame, steps).fix
+    fix = messages.explain(blame, steps).fix
     assert ("lower the learning rate" in fix, "logsumexp" in fix) == (diverges, not diverges)

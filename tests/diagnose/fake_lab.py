@@ -16,12 +16,12 @@ from samerun.diagnose.compare import compare
 from samerun.diagnose.lab.reruns import STANDARD_PINS
 from samerun.diagnose.resume import matching
 from samerun.diagnose.resume import search as resume_search
-from samerun.diagnose.resume.losses import Lost
+from samerun.diagnose.resume.lost_state import LostPiece
 from samerun.findings import Stage
 from samerun.record.events import Held, OpTraced, Sighting, ValueTraced
 from samerun.record.plan import CheckPlan, Plan, Source, Suspect
 from samerun.record.resume import ResumePlan
-from samerun.record.run import Ending, Manifest, Run
+from samerun.record.run import Ending, Run, RunManifest
 from samerun.record.steps import Layout, Part, Step, StreamWriter, stream_path
 
 STEPS = 10
@@ -72,7 +72,7 @@ class MemoryRun(Run):
 
     @classmethod
     def of(cls, name, steps, events=(), ending=Ending.FINISHED):
-        manifest = Manifest(["python", "train.py"], "", {}, ending, steps={"main": len(steps)})
+        manifest = RunManifest(["python", "train.py"], "", {}, ending, steps={"main": len(steps)})
         return cls(Path(name), manifest, taken=tuple(steps), reported=tuple(events))
 
     def steps(self, stream):
@@ -204,11 +204,13 @@ class FakeResume:
         def held(role, value):
             return Held(role.value, role, role.value, "Type", {"": value}, save="", load="")
 
-        lost = [Lost(held(role, "0"), held(role, "5"), held(role, "0")) for role in self._lost]
+        lost = [LostPiece(held(role, "0"), held(role, "5"), held(role, "0")) for role in self._lost]
         donor, resumed = self._stored("unbroken", []), self._record("resumed", ResumePlan())
         difference = matching.compare_from(donor, 0, resumed).difference
         position = matching.Position(batches_differ="batches" in self._effects, first_batch_of=None, surplus=0)
-        return resume_search.Search(self, resume_search.Evidence(donor, 0, resumed, difference, position, lost))
+        return resume_search.ResumeSearch(
+            self, resume_search.EarlierRuns(donor, 0, resumed, difference, position, lost)
+        )
 
     def search(self):
         search = self.new_search()

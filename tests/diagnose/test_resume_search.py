@@ -7,14 +7,14 @@ import pytest
 from diagnose.fake_lab import FakeResume
 from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.findings import Kind
-from samerun.record.resume import Role
+from samerun.record.resume import StateRole
 from samerun.record.steps import Part
 
 KINDS = {
-    Role.WEIGHTS: Kind.LOST_WEIGHTS,
-    Role.OPTIMIZER: Kind.LOST_OPTIMIZER,
-    Role.SCALER: Kind.LOST_SCALER,
-    Role.GENERATOR: Kind.LOST_RNG,
+    StateRole.WEIGHTS: Kind.LOST_WEIGHTS,
+    StateRole.OPTIMIZER: Kind.LOST_OPTIMIZER,
+    StateRole.SCALER: Kind.LOST_SCALER,
+    StateRole.GENERATOR: Kind.LOST_RNG,
 }
 
 
@@ -34,7 +34,7 @@ def test_lost_state_is_sorted_into_causes_and_harmless_with_one_run_each(tmp_pat
 
 
 def test_a_single_loss_takes_one_run(tmp_path):
-    resume = FakeResume(tmp_path, [Role.OPTIMIZER], {Role.OPTIMIZER: (0, Part.WEIGHTS)})
+    resume = FakeResume(tmp_path, [StateRole.OPTIMIZER], {StateRole.OPTIMIZER: (0, Part.WEIGHTS)})
     assert (found(resume.search()), resume.runs) == ({Kind.LOST_OPTIMIZER: True}, 1)
 
 
@@ -43,24 +43,24 @@ def test_a_single_loss_takes_one_run(tmp_path):
     [
         ("batches", Part.BATCH, Kind.LOST_DATA_POSITION),
         ("rates", Part.WEIGHTS, Kind.LOST_SCHEDULER),
-        (Role.VARIABLE, Part.LOSS, Kind.LOST_SCHEDULER),
+        (StateRole.VARIABLE, Part.LOSS, Kind.LOST_SCHEDULER),
     ],
 )
 def test_what_the_frameworks_state_does_not_hold_is_tried_next(tmp_path, missing, part, kind):
-    search = FakeResume(tmp_path, [Role.GENERATOR, Role.VARIABLE], {missing: (1, part)}).search()
+    search = FakeResume(tmp_path, [StateRole.GENERATOR, StateRole.VARIABLE], {missing: (1, part)}).search()
     assert found(search) == {kind: True}
 
 
 def test_nothing_is_confirmed_while_a_difference_remains(tmp_path):
-    effects = {Role.OPTIMIZER: (0, Part.WEIGHTS), "unknown": (2, Part.LOSS)}
-    search = FakeResume(tmp_path, [Role.OPTIMIZER, Role.SCALER], effects).search()
+    effects = {StateRole.OPTIMIZER: (0, Part.WEIGHTS), "unknown": (2, Part.LOSS)}
+    search = FakeResume(tmp_path, [StateRole.OPTIMIZER, StateRole.SCALER], effects).search()
     assert found(search) == {Kind.LOST_OPTIMIZER: False}
     assert ([loss.kind for loss in search.harmless], search.unexplained.step) == ([Kind.LOST_SCALER], 2)
 
 
 def test_a_crash_with_the_state_put_back_leaves_every_loss_a_suspect(tmp_path):
     search = FakeResume(
-        tmp_path, [Role.OPTIMIZER, Role.SCALER], {Role.OPTIMIZER: (0, Part.WEIGHTS)}, crashes=True
+        tmp_path, [StateRole.OPTIMIZER, StateRole.SCALER], {StateRole.OPTIMIZER: (0, Part.WEIGHTS)}, crashes=True
     ).new_search()
     with pytest.raises(ExperimentError):
         search.run()

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from samerun.api import diagnosing, regression
-from samerun.api.apart import Setting, turn
+from samerun.api.child_process import Setting, folder_lock
 from samerun.diagnose.lab.commands import parse_command
 from samerun.errors import ConfigError
 from samerun.findings import Diagnosis
@@ -95,7 +95,7 @@ def _outputs(options: Options) -> dict[str, Any]:
 
 
 def _in_turn(setting: Setting, call: Callable[[], Diagnosis]) -> Diagnosis:
-    with turn(setting.folder):
+    with folder_lock(setting.folder):
         return setting.diagnose(call)
 
 

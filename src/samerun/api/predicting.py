@@ -39,7 +39,7 @@ class _Data(ReadOptions):
     text: Columns = ()
 
 
-class _Settings(Section):
+class _PredictSettings(Section):
     data: _Data = _Data()
 
 
@@ -79,7 +79,7 @@ def _open(path: Path, card: Card, columns: Sequence[str | int], given: ReadOptio
     raise _with_advice(errors[0], columns_given=bool(columns))
 
 
-class _Layout:
+class _OutputColumns:
     """The output's columns: the input's, and then the task's under names that those do not have."""
 
     def __init__(self, source: Input, fields: Fields, *, table: bool) -> None:
@@ -117,7 +117,7 @@ def _summary(out: Path, rows: int, counts: Mapping[str, int], lines: Mapping[str
     return "\n  ".join(notes)
 
 
-def _write(predictor: Predictor, source: Input, layout: _Layout, out: Path) -> None:
+def _write(predictor: Predictor, source: Input, layout: _OutputColumns, out: Path) -> None:
     counts: collections.Counter[str] = collections.Counter()
     lines: dict[str, list[int]] = collections.defaultdict(list)
     rows, said_at = 0, time.monotonic()
@@ -147,7 +147,7 @@ def _predict_rows(
     predictor: Predictor, card: Card, path: Path, out: Path, text: Sequence[str], settings: Mapping[str, Any]
 ) -> None:
     table = outputs.is_table(out)
-    data = validated(_Settings, settings).data
+    data = validated(_PredictSettings, settings).data
     columns = [int(column) if column.isdecimal() else column for column in text] or data.text
     options = ReadOptions(**data.model_dump(exclude={"text"}))
     if len(columns) > predictor.most_columns:
@@ -156,7 +156,7 @@ def _predict_rows(
         )
     source = predictor.open_own(path, columns, options) if predictor.open_own else None
     source = source or _open(path, card, columns, options)
-    layout = _Layout(source, predictor.fields(len(source.text_names)), table=table)
+    layout = _OutputColumns(source, predictor.fields(len(source.text_names)), table=table)
     terminal.say(f"{source.description}\n  the text is in {' and '.join(map(excerpt, source.text_names))}")
     for old, new in itertools.islice(layout.renamed.items(), _LINES_SHOWN):
         terminal.say(f"the input has a column {excerpt(old)}, so the new one is called {excerpt(new)}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from samerun import system
 from samerun.api import diagnosing
-from samerun.api.apart import turn
+from samerun.api.child_process import folder_lock
 from samerun.diagnose import verdicts
 from samerun.diagnose.lab import folders
 from samerun.errors import SamerunError, explain
@@ -43,7 +43,7 @@ def renew(record: Path, check: Callable[[], Diagnosis]) -> Diagnosis:
     if diagnosis.verdict is not Verdict.IDENTICAL or diagnosis.folder is None:
         return diagnosis
     record.parent.mkdir(parents=True, exist_ok=True)
-    with turn(record.parent):
+    with folder_lock(record.parent):
         changed = stored.store(Run.load(Path(diagnosis.folder, "run-1")), record)
     note = f"Stored the record in {record}." if changed else f"The record in {record} still holds."
     return dataclasses.replace(diagnosis, notes=(*diagnosis.notes, note))

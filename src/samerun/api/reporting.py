@@ -9,7 +9,7 @@ from samerun.errors import RecordError, SamerunError, explain
 from samerun.findings import Diagnosis
 from samerun.record import drafts
 from samerun.record.run import MANIFEST_FILE
-from samerun.report import kept, terminal
+from samerun.report import result_file, terminal
 from samerun.report.page import diagnoses, rendering, runs
 
 PAGE_FILE = "report.html"
@@ -46,7 +46,7 @@ def report(folders: Sequence[Path], html: Path) -> None:
     for folder in distinct:
         _require_records(folder)
     recorded = [folder for folder in distinct if _is_run(folder)]
-    sections = [diagnoses.section(folder, kept.load(folder)) for folder in distinct if folder not in recorded]
+    sections = [diagnoses.section(folder, result_file.load(folder)) for folder in distinct if folder not in recorded]
     sections += [runs.section(recorded)] if recorded else []
     drafts.write_text(html, rendering.render(sections))
 
@@ -66,6 +66,6 @@ def command(folders: Sequence[Path], html: Path) -> int:
 
 
 def leave_page(diagnosis: Diagnosis, folder: Path) -> None:
-    section = diagnoses.section(folder, kept.save(diagnosis, folder))
+    section = diagnoses.section(folder, result_file.save(diagnosis, folder))
     drafts.write_text(folder / PAGE_FILE, rendering.render([section]))
     terminal.show_page(folder / PAGE_FILE)

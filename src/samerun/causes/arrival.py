@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from samerun.callsite import libraries_between, user_site
-from samerun.causes.base import Definition, Evidence, InTraining, Lines, Pinned, Sightings, Words, sites
+from samerun.causes.base import Definition, Evidence, Explanation, InTraining, Lines, Pinned, Sightings, sites
 from samerun.causes.context import Context
 from samerun.causes.turns import Turns
 from samerun.findings import Kind
@@ -181,15 +181,15 @@ def _lines(baseline: Sightings, _released: Sightings) -> Lines:
     return Lines(sites(sorted(baseline, key=lambda sighting: sighting.what.startswith(_WORKERS))))
 
 
-def _words(found: Evidence) -> Words:
+def _words(found: Evidence) -> Explanation:
     what = found.what(f"{_WORKERS}threads")
     if what.startswith(_WORKERS):
         message = f"The result of {what} depends on which worker comes first."
         fix = "collect results by index, not as they arrive, and give each task a generator of its own"
-        return Words(Kind.DATA_ORDER, message, fix)
+        return Explanation(Kind.DATA_ORDER, message, fix)
     message = f"{what} yields results in the order in which its workers finish."
     fix = "use the ordered form: in_order=True, order=True, imap, or the futures in the order of submission"
-    return Words(Kind.DATA_ORDER, message, fix, None if what.startswith("wait") else "--pin")
+    return Explanation(Kind.DATA_ORDER, message, fix, None if what.startswith("wait") else "--pin")
 
 
 DEFINITION = Definition(Pinned.IF_SIGHTED, _words, install, lines=_lines, in_training=InTraining("loader order"))

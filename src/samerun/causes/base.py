@@ -87,7 +87,7 @@ class Evidence:
         return self.sighting.what if self.sighting else default
 
 
-class Words(NamedTuple):
+class Explanation(NamedTuple):
     kind: Kind
     message: str
     fix: str
@@ -115,7 +115,7 @@ def _as_sighted(baseline: Sightings, _released: Sightings) -> Lines:
 @dataclass(frozen=True)
 class Definition:
     pinned: Pinned
-    words: Callable[[Evidence], Words]
+    words: Callable[[Evidence], Explanation]
     install: Callable[[Context], None] = lambda _: None
     """Runs in the user's process, before its first line, wherever the source is pinned or has to be sighted."""
     variables: Callable[[Pins], Mapping[str, str]] = lambda _: {}

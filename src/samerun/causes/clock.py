@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from samerun.callsite import libraries_between, user_site
-from samerun.causes.base import Definition, Evidence, InTraining, Lines, Pinned, Sightings, Words, sites
+from samerun.causes.base import Definition, Evidence, Explanation, InTraining, Lines, Pinned, Sightings, sites
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, Wrap, replace, replace_for_user, set_on_builtin
@@ -126,10 +126,10 @@ def _lines(_baseline: Sightings, released: Sightings) -> Lines:
     return Lines(sites(released)[::-1], complete=True)
 
 
-def words(found: Evidence) -> Words:
+def words(found: Evidence) -> Explanation:
     where = " inside a library" if found.source is Source.LIBRARY_CLOCK else ""
     message = f"The time that {found.what('the clock')} gives{where} reaches the training."
-    return Words(Kind.CLOCK, message, "use a fixed seed, and count steps instead of seconds")
+    return Explanation(Kind.CLOCK, message, "use a fixed seed, and count steps instead of seconds")
 
 
 DEFINITION = Definition(Pinned.ALWAYS, words, install, lines=_lines, in_training=InTraining(None, loose="the clock"))

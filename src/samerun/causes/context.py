@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from samerun.frameworks.protocols import GlobalGenerator as GlobalGenerator
 
 
-class Seeds(Protocol):
+class SeedSource(Protocol):
     """Seeds that stand in for entropy: equal from run to run, and other ones where the plan releases the source."""
 
     def draw(self, source: Source, site: Site | None = None, purpose: str = "") -> int:
@@ -29,7 +29,7 @@ class Context(Protocol):
     def pins(self) -> Pins: ...
 
     @property
-    def seeds(self) -> Seeds: ...
+    def seeds(self) -> SeedSource: ...
 
     @property
     def forked(self) -> bool:

@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from samerun.callsite import libraries_between, user_site
-from samerun.causes.base import Definition, Evidence, InTraining, Likelihood, Pinned, Ranked, Seen, Words
+from samerun.causes.base import Definition, Evidence, Explanation, InTraining, Likelihood, Pinned, Ranked, Seen
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace
@@ -49,7 +49,11 @@ def install(context: Context) -> None:
             if direct or others == ["uuid"]:
                 context.sight(Source.ENTROPY, site, what if direct else "uuid", pinned=False)
             return None
-        seen = f"{what} inside {others[-1]}" if others else what + _LIKE_A_KEY * may_be_secret
+        seen = what
+        if others:
+            seen += f" inside {others[-1]}"
+        elif may_be_secret:
+            seen += _LIKE_A_KEY
         context.sight(Source.ENTROPY, site, seen, direct=direct)
         return context.seeds.draw(Source.ENTROPY, site, f"{what} {others[:1]}")
 
@@ -102,14 +106,18 @@ def _suspects(seen: Seen) -> Ranked:
     yield NOWHERE, Likelihood.UNSEEN
 
 
-def _words(found: Evidence) -> Words:
+def _words(found: Evidence) -> Explanation:
     what = found.what("A library")
     if " inside " in what or not found.sighting:
         library = what.rpartition(" inside ")[2]
         message = f"{library} takes fresh entropy from the operating system here, whatever the global seeds are."
         if library in ("uuid", "tempfile"):
-            return Words(Kind.UNSEEDED_RNG, message, "keep the random name out of the data, its order and the seeds")
-        return Words(Kind.UNSEEDED_RNG, message, "pass the library a seed or a seeded generator of its own", "--pin")
+            return Explanation(
+                Kind.UNSEEDED_RNG, message, "keep the random name out of the data, its order and the seeds"
+            )
+        return Explanation(
+            Kind.UNSEEDED_RNG, message, "pass the library a seed or a seeded generator of its own", "--pin"
+        )
     if what.endswith(".seed()"):
         message = f"{what} without a value reseeds the generator from the operating system's entropy."
         fix = "seed it with a fixed value; to go back to an earlier stream, save the generator's state and restore it"
@@ -117,11 +125,11 @@ def _words(found: Evidence) -> Words:
         message = f"{what} reads the operating system's entropy, which no seed controls."
         fix = "draw from a seeded generator, such as random.Random(SEED)"
         if what.endswith(_LIKE_A_KEY):  # which `run --pin` leaves alone
-            return Words(Kind.UNSEEDED_RNG, message, fix)
+            return Explanation(Kind.UNSEEDED_RNG, message, fix)
     else:
         message = f"This line makes {what}, which takes fresh entropy and ignores the global seeds."
         fix = "give it a seed; in a DataLoader worker, derive one from the worker's own seed"
-    return Words(Kind.UNSEEDED_RNG, message, fix, "--pin")
+    return Explanation(Kind.UNSEEDED_RNG, message, fix, "--pin")
 
 
 DEFINITION = Definition(Pinned.ALWAYS, _words, install, suspects=_suspects, in_training=InTraining(None))

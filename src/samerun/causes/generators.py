@@ -15,6 +15,7 @@ from samerun.callsite import Site, place
 from samerun.causes.base import (
     Definition,
     Evidence,
+    Explanation,
     InTraining,
     Likelihood,
     Lines,
@@ -22,7 +23,6 @@ from samerun.causes.base import (
     Ranked,
     Seen,
     Sightings,
-    Words,
     sites,
 )
 from samerun.causes.context import Context
@@ -170,16 +170,16 @@ def _lines(baseline: Sightings, _released: Sightings) -> Lines:
     return Lines(sorted(sites(baseline), key=_only_imports), complete=True)
 
 
-def _words(found: Evidence) -> Words:
+def _words(found: Evidence) -> Explanation:
     assert found.source is not None
     name, call = _NAMES[found.source]
     if found.what("") == _FORKED:
         message = f"This line draws from {name} in a forked process, where Python reseeds it from entropy."
-        return Words(Kind.UNSEEDED_RNG, message, f"call {call} in the worker, with a seed per task", "--pin")
+        return Explanation(Kind.UNSEEDED_RNG, message, f"call {call} in the worker, with a seed per task", "--pin")
     late = next((sighting.site for sighting in found.sightings if sighting.what == SEEDED_LATE), None)
     state = f"is seeded only later, at {place(late)}" if late else "has not been seeded"
     message = f"This line, or a library that it calls, draws from {name}, which {state}."
-    return Words(Kind.UNSEEDED_RNG, message, f"call {call} before this line, at the top of the script", "--pin")
+    return Explanation(Kind.UNSEEDED_RNG, message, f"call {call} before this line, at the top of the script", "--pin")
 
 
 DEFINITION = Definition(

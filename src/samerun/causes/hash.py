@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from samerun.callsite import is_users, place, user_site
-from samerun.causes.base import Definition, Evidence, InTraining, Likelihood, Pinned, Ranked, Seen, Words, sites
+from samerun.causes.base import Definition, Evidence, Explanation, InTraining, Likelihood, Pinned, Ranked, Seen, sites
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace, replace_slot
@@ -110,11 +110,11 @@ def _suspects(seen: Seen) -> Ranked:
     yield None, Likelihood.POSSIBLE if seen.baseline else Likelihood.UNLIKELY
 
 
-def _words(found: Evidence) -> Words:
+def _words(found: Evidence) -> Explanation:
     what = found.what("the order of a set, or a string's hash,")
     if what == _BY_ADDRESS:
         message = "The order of a set of objects follows their addresses in memory, which change from run to run."
-        return Words(Kind.HASH_ORDER, message, "keep the objects in a list or a dict, or sort them by name")
+        return Explanation(Kind.HASH_ORDER, message, "keep the objects in a list or a dict, or sort them by name")
     message = (
         f"{what.capitalize()} reaches the training, and Python salts string hashes anew in every process. "
         "Setting PYTHONHASHSEED from within the script comes too late."
@@ -122,7 +122,7 @@ def _words(found: Evidence) -> Words:
     if others := [place(site) for site in sites(found.sightings) if site != found.site]:
         message += f" These lines use hash order too, and may need the same fix: {', '.join(others[:5])}."
     fix = "use a stable hash, such as zlib.crc32(text.encode())" if what.startswith("hash()") else "use sorted(...)"
-    return Words(Kind.HASH_ORDER, message, f"{fix}, or set PYTHONHASHSEED=0 in the shell", "--pin")
+    return Explanation(Kind.HASH_ORDER, message, f"{fix}, or set PYTHONHASHSEED=0 in the shell", "--pin")
 
 
 DEFINITION = Definition(

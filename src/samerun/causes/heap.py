@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from samerun.causes.base import Definition, Evidence, Pinned, Words
+from samerun.causes.base import Definition, Evidence, Explanation, Pinned
 from samerun.findings import Kind
 from samerun.record.plan import Pins, Source
 
@@ -13,9 +13,9 @@ def _variables(pins: Pins) -> dict[str, str]:
     return {"MALLOC_PERTURB_": str(byte), "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 
-def _words(_found: Evidence) -> Words:
+def _words(_found: Evidence) -> Explanation:
     message = "Memory that a library or a kernel allocates here is read before anything is written to it."
-    return Words(Kind.UNINITIALIZED_MEMORY, message, "initialise the tensors that this line creates")
+    return Explanation(Kind.UNINITIALIZED_MEMORY, message, "initialise the tensors that this line creates")
 
 
 DEFINITION = Definition(Pinned.LAST, _words, variables=_variables)

@@ -7,7 +7,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from samerun.callsite import user_site
-from samerun.causes.base import Definition, Evidence, InTraining, Pinned, Words
+from samerun.causes.base import Definition, Evidence, Explanation, InTraining, Pinned
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.record.plan import Pins, Source
@@ -32,22 +32,22 @@ def _variables(_pins: Pins) -> dict[str, str]:
     return {"CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")}
 
 
-def _words(found: Evidence) -> Words:
+def _words(found: Evidence) -> Explanation:
     kind, op = Kind.NONDETERMINISTIC_KERNEL, found.op
     if op is None:
         message = "A kernel varies on equal inputs, in compiled or native code that cannot be traced op by op."
-        return Words(kind, message, _ALL_KERNELS_FIX, "--pin")
+        return Explanation(kind, message, _ALL_KERNELS_FIX, "--pin")
     seen = f"{op.distinct} different results in {op.replays} replays" if op.replays else "different results in two runs"
     message = f"{op.op} gave {seen}, on equal inputs and with equal generator state."
     if not found.confirmed:
-        return Words(kind, message, "replace the op by one that computes the same in a fixed order")
+        return Explanation(kind, message, "replace the op by one that computes the same in a fixed order")
     if found.by_switch:
-        return Words(kind, message, _ALL_KERNELS_FIX, "--pin")
+        return Explanation(kind, message, _ALL_KERNELS_FIX, "--pin")
     if op.switchable:
         fix = "call torch.use_deterministic_algorithms(True), or compute this with another op"
-        return Words(kind, message, fix, f"--pin-op {shlex.quote(op.op)}")
+        return Explanation(kind, message, fix, f"--pin-op {shlex.quote(op.op)}")
     fix = "no determinism switch covers this op: compute this with another one, or run it on one CPU thread"
-    return Words(kind, message, fix, f"--pin-op {shlex.quote(op.op)}")
+    return Explanation(kind, message, fix, f"--pin-op {shlex.quote(op.op)}")
 
 
 _IN_TRAINING = InTraining("the frameworks' determinism switches", loose="{}, for want of a deterministic form")

@@ -3,7 +3,18 @@
 from __future__ import annotations
 
 from samerun.callsite import short_path
-from samerun.causes.base import Definition, Evidence, Likelihood, Lines, Pinned, Ranked, Seen, Sightings, Words, sites
+from samerun.causes.base import (
+    Definition,
+    Evidence,
+    Explanation,
+    Likelihood,
+    Lines,
+    Pinned,
+    Ranked,
+    Seen,
+    Sightings,
+    sites,
+)
 from samerun.findings import Kind
 
 
@@ -16,10 +27,12 @@ def _lines(_baseline: Sightings, released: Sightings) -> Lines:
     return Lines(sites(sorted(released, key=lambda sighting: not sighting.direct)))
 
 
-def _words(found: Evidence) -> Words:
+def _words(found: Evidence) -> Explanation:
     what = short_path(found.sighting.value) if found.sighting else "a file"
     message = f"The second run finds {what} as the first run left it, and so starts from something else."
-    return Words(Kind.LEFTOVER_STATE, message, "give each run a folder of its own, and load old files only on request")
+    return Explanation(
+        Kind.LEFTOVER_STATE, message, "give each run a folder of its own, and load old files only on request"
+    )
 
 
 DEFINITION = Definition(Pinned.BY_FILES, _words, suspects=_suspects, lines=_lines)

@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from samerun.callsite import Site, libraries_between, user_site
-from samerun.causes.base import Definition, Evidence, InTraining, Likelihood, Pinned, Ranked, Seen, Words
+from samerun.causes.base import Definition, Evidence, Explanation, InTraining, Likelihood, Pinned, Ranked, Seen
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace
@@ -112,9 +112,11 @@ def _suspects(seen: Seen) -> Ranked:
     return ((site, Likelihood.SEEN_TO_VARY) for (site, _), values in orders.items() if len(values) > 1)
 
 
-def _words(_found: Evidence) -> Words:
+def _words(_found: Evidence) -> Explanation:
     message = "The file system lists this folder in another order from run to run, and that order reaches the training."
-    return Words(Kind.FILE_ORDER, message, "wrap the listing in sorted(...), and give the files stable names", "--pin")
+    return Explanation(
+        Kind.FILE_ORDER, message, "wrap the listing in sorted(...), and give the files stable names", "--pin"
+    )
 
 
 DEFINITION = Definition(Pinned.ALWAYS, _words, install, suspects=_suspects, in_training=InTraining("folder listings"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from samerun.callsite import libraries_between, user_site
-from samerun.causes.base import Definition, Evidence, InTraining, Likelihood, Pinned, Ranked, Seen, Words, sites
+from samerun.causes.base import Definition, Evidence, Explanation, InTraining, Likelihood, Pinned, Ranked, Seen, sites
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace_for_user
@@ -50,9 +50,11 @@ def _suspects(seen: Seen) -> Ranked:
     return ((site, Likelihood.POSSIBLE) for site in sites(seen.baseline))
 
 
-def _words(_found: Evidence) -> Words:
+def _words(_found: Evidence) -> Explanation:
     message = "This line allocates memory without filling it, and some of it is read before it is written."
-    return Words(Kind.UNINITIALIZED_MEMORY, message, "allocate it with zeros(...), or initialise all of it", "--pin")
+    return Explanation(
+        Kind.UNINITIALIZED_MEMORY, message, "allocate it with zeros(...), or initialise all of it", "--pin"
+    )
 
 
 DEFINITION = Definition(

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from samerun.callsite import user_site
-from samerun.causes.base import Definition, Evidence, Pinned, Words
+from samerun.causes.base import Definition, Evidence, Explanation, Pinned
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace_for_user
@@ -41,8 +41,10 @@ def install(context: Context) -> None:
     replace_for_user(os, "kill", signalling)
 
 
-def _words(_found: Evidence) -> Words:
-    return Words(Kind.ENVIRONMENT, "The process id reaches the training.", "use a fixed seed, plus the worker's number")
+def _words(_found: Evidence) -> Explanation:
+    return Explanation(
+        Kind.ENVIRONMENT, "The process id reaches the training.", "use a fixed seed, plus the worker's number"
+    )
 
 
 DEFINITION = Definition(Pinned.IF_SIGHTED, _words, install)

@@ -1,18 +1,22 @@
 """The command line. Each command imports its work only when it runs, so that `--help` is instant."""
 
+import io
 import os
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from samerun import __version__
-from samerun.cli import ckpt, locales, training
+from samerun.cli import ckpt, training
 from samerun.cli.ckpt import JsonFile
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
+_WITHOUT_SCRIPT = ("train", "predict", "ckpt", "diff", "report")
+"""The other commands start the user's script, and must encode each path as the script does."""
 _TAKES_COMMAND = {"allow_interspersed_args": False}
 Command = Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND", hidden=True)]
 Out = Annotated[
@@ -182,8 +186,19 @@ app.command()(training.predict)
 app.add_typer(ckpt.app, name="ckpt")
 
 
+def _use_utf8() -> None:
+    """In an ASCII locale, switch to UTF-8, so that Chinese files and columns can be named. May restart the process."""
+    if sys.getfilesystemencoding() != "ascii":
+        return
+    if sys.argv[1:] and sys.argv[1] in _WITHOUT_SCRIPT and "utf8" not in sys._xoptions:
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    for output in (sys.stdout, sys.stderr):
+        if isinstance(output, io.TextIOWrapper) and output.encoding == "ascii":
+            output.reconfigure(encoding="utf-8", errors=output.errors)
+
+
 def main() -> None:
-    locales.leave_ascii()
+    _use_utf8()
     try:
         app(prog_name="samerun")
     except Exception:

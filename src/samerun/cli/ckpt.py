@@ -17,7 +17,7 @@ _SETTINGS = (
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 
 
-class Layout(str, enum.Enum):
+class WeightLayout(str, enum.Enum):
     TORCH = "torch"
     PADDLE = "paddle"
 
@@ -93,8 +93,10 @@ def convert(
     rename: Annotated[list[str] | None, _repeated("OLD=NEW", "Replace a part of the names.")] = None,
     settings: Annotated[list[str] | None, _repeated("KEY=VALUE", "An optimizer setting, such as lr.", "--set")] = None,
     key: Annotated[str | None, typer.Option(metavar="KEY", help="Which weights of a bundle, such as ema.")] = None,
-    source: Annotated[Layout | None, typer.Option("--from", help="The layout of SRC, where it does not say.")] = None,
-    layout: Annotated[Layout | None, typer.Option(help="That of a safetensors DST.  [default: as SRC]")] = None,
+    source: Annotated[
+        WeightLayout | None, typer.Option("--from", help="The layout of SRC, where it does not say.")
+    ] = None,
+    layout: Annotated[WeightLayout | None, typer.Option(help="That of a safetensors DST.  [default: as SRC]")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace DST if it exists.")] = False,
 ) -> None:
     """Move weights and optimizer state between torch, Paddle and safetensors.

@@ -26,7 +26,7 @@ Judge = Callable[[Step, Step], Part | None]
 
 
 @dataclass(frozen=True)
-class Difference:
+class StepDifference:
     step: int
     stream: str
     part: Part | None
@@ -52,10 +52,10 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunComparison:
     steps: int
     """How many steps were compared, a differing one included."""
-    difference: Difference | None
+    difference: StepDifference | None
     non_finite: int | None = None
     """The first compared step with a NaN or infinite loss, or NaN weights. Equal NaNs prove nothing."""
     incomparable: str | None = None
@@ -64,21 +64,23 @@ class Comparison:
     """The records are those of `watch`, which can show a difference but not that there is none."""
 
 
-def _differ(stream: str, ours: Step, theirs: Step, part: Part) -> Difference:
+def _differ(stream: str, ours: Step, theirs: Step, part: Part) -> StepDifference:
     tensors = ours.differing_tensors(theirs, part) if part in ours.tags else ()
-    return Difference(ours.index, stream, part, tensors, (ours.loss, theirs.loss))
+    return StepDifference(ours.index, stream, part, tensors, (ours.loss, theirs.loss))
 
 
-def _compare_stream(first: Run, second: Run, stream: str, judge: Judge) -> Comparison:
+def _compare_stream(first: Run, second: Run, stream: str, judge: Judge) -> RunComparison:
     count, non_finite, all_skipped = 0, None, True
     overflowing, only_norms = 0, False
     for ours, theirs in zip(first.steps(stream), second.steps(stream), strict=False):
         if ours.layout.hashes != theirs.layout.hashes:
             hashes = " and ".join("+".join(step.layout.hashes) for step in (ours, theirs))
-            return Comparison(count, None, incomparable=f"the runs used other kinds of device, whose hashes ({hashes})")
+            return RunComparison(
+                count, None, incomparable=f"the runs used other kinds of device, whose hashes ({hashes})"
+            )
         count += 1
         if (part := judge(ours, theirs)) is not None:
-            return Comparison(count, _differ(stream, ours, theirs, part), non_finite)
+            return RunComparison(count, _differ(stream, ours, theirs, part), non_finite)
         all_skipped &= ours.skipped
         only_norms |= Part.WEIGHTS not in ours.digests
         overflowing = overflowing + 1 if ours.loss is not None and not math.isfinite(ours.loss) else 0
@@ -88,11 +90,11 @@ def _compare_stream(first: Run, second: Run, stream: str, judge: Judge) -> Compa
         non_finite = count - overflowing
     for shorter, longer in ((first, second), (second, first)):
         if shorter.ending is Ending.FINISHED and longer.manifest.steps.get(stream, 0) > count:
-            return Comparison(count, Difference(count, stream, None), non_finite)
-    return Comparison(count, None, non_finite, all_skipped=all_skipped, only_norms=only_norms)
+            return RunComparison(count, StepDifference(count, stream, None), non_finite)
+    return RunComparison(count, None, non_finite, all_skipped=all_skipped, only_norms=only_norms)
 
 
-def compare(first: Run, second: Run, judge: Judge = Step.first_difference) -> Comparison:
+def compare(first: Run, second: Run, judge: Judge = Step.first_difference) -> RunComparison:
     streams = sorted({*first.manifest.steps, *second.manifest.steps})
     results = [_compare_stream(first, second, stream, judge) for stream in streams]
     order = [*Part, None]
@@ -106,7 +108,7 @@ def compare(first: Run, second: Run, judge: Judge = Step.first_difference) -> Co
     non_finite += [
         event.steps - 1 for event in passed if event.landmark is Landmark.NON_FINITE and event.steps <= steps
     ]
-    return Comparison(
+    return RunComparison(
         steps,
         None,
         min(non_finite, default=None),

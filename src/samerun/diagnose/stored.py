@@ -11,7 +11,7 @@ from samerun.checkpoints import durable
 from samerun.diagnose import verdicts
 from samerun.diagnose.diff import diff
 from samerun.diagnose.lab import folders
-from samerun.diagnose.lab.reruns import Progress, open_lab, remarks
+from samerun.diagnose.lab.reruns import LabProgress, open_lab, remarks
 from samerun.errors import RecordError
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import EVENTS_FILE
@@ -42,7 +42,13 @@ def load(record: Path) -> Run:
 
 
 def compare(
-    command: Sequence[str], stored: Run, folder: Path, progress: Progress, *, steps: int | None, timeout: float | None
+    command: Sequence[str],
+    stored: Run,
+    folder: Path,
+    progress: LabProgress,
+    *,
+    steps: int | None,
+    timeout: float | None,
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
         run = lab.observe("record and compare", Plan(CheckPlan(), limit=steps))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
-from samerun.diagnose.compare import Comparison
+from samerun.diagnose.compare import RunComparison
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import Entered, Landmark, Passed, Problem
 from samerun.record.run import Ending, Run
@@ -69,7 +69,7 @@ def inconclusive(reason: str, steps: int = 0) -> Diagnosis:
     return Diagnosis(Verdict.INCONCLUSIVE, f"inconclusive: {reason}", steps)
 
 
-def without_difference(runs: Sequence[tuple[str, Run]], comparison: Comparison, more: str) -> Diagnosis:
+def without_difference(runs: Sequence[tuple[str, Run]], comparison: RunComparison, more: str) -> Diagnosis:
     """The verdict on runs in which no difference was found. `more` says how to look further."""
     steps = comparison.steps
     for name, run in runs:

@@ -10,12 +10,12 @@ from samerun.callsite import Site, user_site
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import Function, Wrap, before
 from samerun.record.align.sketches import Array
-from samerun.record.align.steps import Role, Treatment
+from samerun.record.align.steps import UpdateRule, WeightRole
 
 
 class Operand(NamedTuple):
     tensor: Tensor
-    role: Role = Role.OTHER
+    role: WeightRole = WeightRole.OTHER
     summed: int = -1
     """For a matrix, the axis that the product sums over."""
 
@@ -84,7 +84,7 @@ class AlignAdapter(Protocol):
     def base(self, tensor: Tensor) -> Tensor | None:
         """The tensor of which it is a view."""
 
-    def usual_role(self, owner: Module, name: str) -> tuple[Role, bool] | None:
+    def usual_role(self, owner: Module, name: str) -> tuple[WeightRole, bool] | None:
         """How a library's layer uses its weight of this name, and whether it stores it transposed."""
 
     def remove_randomness(self, dropped: Callable[[float], None], permutation: Callable[[int], list[int]]) -> None:
@@ -93,7 +93,7 @@ class AlignAdapter(Protocol):
     def follow_calls(self, called: Callable[[str], None], clipped: Callable[[Tensor, Tensor], None]) -> None:
         """Report the calls that `Step.calls` lists, and each parameter whose gradient the optimizer itself clips."""
 
-    def treatments(self, optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, Treatment]]: ...
+    def update_rules(self, optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, UpdateRule]]: ...
 
     def lower_scale(self, scaler: Any) -> None:
         """Give a new gradient scaler a scale so low that it skips no update."""

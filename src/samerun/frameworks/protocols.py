@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from samerun.callsite import Site
-from samerun.record.resume import Role
+from samerun.record.resume import StateRole
 
 Tensor = Any
 Module = Any
@@ -62,7 +62,7 @@ class HookReceiver(Protocol):
     def optimizer_created(self, optimizer: Any) -> None:
         """By its constructor or by unpickling. It may not have its parameters yet."""
 
-    def object_built(self, role: Role, thing: Any) -> None:
+    def object_built(self, role: StateRole, thing: Any) -> None:
         """The constructor of an optimizer, a scheduler or a gradient scaler has returned."""
 
     def loading(self, thing: Any) -> None:

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, Protocol
 
 from samerun.frameworks import nesting
 from samerun.frameworks.protocols import Place, Tensor
-from samerun.record.watch import Census
+from samerun.record.watch import TensorStats
 
 STAND_IN = 0.5
 """Takes the place of values that are not finite when an op is tried without them. It lies in most ops' domain."""
 
 
 class Value(NamedTuple):
-    census: Census
+    stats: TensorStats
     memory: Hashable = None
     """For a tensor that is not finite: equal for all that share its memory, and never used for other memory."""
     rows: tuple[int, ...] = ()
@@ -49,7 +49,7 @@ class WatchAdapter(Protocol):
     def norms(self, tensors: Sequence[Tensor]) -> list[float]:
         """A cheap test. A finite norm proves the values finite, but large finite values may overflow the norm."""
 
-    def census(self, tensor: Tensor) -> Census | None:
+    def stats(self, tensor: Tensor) -> TensorStats | None:
         """None for a tensor without floating-point values."""
 
     def settings(self, optimizer: Any) -> dict[str, float]:

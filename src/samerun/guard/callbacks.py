@@ -16,6 +16,17 @@ FORMAT = 1
 _SHARDING = {"deepspeed": "DeepSpeed", "fsdp": "FSDP", "fully_sharded_data_parallel": "FSDP"}
 
 
+def unscale(scaler: Any, optimizer: Any) -> None:
+    """Divide torch's gradients by their scaler's factor, unless the trainer has done so already."""
+    if scaler is None:
+        return
+    try:
+        scaler.unscale_(optimizer)
+    except RuntimeError as error:  # no public method tells beforehand
+        if "already been called" not in str(error):
+            raise
+
+
 def refuse_sharding(*parts: object) -> None:
     """DeepSpeed updates before any callback is asked, and one rank's good state would not do for the others' shards."""
     for kind in {kind for part in parts for kind in type(part).__mro__}:

@@ -8,7 +8,7 @@ from typing import Any
 
 from samerun.errors import requiring
 from samerun.guard import callbacks
-from samerun.integrations.scalers import unscale
+from samerun.guard.callbacks import unscale
 
 # Lightning comes under two names, and the Trainer of each takes only subclasses of its own Callback.
 _INSTALLED = [

@@ -10,7 +10,7 @@ from typing import Any
 
 from samerun.errors import requiring
 from samerun.guard import callbacks
-from samerun.integrations.scalers import unscale
+from samerun.guard.callbacks import unscale
 from samerun.patching import override
 
 with requiring("This callback", "'transformers[torch]'"):

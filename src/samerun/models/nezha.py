@@ -20,6 +20,7 @@ from transformers import modeling_outputs as outputs
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import can_return_tuple
+
 from samerun.patching import override
 
 

@@ -13,7 +13,7 @@ from samerun.probe.core.listeners import LiveOptimizers, StepLimit, WrongOptimiz
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.files import FileGuard
 from samerun.probe.session import Session
-from samerun.record.align.plan import AlignPlan
+from samerun.record.plan import AlignPlan
 from samerun.record.resume import ResumePlan
 from samerun.record.watch import WatchPlan
 

@@ -14,7 +14,7 @@ from samerun.errors import RecordError
 from samerun.findings import Stage
 from samerun.record import jsonlines, typed
 from samerun.record.plan import Source
-from samerun.record.resume import Role
+from samerun.record.resume import StateRole
 from samerun.record.watch import Blame, ClockRead, Excused, Fault, GuardActed, MadeInWorker
 
 EVENTS_FILE = "events.jsonl"
@@ -195,7 +195,7 @@ class Held(NamedTuple):
     """One piece of a run's state."""
 
     key: str
-    role: Role
+    role: StateRole
     name: str
     """The user's expression for it, after `function:` for a local one. Empty if no variable leads to it."""
     type_name: str

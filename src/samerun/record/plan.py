@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from samerun import __version__
 from samerun.callsite import Site
 from samerun.record import typed
-from samerun.record.align.plan import AlignPlan
 from samerun.record.resume import ResumePlan
 from samerun.record.watch import WatchPlan
 
@@ -108,6 +107,31 @@ class CheckPlan:
     """Nothing will read the files that the run leaves."""
 
 
+Side = Literal["ref", "twin", "port"]
+"""The twin is the reference once more, with its last bits disturbed. It shows what rounding alone does."""
+
+
+@dataclass(frozen=True)
+class AlignPlan:
+    """What one run of `align` is to do."""
+
+    side: Side
+    tape: str
+    """The folder in which the reference leaves its `StepFiles`."""
+    steps: int
+    budget: int = 0
+    """The reference waits while its step files hold more bytes than this."""
+    consume: bool = False
+    """Delete each step that agreed, so that a waiting reference goes on."""
+    feed: bool = False
+    """Take the reference's batches."""
+    unfed: list[str] = field(default_factory=list)
+    """The labels of tensors that the port keeps all the same."""
+    choices: dict[str, int] = field(default_factory=dict)
+    """Where several parameters are used alike, which of them to take."""
+    mapping: dict[str, list[str]] = field(default_factory=dict)
+
+
 CommandPlan = RunPlan | CheckPlan | ResumePlan | WatchPlan | AlignPlan
 _COMMANDS = {cls.__name__: cls for cls in CommandPlan.__args__}
 
@@ -145,7 +169,7 @@ class Plan:
     @classmethod
     def from_json(cls, text: str) -> Plan:
         fields: dict[str, Any] = json.loads(text)
-        shared = {field.name: fields[field.name] for field in dataclasses.fields(cls)}
+        shared = {each.name: fields[each.name] for each in dataclasses.fields(cls)}
         shared["command"] = typed.built(_COMMANDS[fields["kind"]], fields["command"], checked=False)
         shared["pins"] = typed.built(Pins, fields["pins"], checked=False)
         shared["ignored"], shared["leftovers"] = tuple(fields["ignored"]), tuple(fields["leftovers"])

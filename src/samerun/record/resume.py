@@ -22,7 +22,7 @@ _NO_CHECKPOINTS = (
 )
 
 
-class Role(str, Enum):
+class StateRole(str, Enum):
     """What a piece of state is to the training."""
 
     WEIGHTS = "weights"

@@ -37,7 +37,7 @@ class Ending(str, Enum):
 
 
 @dataclass(frozen=True)
-class Manifest:
+class RunManifest:
     command: list[str]
     """With a placeholder for each value that is not plainly harmless."""
     started: str
@@ -54,7 +54,7 @@ class Manifest:
     def write(self, folder: Path) -> None:
         drafts.write_text(folder / MANIFEST_FILE, json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1))
 
-    def sealed(self, folder: Path, ending: Ending, exit_status: int | None, seconds: float) -> Manifest:
+    def sealed(self, folder: Path, ending: Ending, exit_status: int | None, seconds: float) -> RunManifest:
         streams = stream_paths(folder)
         files = [*streams.values(), *folder.glob(EVENTS_FILE)]
         return dataclasses.replace(
@@ -83,7 +83,7 @@ def checksum(path: Path) -> str:
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    manifest: Manifest
+    manifest: RunManifest
     output: str = ""
     """The end of what the command printed. It may hold secrets, so it is never stored."""
     loaded: bool = False
@@ -132,7 +132,7 @@ class Run:
         return secrets.redact_facts({**self.manifest.host, **(first.environment if first else {})})
 
 
-def _read_manifest(folder: Path) -> Manifest:
+def _read_manifest(folder: Path) -> RunManifest:
     path = folder / MANIFEST_FILE
     if not path.is_file():
         cause = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"
@@ -141,6 +141,6 @@ def _read_manifest(folder: Path) -> Manifest:
         fields = json.loads(path.read_bytes())
         if (version := fields.pop("format")) != FORMAT:
             raise RecordError(f"{path} has format {version}, and this release reads format {FORMAT}. Upgrade samerun.")
-        return typed.built(Manifest, fields)
+        return typed.built(RunManifest, fields)
     except (OSError, *typed.MALFORMED) as error:
         raise RecordError(f"{path} is cut short or damaged ({error}). Copy the record again.") from error

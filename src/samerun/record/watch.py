@@ -48,7 +48,7 @@ class Symptom(str, Enum):
     EVALUATION = "evaluation"
 
 
-class Census(NamedTuple):
+class TensorStats(NamedTuple):
     """What a floating-point tensor holds."""
 
     dtype: str
@@ -132,8 +132,8 @@ class Blame:
     """For a backward op, its forward one."""
     site: Site | None
     module: str | None
-    operands: list[Census]
-    result: Census
+    operands: list[TensorStats]
+    result: TensorStats
     constants: list[float]
     """The op's arguments that are plain numbers and not finite."""
     rows: list[int]

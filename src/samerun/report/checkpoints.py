@@ -15,10 +15,10 @@ from samerun.checkpoints import optimizers
 from samerun.checkpoints.stored import shape_text, some
 from samerun.checkpoints.summary import Inventory, Summary, Use
 from samerun.findings import Verdict
+from samerun.patching import override
 from samerun.record import secrets
 from samerun.report import as_json
 from samerun.report.terminal import Screen
-from samerun.patching import override
 
 if TYPE_CHECKING:
     from samerun.checkpoints.compare import Comparison
@@ -78,7 +78,9 @@ def _optimizer(held: Inventory) -> str:
     if held.optimizer == "adam" and not held.optimizer_variant:
         name = "Adam or a relative, such as AdamW"
     settings = {key: held.optimizer_settings[key] for key in _SETTINGS_SHOWN if key in held.optimizer_settings}
-    return f"{name}, with state for {held.optimizer_parameters} parameters" + (f"; {_pairs(settings)}" if settings else "")
+    return f"{name}, with state for {held.optimizer_parameters} parameters" + (
+        f"; {_pairs(settings)}" if settings else ""
+    )
 
 
 def _rows(held: Inventory) -> dict[str, str | None]:

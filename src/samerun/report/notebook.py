@@ -6,8 +6,8 @@ import dataclasses
 from pathlib import Path
 
 from samerun import findings
-from samerun.report import text
 from samerun.patching import override
+from samerun.report import text
 
 
 class Diagnosis(findings.Diagnosis):
@@ -23,12 +23,12 @@ class Diagnosis(findings.Diagnosis):
         return findings.Diagnosis.__repr__(text.reworded(self, text.without_secrets))
 
     def _repr_html_(self) -> str:
-        from samerun.report import kept
+        from samerun.report import result_file
         from samerun.report.page import diagnoses, rendering
-        from samerun.report.page.content import Section
+        from samerun.report.page.content import PageSection
 
-        if self.folder is not None and (result := kept.load_if_of(self, Path(self.folder))):
+        if self.folder is not None and (result := result_file.load_if_of(self, Path(self.folder))):
             section = diagnoses.section(Path(self.folder), result)
         else:
-            section = Section.of(self, "", self.folder or "")
+            section = PageSection.of(self, "", self.folder or "")
         return rendering.render([section], "fragment.html")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from samerun.record import host, secrets
 from samerun.record.events import EVENTS_FILE, Training, write_event
-from samerun.record.run import MANIFEST_FILE, Ending, Manifest
+from samerun.record.run import MANIFEST_FILE, Ending, RunManifest
 from samerun.record.steps import Layout, Part, Step, StreamWriter, stream_path, summarize, tag
 
 _STREAM = "main"
@@ -35,7 +35,7 @@ class History:
         self._folder, self._began = folder, time.monotonic()
         self.written = 0
         started = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
-        self._manifest = Manifest(secrets.redact_command(sys.argv), started, host.facts())
+        self._manifest = RunManifest(secrets.redact_command(sys.argv), started, host.facts())
         self._manifest.write(folder)
         path = stream_path(folder, _STREAM)
         self._writer: StreamWriter | None = None

@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass, replace
 
 from samerun.callsite import Site
-from samerun.diagnose.align.matching import Graph
+from samerun.diagnose.align.matching import SideGraph
 from samerun.diagnose.quoting import quote
 from samerun.findings import Finding, Kind, Stage
 from samerun.record.align.measures import Measure
 from samerun.record.align.outcome import Outcome
 from samerun.record.align.sketches import SAME
-from samerun.record.align.steps import Node, Step, Weight
+from samerun.record.align.steps import AlignStep, Node, Weight
 
 _SUBJECTS = {
     "batch": "the {}",
@@ -26,7 +26,7 @@ _SUBJECTS = {
 
 
 @dataclass(frozen=True)
-class Cause:
+class PortCause:
     stage: Stage
     message: str
     fix: str
@@ -37,7 +37,7 @@ class Cause:
     details: tuple[str, ...] = ()
 
 
-class Scene:
+class StepGraphs:
     """Both sides' graphs of one step."""
 
     def __init__(self, outcome: Outcome, near: float = SAME) -> None:
@@ -49,7 +49,7 @@ class Scene:
                 theirs = nodes[node.counterpart]
                 nodes[theirs.number] = replace(theirs, counterpart=node.number, differs=node.differs or theirs.differs)
         self.ref_step = replace(outcome.ref_step, nodes=nodes)
-        self.port, self.ref = Graph(self.step, self.ref_step, near), Graph(self.ref_step, self.step, near)
+        self.port, self.ref = SideGraph(self.step, self.ref_step, near), SideGraph(self.ref_step, self.step, near)
         self.across = self.step.framework != self.ref_step.framework
 
     def partner(self, number: int) -> Weight | None:
@@ -58,12 +58,12 @@ class Scene:
         return self.ref_step.weights.get(pieces[0].ref) if pieces else None
 
 
-def users(step: Step, number: int) -> list[Node]:
+def users(step: AlignStep, number: int) -> list[Node]:
     """The ops that use a weight."""
     return [node for node in step.nodes.values() if any(use.weight == number for use in node.uses)]
 
 
-def origin(step: Step, weight: Weight | None) -> Site | None:
+def origin(step: AlignStep, weight: Weight | None) -> Site | None:
     """The line that builds a weight's layer, or else the first that uses it."""
     if weight is None:
         return None
@@ -87,7 +87,7 @@ def size(measure: Measure) -> str:
     return f"{subject(measure)} is off by {measure.error:.3g}{times} the tolerance of {measure.tolerance:.2g}"
 
 
-def finding(cause: Cause, step: int, measures: list[Measure]) -> Finding:
+def finding(cause: PortCause, step: int, measures: list[Measure]) -> Finding:
     theirs = quote(cause.ref_site)
     return Finding(
         Kind.PORT_MISMATCH,

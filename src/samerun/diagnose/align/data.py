@@ -14,8 +14,8 @@ from samerun.findings import Stage
 from samerun.record.align import batches
 from samerun.record.align.measures import Measure
 from samerun.record.align.sketches import Array, sketch
+from samerun.record.align.step_files import Arrays, largest
 from samerun.record.align.steps import Batch
-from samerun.record.align.tape import Arrays, largest
 
 _CLOSE = 1e-5
 _DISTINCT = 0.5
@@ -27,7 +27,7 @@ _SIGMAS = 8
 Pairs = list[tuple[Batch, Batch]]
 
 
-class Difference(NamedTuple):
+class BatchDifference(NamedTuple):
     batch: Batch
     ref_site: Site | None
     own: Array
@@ -83,10 +83,11 @@ class _Field:
     own: list[Array] = field(default_factory=list)
     ref: list[Array] = field(default_factory=list)
 
-    def first_difference(self, reason: str = "") -> Difference | None:
+    def first_difference(self, reason: str = "") -> BatchDifference | None:
         triples = zip(self.batches, self.own, self.ref, strict=True)
         return next(
-            (Difference(at, self.ref_site, own, ref, reason) for at, own, ref in triples if not _equal(own, ref)), None
+            (BatchDifference(at, self.ref_site, own, ref, reason) for at, own, ref in triples if not _equal(own, ref)),
+            None,
         )
 
     def keys(self) -> tuple[Array, Array, float]:
@@ -173,7 +174,7 @@ def _in_same_order(fields: list[_Field], differing: _Field, start: int) -> bool:
     return False
 
 
-def _by_samples(fields: list[_Field]) -> Difference | Shuffle | None:
+def _by_samples(fields: list[_Field]) -> BatchDifference | Shuffle | None:
     """Find the port's samples among the reference's by one tensor, and compare the others. None if none is found."""
     anchors = [(each, each.origins()) for each in fields if each.distinct() >= _DISTINCT]
     anchor, origins = max(anchors, key=lambda each: (each[1] >= 0).mean(), default=(None, numpy.zeros(0, int)))
@@ -207,7 +208,7 @@ def constants(pairs: Pairs, own: Arrays, ref: Arrays) -> list[Batch]:
     return [each.batches[0] for each in _fields(pairs, own, ref) if each.first_difference() and each.is_constant(steps)]
 
 
-def judge(pairs: Pairs, own: Arrays, ref: Arrays) -> Difference | Shuffle:
+def judge(pairs: Pairs, own: Arrays, ref: Arrays) -> BatchDifference | Shuffle:
     fields = _fields(pairs, own, ref)
     differences = [(each, found) for each in fields if (found := each.first_difference())]
     if not differences:

@@ -7,53 +7,53 @@ from dataclasses import replace
 from pathlib import Path
 
 from samerun.diagnose import verdicts
-from samerun.diagnose.align import backward, blame, data, forks, forward, notes, structure, update
-from samerun.diagnose.align.blame import Cause, Scene
-from samerun.diagnose.align.runs import Attempt, Bench
+from samerun.diagnose.align import ambiguities, backward, blame, data, forward, notes, structure, update
+from samerun.diagnose.align.blame import PortCause, StepGraphs
+from samerun.diagnose.align.runs import AlignRuns, Attempt
 from samerun.diagnose.align.split import first_layer, split
-from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, Progress, open_lab, remarks
+from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, LabProgress, open_lab, remarks
 from samerun.errors import SamerunError
 from samerun.findings import Diagnosis, Stage, Verdict
 from samerun.record.align import batches
 from samerun.record.align import mapping as mappings
 from samerun.record.align.measures import Alignment, Measure, save
 from samerun.record.align.outcome import Outcome
-from samerun.record.align.plan import AlignPlan
-from samerun.record.align.tape import Arrays
+from samerun.record.align.step_files import Arrays
+from samerun.record.plan import AlignPlan
 from samerun.wording import counted
 
 _UNREPEATABLE = 1e-2
 _MOST_ATTEMPTS = 16
 
 
-def _explain(outcome: Outcome) -> tuple[Cause, list[Measure]] | None:
-    scene, misses = Scene(outcome), outcome.misses
+def _explain(outcome: Outcome) -> tuple[PortCause, list[Measure]] | None:
+    graphs, misses = StepGraphs(outcome), outcome.misses
     measures = [miss.measure for miss in misses[:1]]
     kinds = {miss.measure.what for miss in misses}
     loss = misses[0] if "loss" in kinds else None
-    if loss and (cause := update.accumulation(scene)):
+    if loss and (cause := update.accumulation(graphs)):
         return cause, measures
     # A slight difference may leave the loss alone, and still show in the gradients.
     layer_differs = "gradient" in kinds and first_layer(outcome)
     found = split(outcome) if loss or layer_differs else None
-    if cause := structure.cause(scene, found) or (structure.untied(scene) if misses and not loss else None):
+    if cause := structure.cause(graphs, found) or (structure.untied(graphs) if misses and not loss else None):
         return cause, measures
     if not misses:
         return None
-    if "gradient" in kinds and not loss and (cause := backward.evident(scene, misses)):
+    if "gradient" in kinds and not loss and (cause := backward.evident(graphs, misses)):
         return cause, measures
     if found is not None:
         return forward.cause(found, loss), found.measures() + measures
     if loss or "gradient" in kinds:
-        return backward.cause(scene, misses), measures
+        return backward.cause(graphs, misses), measures
     if misses[0].measure.what == "statistic":
-        return forward.statistic(scene, misses[0]), measures
-    return update.cause(scene, misses), measures
+        return forward.statistic(graphs, misses[0]), measures
+    return update.cause(graphs, misses), measures
 
 
-def _in_data(difference: data.Difference) -> Cause:
+def _in_data(difference: data.BatchDifference) -> PortCause:
     own, ref = difference.describe()
-    return Cause(
+    return PortCause(
         Stage.DATA,
         f"The port's batches hold other values, and on the reference's it agrees for longer. {difference.reason}",
         "prepare the data as the reference does: the same scaling, layout, padding and labels. If the samples are "
@@ -65,37 +65,37 @@ def _in_data(difference: data.Difference) -> Cause:
 
 
 class _Alignment:
-    def __init__(self, bench: Bench, folder: Path, plan: AlignPlan) -> None:
+    def __init__(self, runs: AlignRuns, folder: Path, plan: AlignPlan) -> None:
         self.notes: list[str] = []
-        self._bench, self._folder, self._plan = bench, folder, plan
+        self._runs, self._folder, self._plan = runs, folder, plan
         self._attempts = 0
 
     def _attempt(self, purpose: str, plan: AlignPlan) -> Attempt:
         self._attempts += 1
-        return self._bench.attempt(purpose, plan)
+        return self._runs.attempt(purpose, plan)
 
     def _batches(self, attempt: Attempt) -> tuple[data.Pairs, Arrays, Arrays]:
-        return attempt.outcome.batches, Arrays(attempt.batches), self._bench.tape.batches("ref")
+        return attempt.outcome.batches, Arrays(attempt.batches), self._runs.step_files.batches("ref")
 
     def _best(self) -> Attempt:
         """The run of the port that agreed for longest."""
 
         def better(other: Attempt) -> bool:
-            return other.failure is None and forks.progress(other.outcome) > forks.progress(best.outcome)
+            return other.failure is None and ambiguities.progress(other.outcome) > ambiguities.progress(best.outcome)
 
         best = self._attempt("the port", self._plan)
         if best.outcome.misses and data.differ(*self._batches(best)):
             fed = self._attempt("the port, on the reference's batches", replace(self._plan, feed=True))
             best = fed if better(fed) else best
         tried: set[str] = set()
-        while others := list(forks.alternatives(best.outcome, best.plan.choices, tried)):
+        while others := list(ambiguities.alternatives(best.outcome, best.plan.choices, tried)):
             for choices in others[: max(0, _MOST_ATTEMPTS - self._attempts)]:
                 other = self._attempt(
                     "the port, with like weights paired otherwise", replace(best.plan, choices=choices)
                 )
                 if better(other):
                     best = other
-                    if not forks.in_doubt(best.outcome, set(choices)):
+                    if not ambiguities.in_doubt(best.outcome, set(choices)):
                         break
         if best.plan.feed and (constants := data.constants(*self._batches(best))):
             plan = replace(best.plan, unfed=[batches.label(each) for each in constants])
@@ -112,7 +112,7 @@ class _Alignment:
             if name not in names:
                 raise mappings.unknown(name, "port", names)
 
-    def _diverged(self, outcome: Outcome, cause: Cause, step: int, measures: list[Measure]) -> Diagnosis:
+    def _diverged(self, outcome: Outcome, cause: PortCause, step: int, measures: list[Measure]) -> Diagnosis:
         what = "the batch" if cause.stage is Stage.DATA else blame.subject(measures[0]) if measures else "the model"
         tensors = tuple(dict.fromkeys(miss.measure.name for miss in outcome.misses if miss.weight is not None))
         return Diagnosis(
@@ -125,19 +125,19 @@ class _Alignment:
         )
 
     def _aligned(self, outcome: Outcome) -> Diagnosis:
-        bench, steps = self._bench, outcome.steps
+        runs, steps = self._runs, outcome.steps
         if steps == self._plan.steps or outcome.went_on:
-            bench.finish()
-        if failure := bench.ref_failure():
+            runs.finish()
+        if failure := runs.ref_failure():
             return verdicts.inconclusive(f"the two agree for {counted(steps, 'step')}, but {failure}", steps)
         if not any(each.what == "gradient" and each.scale for each in outcome.measures.values()):
             return verdicts.inconclusive("the reference's gradients are all zero, so no training was compared.", steps)
-        ref_steps = bench.tape.steps()
+        ref_steps = runs.step_files.steps()
         if outcome.went_on or ref_steps > steps:
             shorter, longer = ("reference", "port") if outcome.went_on else ("port", "reference")
             self.notes.append(f"The {shorter} ends after {counted(steps, 'step')}, and the {longer} goes on.")
         nearest = max((each for each in outcome.measures.values() if each.what != "output"), key=lambda m: m.excess)
-        complete = bench.both_finished()
+        complete = runs.both_finished()
         reach = f"{'all' if complete else 'the first'} {counted(steps, 'step')}"
         summary = (
             f"aligned: the port follows the reference over {reach}, "
@@ -147,32 +147,32 @@ class _Alignment:
         return Diagnosis(Verdict.ALIGNED, summary, steps, complete)
 
     def diagnose(self) -> Diagnosis:
-        bench = self._bench
-        bench.start()
-        bench.measure_rounding()
-        if bench.twin_failure and not bench.twin.steps:
-            return verdicts.inconclusive(bench.twin_failure)
+        runs = self._runs
+        runs.start()
+        runs.measure_rounding()
+        if runs.twin_failure and not runs.twin.steps:
+            return verdicts.inconclusive(runs.twin_failure)
         best = self._best()
         outcome = best.outcome
         self._check_mapping(outcome)
         if best.failure or outcome.step is None:
             agreed = f"the two agree for {counted(outcome.steps, 'step')}, but " if outcome.steps else ""
-            reason = best.failure or bench.ref_failure() or "the port took no step."
+            reason = best.failure or runs.ref_failure() or "the port took no step."
             return verdicts.inconclusive(agreed + reason, outcome.steps)
         self._save(outcome)
         if outcome.non_finite is not None:
             reason = f"the reference's loss or gradients are NaN or infinite at step {outcome.non_finite}"
             return verdicts.inconclusive(f"{reason}. Mend that first: samerun watch finds the op.", outcome.steps)
-        if mismatch := structure.other_architecture(Scene(outcome)):
+        if mismatch := structure.other_architecture(StepGraphs(outcome)):
             return verdicts.inconclusive(mismatch)
-        if outcome.misses and bench.twin.noise.get(("loss", 0), 0.0) > _UNREPEATABLE:
+        if outcome.misses and runs.twin.noise.get(("loss", 0), 0.0) > _UNREPEATABLE:
             return verdicts.inconclusive(
                 "the reference does not follow itself, even from the same weights and seeds. Run samerun check on it."
             )
         self.notes += notes.about(outcome)
         if best.plan.feed:
             judged = data.judge(*self._batches(best))
-            if isinstance(judged, data.Difference):
+            if isinstance(judged, data.BatchDifference):
                 return self._diverged(outcome, _in_data(judged), judged.batch.step, [judged.measure()])
             if judged.samples:
                 self.notes.append(judged.note())
@@ -187,7 +187,7 @@ def align(
     ref: Sequence[str],
     port: Sequence[str],
     folder: Path,
-    progress: Progress,
+    progress: LabProgress,
     *,
     steps: int,
     mapping: dict[str, list[str]],
@@ -196,13 +196,13 @@ def align(
     plan = AlignPlan("ref", str(folder.absolute() / "tape"), steps, mapping=mapping)
     with open_lab(ref, folder, progress, timeout) as lab:
         progress.say(f"samerun will run both commands, each for up to {counted(steps, 'step')}. {WHAT_IS_UNDONE}")
-        bench = Bench(lab, ref, port, folder, plan, timeout)
-        work = _Alignment(bench, folder, plan)
+        runs = AlignRuns(lab, ref, port, folder, plan, timeout)
+        work = _Alignment(runs, folder, plan)
         try:
             diagnosis = work.diagnose()
         except SamerunError as error:
             diagnosis = verdicts.inconclusive(str(error))
         finally:
-            bench.close()
+            runs.close()
     said = (*work.notes, *remarks(lab), *dict.fromkeys(lab.workspace.notes))
     return replace(diagnosis, notes=said, runs=lab.runs)

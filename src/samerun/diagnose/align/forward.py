@@ -7,10 +7,10 @@ import re
 from dataclasses import replace
 
 from samerun.callsite import Site
-from samerun.diagnose.align import known
-from samerun.diagnose.align.blame import Cause, Scene, origin, users
+from samerun.diagnose.align import known_differences
+from samerun.diagnose.align.blame import PortCause, StepGraphs, origin, users
 from samerun.diagnose.align.inputs import in_batch, in_mask
-from samerun.diagnose.align.matching import Graph
+from samerun.diagnose.align.matching import SideGraph
 from samerun.diagnose.align.split import NEARBY, Split, maker, masks_of, sides, source, statement_of, within_layer
 from samerun.findings import Stage
 from samerun.record.align.outcome import Miss
@@ -44,12 +44,12 @@ def _place(node: Node) -> Site | None:
     return node.built or node.site
 
 
-def _broadcast(graph: Graph, op: Node) -> bool:
+def _broadcast(graph: SideGraph, op: Node) -> bool:
     shapes = [maker(graph, each).sketch for each in graph.inputs(op)]
     return len(shapes) == 2 and 1 < shapes[0].counts[0] == shapes[1].counts[0] < op.sketch.counts[0]
 
 
-def _twice(graph: Graph, op: Node) -> str | None:
+def _twice(graph: SideGraph, op: Node) -> str | None:
     """`softmax` or `sigmoid`, if `op` applies it and the next op applies it again."""
     for name in ("softmax", "sigmoid"):
         if name in op.op and "cross_entropy" not in op.op:
@@ -62,28 +62,32 @@ def _twice(graph: Graph, op: Node) -> str | None:
 
 def _reason(found: Split, miss: Miss | None) -> tuple[str, str] | None:
     """What the op does wrong, and the fix, where the graphs show it."""
-    scene, own, ref = found.scene, found.own.op, found.ref.op
+    graphs, own, ref = found.graphs, found.own.op, found.ref.op
     statement = statement_of(found.own)
     for node in statement:
-        if _broadcast(scene.port, node) and not any(_broadcast(scene.ref, each) for each in found.ref.wrong):
-            shapes = " and ".join(str(list(maker(scene.port, each).sketch.shape)) for each in scene.port.inputs(node))
+        if _broadcast(graphs.port, node) and not any(_broadcast(graphs.ref, each) for each in found.ref.wrong):
+            shapes = " and ".join(str(list(maker(graphs.port, each).sketch.shape)) for each in graphs.port.inputs(node))
             return (
                 f"{node.op} broadcasts {shapes} to {list(node.sketch.shape)}, so every row meets every other.",
                 "give the two the same shape",
             )
-    if (name := _twice(scene.port, own)) and not _twice(scene.ref, ref):
+    if (name := _twice(graphs.port, own)) and not _twice(graphs.ref, ref):
         return f"The port applies {name} here, and again in its loss.", f"hand the loss the logits, without {name}"
     words = _words(statement + statement_of(found.ref))
     if found.layer is None and re.search(r"cross_?entropy|nll_loss", words, re.IGNORECASE):
-        ratio, every = miss and miss.ratio, [*scene.step.nodes.values(), *scene.ref_step.nodes.values()]
+        ratio, every = miss and miss.ratio, [*graphs.step.nodes.values(), *graphs.ref_step.nodes.values()]
         labels = [node.sketch for node in every if node.sketch.whole and node.sketch.ranks and node.sketch.ranks[0] < 0]
         # The share of labels that are kept, or its inverse, is all that the losses differ by.
         kept = [min(ratio, 1 / ratio) * each.counts[0] for each in labels] if ratio and ratio > 0 else []
-        if scene.across and any(abs(each - round(each)) < 1e-5 * each and each > 1.5 for each in kept):
-            return f"The port's loss is {ratio:.4g} times the reference's.", known.TABLE["ignore-index"].advice()
-        logits = [each.sketch.shape for each in scene.port.inputs(own) if each.learned]
-        if scene.across and "softmax" in own.op and any(len(each) > 2 and each[1] == each[-1] for each in logits):
-            return "The two losses take the classes along different axes.", known.TABLE["class-axis"].advice()
+        if graphs.across and any(abs(each - round(each)) < 1e-5 * each and each > 1.5 for each in kept):
+            return f"The port's loss is {ratio:.4g} times the reference's.", known_differences.TABLE[
+                "ignore-index"
+            ].advice()
+        logits = [each.sketch.shape for each in graphs.port.inputs(own) if each.learned]
+        if graphs.across and "softmax" in own.op and any(len(each) > 2 and each[1] == each[-1] for each in logits):
+            return "The two losses take the classes along different axes.", known_differences.TABLE[
+                "class-axis"
+            ].advice()
     return None
 
 
@@ -94,7 +98,9 @@ def _hint(found: Split) -> str:
     fix = next((hint for pattern, hint in _HINTS.items() if re.search(pattern, first, re.IGNORECASE)), None)
     fix = fix or next((hint for pattern, hint in _HINTS.items() if re.search(pattern, _words(own), re.I)), general)
     alike = found.own.op.uses and found.ref.op.uses
-    return known.advice(known.explaining(first if alike else _words([found.own.op])), found.scene.across, fix)
+    return known_differences.advice(
+        known_differences.explaining(first if alike else _words([found.own.op])), found.graphs.across, fix
+    )
 
 
 def _kind(node: Node) -> str:
@@ -107,17 +113,17 @@ def _kind(node: Node) -> str:
 
 def _left_out(found: Split) -> Node | None:
     """The reference's equivalent of the port's op, if the reference reaches it only after ops that the port lacks."""
-    scene, own, ref = found.scene, found.own.op, found.ref.op
+    graphs, own, ref = found.graphs, found.own.op, found.ref.op
 
     def is_alike(node: Node) -> bool:
         if own.uses:
-            partner = scene.partner(own.uses[0].weight)
+            partner = graphs.partner(own.uses[0].weight)
             return partner is not None and any(use.weight == partner.number for use in node.uses)
-        return bool(masks_of(scene.ref, node)) if masks_of(scene.port, own) else _kind(node) == _kind(own)
+        return bool(masks_of(graphs.ref, node)) if masks_of(graphs.port, own) else _kind(node) == _kind(own)
 
-    if is_alike(ref) or not any(each.learned for each in scene.port.inputs(own)):
+    if is_alike(ref) or not any(each.learned for each in graphs.port.inputs(own)):
         return None
-    later = [node for node in scene.ref.reach([ref], scene.ref.consumers)[1:] if not node.moves]
+    later = [node for node in graphs.ref.reach([ref], graphs.ref.consumers)[1:] if not node.moves]
     return next(filter(is_alike, later[: NEARBY if own.uses else 2]), None)
 
 
@@ -126,12 +132,12 @@ def _where_missing(found: Split, later: Node) -> Site | None:
 
     The extra op shares a line with the op before it or after it. The port's equivalent of that op gives the line.
     """
-    scene, own, ref = found.scene, found.own.op, found.ref.op
+    graphs, own, ref = found.graphs, found.own.op, found.ref.op
     makers = [
-        (maker(scene.port, ours), maker(scene.ref, theirs))
-        for ours in scene.port.inputs(own)
-        for theirs in scene.ref.inputs(ref)
-        if ours.learned and any(each.number == theirs.number for each in scene.port.equals(ours))
+        (maker(graphs.port, ours), maker(graphs.ref, theirs))
+        for ours in graphs.port.inputs(own)
+        for theirs in graphs.ref.inputs(ref)
+        if ours.learned and any(each.number == theirs.number for each in graphs.port.equals(ours))
     ]
     for ours, theirs in [*sorted(makers, key=lambda pair: -pair[0].number), (own, later)]:
         above = len(theirs.stack) - len(ref.stack)
@@ -142,15 +148,15 @@ def _where_missing(found: Split, later: Node) -> Site | None:
 
 def _given_otherwise(found: Split) -> bool:
     """The layer is handed another tensor than the reference's, so the call is at fault and not the layer."""
-    scene, own = found.scene, found.own.op
-    if own.counterpart not in scene.ref.nodes or not own.uses:
+    graphs, own = found.graphs, found.own.op
+    if own.counterpart not in graphs.ref.nodes or not own.uses:
         return False
-    ours, theirs = own.uses[0].given, scene.ref.nodes[own.counterpart].uses[0].given
-    within = any((each.module, each.layer) == (own.module, own.layer) for each in scene.port.differing(own))
+    ours, theirs = own.uses[0].given, graphs.ref.nodes[own.counterpart].uses[0].given
+    within = any((each.module, each.layer) == (own.module, own.layer) for each in graphs.port.differing(own))
     return bool(ours and theirs and not within and ours.distance(theirs) > 10 * SAME)
 
 
-def cause(found: Split, miss: Miss | None) -> Cause:
+def cause(found: Split, miss: Miss | None) -> PortCause:
     if special := in_mask(found) or in_batch(found):
         return special
     own, ref = found.own.op, found.ref.op
@@ -177,25 +183,25 @@ def cause(found: Split, miss: Miss | None) -> Cause:
         fix = "call `train()` and `eval()` where the reference does; an evaluation leaves the model in its mode"
     elif miss is not None and miss.ratio and found.layer is None:
         message += f" The port's loss is {miss.ratio:.4g} times the reference's."
-    return Cause(Stage.FORWARD, message, fix, site, ref_site, own.op or None, own.module, sides(own, ref))
+    return PortCause(Stage.FORWARD, message, fix, site, ref_site, own.op or None, own.module, sides(own, ref))
 
 
-def statistic(scene: Scene, miss: Miss) -> Cause:
+def statistic(graphs: StepGraphs, miss: Miss) -> PortCause:
     if miss.weight is None:
         message = f"The models keep state beside their weights, and {miss.measure.name} has moved differently."
         own_call, ref_call = (
             next((node.site for node in reversed(step.nodes.values()) if node.module is not None), None)
-            for step in (scene.step, scene.ref_step)
+            for step in (graphs.step, graphs.ref_step)
         )
-        return Cause(Stage.FORWARD, message, "update that buffer as the reference does", own_call, ref_call)
-    weight, partner = scene.step.weights[miss.weight], scene.partner(miss.weight)
-    own, ref = users(scene.step, weight.number), users(scene.ref_step, partner.number) if partner else []
-    cause = Cause(
+        return PortCause(Stage.FORWARD, message, "update that buffer as the reference does", own_call, ref_call)
+    weight, partner = graphs.step.weights[miss.weight], graphs.partner(miss.weight)
+    own, ref = users(graphs.step, weight.number), users(graphs.ref_step, partner.number) if partner else []
+    cause = PortCause(
         Stage.FORWARD,
         f"The layer's outputs agree in training, but {weight.name} moves differently, so evaluation will differ.",
         "give the layer the reference's momentum, and call it in training mode as often",
-        origin(scene.step, weight),
-        origin(scene.ref_step, partner),
+        origin(graphs.step, weight),
+        origin(graphs.ref_step, partner),
         own[0].op if own else None,
         weight.owner,
     )
@@ -203,5 +209,7 @@ def statistic(scene: Scene, miss: Miss) -> Cause:
         return cause
     shares = f" A batch counts for {own[0].momentum:.4g} in the port, and for {ref[0].momentum:.4g} in the reference."
     return replace(
-        cause, message=cause.message + shares, fix=known.advice("batch-norm-momentum", scene.across, cause.fix)
+        cause,
+        message=cause.message + shares,
+        fix=known_differences.advice("batch-norm-momentum", graphs.across, cause.fix),
     )

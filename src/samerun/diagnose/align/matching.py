@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from samerun.record.align.sketches import SAME, Sketch, squeezed
-from samerun.record.align.steps import Node, Step
+from samerun.record.align.steps import AlignStep, Node
 
 _RECURRENT = re.compile(r"(LSTM|GRU|RNN)\(")
 
@@ -31,16 +31,16 @@ def _same_constant(own: Sketch, other: Sketch, near: float) -> bool:
     return small != large and all(abs(own.ranks[at] - other.ranks[at]) <= allowed for at in (0, -2, -1))
 
 
-def _exposed(step: Step) -> list[Node]:
+def _exposed(step: AlignStep) -> list[Node]:
     """The nodes that a script can see: all but the intermediate results of recurrent layers."""
     taken = {edge.node for node in step.nodes.values() for edge in node.inputs if not _RECURRENT.match(node.layer)}
     return [node for node in step.nodes.values() if node.number in taken or not _RECURRENT.match(node.layer)]
 
 
-class Graph:
+class SideGraph:
     """One side's step, with what each of its tensors equals in the other side's step."""
 
-    def __init__(self, step: Step, other: Step, near: float = SAME) -> None:
+    def __init__(self, step: AlignStep, other: AlignStep, near: float = SAME) -> None:
         self.step, self.nodes = step, step.nodes
         self._near = max(near, 4 * epsilon) if (epsilon := max(step.epsilon, other.epsilon)) > SAME else near
         self._others: dict[tuple[int, int, int], list[Node]] = defaultdict(list)
@@ -100,12 +100,12 @@ class Graph:
         return bool(equals) and not any(each.number in self._exposed for each in equals)
 
     def _is_idle(self, node: Node) -> bool:
-        """Whether the node agrees only because its op returned an agreeing input unchanged, and another input differs."""
+        """Whether the node agrees only because its op returned one input unchanged, while another input differs."""
         inputs = [each for each in self.inputs(node) if each.learned]
         unchanged = any(each.sketch.ranks == node.sketch.ranks for each in inputs)
         return unchanged and not all(map(self.agrees, inputs)) and any(map(self.agrees, inputs))
 
-    def parting(self, targets: list[Node], after: Collection[int] = ()) -> Parting:
+    def divergence(self, targets: list[Node], after: Collection[int] = ()) -> Divergence:
         """Walk back from tensors that differ, for as long as they differ. Prefer an op that takes one of `after`."""
         wrong = self.reach(targets, self.differing)
         learned = [node for node in wrong if node.learned] or wrong
@@ -116,10 +116,10 @@ class Graph:
             for node in constants
             if node.entered or len(set(node.sketch.ranks[:-1])) + bool(node.sketch.counts[1]) > 1
         ]
-        return Parting(op, constants, wrong)
+        return Divergence(op, constants, wrong)
 
 
-class Parting(NamedTuple):
+class Divergence(NamedTuple):
     op: Node
     """The first op on learned values whose result the other side does not have."""
     constants: list[Node]

@@ -9,7 +9,7 @@ from samerun.callsite import place
 from samerun.diagnose.align.blame import listed
 from samerun.record.align.outcome import Outcome
 from samerun.record.align.sketches import SAME
-from samerun.record.align.steps import Step
+from samerun.record.align.steps import AlignStep
 
 _OTHER_SCALE = 2.0
 _EQUIVALENCES = {
@@ -25,14 +25,14 @@ _EQUIVALENCES = {
 }
 
 
-def _dropouts(step: Step) -> str:
+def _dropouts(step: AlignStep) -> str:
     rates = Counter(f"{each.rate:g}" for each in step.dropouts)
     sites = {f"{each.rate:g}": f" at {place(each.site)}" if each.site else "" for each in reversed(step.dropouts)}
     described = [rate + sites[rate] + (f" ({times} times)" if times > 1 else "") for rate, times in rates.items()]
     return listed(described) or "none"
 
 
-def _hidden(outcome: Outcome, step: Step, ref: Step) -> Iterator[str]:
+def _hidden(outcome: Outcome, step: AlignStep, ref: AlignStep) -> Iterator[str]:
     own_rates, ref_rates = (sorted(round(each.rate, 6) for each in side.dropouts) for side in (step, ref))
     if own_rates != ref_rates:
         yield (

@@ -1,4 +1,4 @@
-"""Run the reference onto a tape, and other commands against that tape."""
+"""Run the reference, which writes its steps to files, and the commands that are compared with those steps."""
 
 from __future__ import annotations
 
@@ -16,11 +16,10 @@ from samerun.diagnose.lab.reruns import Lab, experiment_pins
 from samerun.diagnose.verdicts import flaw
 from samerun.errors import SamerunError
 from samerun.record.align.outcome import Outcome
-from samerun.record.align.plan import AlignPlan
-from samerun.record.align.tape import Tape
+from samerun.record.align.step_files import StepFiles
 from samerun.record.events import Problem
 from samerun.record.outline import RunRole
-from samerun.record.plan import Plan
+from samerun.record.plan import AlignPlan, Plan
 from samerun.record.run import Ending, Run
 
 TAPE_BYTES = 2 << 30
@@ -49,7 +48,7 @@ def _failure(run: Run, name: str, *, concluded: bool = False) -> str | None:
     return None if concluded and run.ending is Ending.STOPPED else flaw(run, name)
 
 
-class Bench:
+class AlignRuns:
     """Starts the runs of one `align`.
 
     A small reference ends before the others start. A large one pauses whenever its step files fill their budget.
@@ -58,7 +57,7 @@ class Bench:
     def __init__(
         self, lab: Lab, ref: Sequence[str], port: Sequence[str], folder: Path, plan: AlignPlan, timeout: float | None
     ) -> None:
-        self.tape = Tape(Path(plan.tape))
+        self.step_files = StepFiles(Path(plan.tape))
         self.twin = Outcome()
         self.twin_failure: str | None = None
         self._lab, self._ref, self._port = lab, ref, port
@@ -83,22 +82,22 @@ class Bench:
         def on_progress(steps: int) -> None:
             if self._dismissed.is_set():
                 raise _Dismissed
-            if not self.tape.paused.exists():
+            if not self.step_files.paused.exists():
                 self._lab.progress.advance(steps)
 
         try:
-            return launch.supervised(self._lab.supervisor, self._timeout, on_progress, self.tape.paused.exists)
+            return launch.supervised(self._lab.supervisor, self._timeout, on_progress, self.step_files.paused.exists)
         finally:
-            self.tape.ended.touch()
+            self.step_files.ended.touch()
 
     def start(self) -> None:
         self.dismiss()
-        self.tape.folder.mkdir(exist_ok=True)
-        self.tape.rewind()
+        self.step_files.folder.mkdir(exist_ok=True)
+        self.step_files.rewind()
         budget = min(int(os.environ.get("SAMERUN_TAPE_BYTES", TAPE_BYTES)), shutil.disk_usage(self._folder).free // 4)
         launch = self._prepare("the reference", self._ref, replace(self._plan, side="ref", budget=budget))
         self._leader, self._used_up = self._thread.submit(self._lead, launch), False
-        while not self.tape.paused.exists() and futures.wait([self._leader], 0.05).not_done:
+        while not self.step_files.paused.exists() and futures.wait([self._leader], 0.05).not_done:
             pass
         if self._leader.done():
             self._ended(self._leader.result())
@@ -108,7 +107,7 @@ class Bench:
     def ref_run(self) -> Run | None:
         """The reference's run, or None while it still waits for the port."""
         leader = self._leader
-        if leader is None or (self.tape.paused.exists() and futures.wait([leader], 0).not_done):
+        if leader is None or (self.step_files.paused.exists() and futures.wait([leader], 0).not_done):
             return None
         return leader.result()
 
@@ -126,13 +125,13 @@ class Bench:
         return _failure(run, "the reference") if run else None
 
     def _follow(self, purpose: str, command: Sequence[str], plan: AlignPlan) -> tuple[Run, Outcome]:
-        self.tape.forget(plan.side)
+        self.step_files.forget(plan.side)
         launch, lab = self._prepare(purpose, command, plan), self._lab
         run = self._ended(launch.supervised(lab.supervisor, self._timeout, lab.progress.advance))
-        return run, self.tape.read_outcome(plan.side)
+        return run, self.step_files.read_outcome(plan.side)
 
     def measure_rounding(self) -> None:
-        plan = replace(self._plan, side="twin", steps=min(_TWIN_STEPS, self.tape.steps()), mapping={})
+        plan = replace(self._plan, side="twin", steps=min(_TWIN_STEPS, self.step_files.steps()), mapping={})
         run, self.twin = self._follow("the reference again, to measure its rounding", self._ref, plan)
         self.twin_failure = _failure(run, "the second run of the reference")
 
@@ -144,9 +143,9 @@ class Bench:
         run, outcome = self._follow(purpose, self._port, plan)
         self._used_up = consume and outcome.steps > 0
         self._port_ending = run.ending
-        kept = self.tape.folder / f"{run.folder.name}.kept"
+        kept = self.step_files.folder / f"{run.folder.name}.kept"
         kept.touch()
-        if (own := self.tape.batches("port").path).exists():
+        if (own := self.step_files.batches("port").path).exists():
             own.replace(kept)
         return Attempt(outcome, _failure(run, "the port", concluded=bool(outcome.misses)), plan, kept)
 
@@ -162,4 +161,4 @@ class Bench:
             self.dismiss()
         finally:
             self._thread.shutdown()
-            shutil.rmtree(self.tape.folder, ignore_errors=True)
+            shutil.rmtree(self.step_files.folder, ignore_errors=True)

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 
 from samerun.callsite import Site
-from samerun.diagnose.align.blame import Scene
-from samerun.diagnose.align.matching import Graph, Parting
+from samerun.diagnose.align.blame import StepGraphs
+from samerun.diagnose.align.matching import Divergence, SideGraph
 from samerun.record.align.measures import Measure
 from samerun.record.align.outcome import Outcome
 from samerun.record.align.sketches import SAME
@@ -24,9 +24,9 @@ NEARBY = 6
 class Split:
     """The first op on each side whose result the other side lacks."""
 
-    scene: Scene
-    own: Parting
-    ref: Parting
+    graphs: StepGraphs
+    own: Divergence
+    ref: Divergence
     layer: Node | None
     """The first layer after it."""
 
@@ -35,33 +35,33 @@ class Split:
         return [first] if first else []
 
 
-def _losses(graph: Graph) -> list[Node]:
+def _losses(graph: SideGraph) -> list[Node]:
     losses = [graph.nodes[number] for number in graph.step.losses]
     return [each for each in losses if not graph.agrees(each)] or losses
 
 
 def first_layer(outcome: Outcome) -> Node | None:
     """The first layer on the way to the loss whose output differs."""
-    scene = Scene(outcome)
-    nodes = scene.port.reach([scene.port.nodes[number] for number in scene.step.losses], scene.port.inputs)
-    return next((node for node in nodes if node.differs and node.counterpart in scene.ref.nodes), None)
+    graphs = StepGraphs(outcome)
+    nodes = graphs.port.reach([graphs.port.nodes[number] for number in graphs.step.losses], graphs.port.inputs)
+    return next((node for node in nodes if node.differs and node.counterpart in graphs.ref.nodes), None)
 
 
 def split(outcome: Outcome) -> Split | None:
     layer = first_layer(outcome)
     loss = next((miss.measure for miss in outcome.misses if miss.measure.what == "loss"), None)
     error = (layer.error or 0.0) if layer else loss.error / (loss.scale or 1.0) if loss else math.inf
-    scene = Scene(outcome, min(max(error / 10, _FINEST), SAME))
-    if not scene.step.losses or not scene.ref_step.losses:
+    graphs = StepGraphs(outcome, min(max(error / 10, _FINEST), SAME))
+    if not graphs.step.losses or not graphs.ref_step.losses:
         return None
     if layer is not None and layer.counterpart is not None and (error < _SLIGHT or loss is None):
-        targets, ref_targets = [layer], [scene.ref.nodes[layer.counterpart]]
+        targets, ref_targets = [layer], [graphs.ref.nodes[layer.counterpart]]
     else:
-        targets, ref_targets = _losses(scene.port), _losses(scene.ref)
-    own = scene.port.parting(targets)
-    shared = {each.number for node in scene.port.inputs(own.op) if node.learned for each in scene.port.equals(node)}
-    ref = scene.ref.parting(ref_targets, shared)
-    return Split(scene, own, ref, next((node for node in own.wrong if node.differs), None))
+        targets, ref_targets = _losses(graphs.port), _losses(graphs.ref)
+    own = graphs.port.divergence(targets)
+    shared = {each.number for node in graphs.port.inputs(own.op) if node.learned for each in graphs.port.equals(node)}
+    ref = graphs.ref.divergence(ref_targets, shared)
+    return Split(graphs, own, ref, next((node for node in own.wrong if node.differs), None))
 
 
 def _name(node: Node) -> str:
@@ -72,10 +72,10 @@ def within_layer(node: Node) -> str:
     return _name(node) + (f" in {node.layer}" if node.layer else "")
 
 
-def statement_of(parting: Parting) -> list[Node]:
+def statement_of(divergence: Divergence) -> list[Node]:
     """The differing ops of the same line and layer as the first."""
-    op = parting.op
-    return [node for node in parting.wrong if node.learned and (node.site, node.module) == (op.site, op.module)]
+    op = divergence.op
+    return [node for node in divergence.wrong if node.learned and (node.site, node.module) == (op.site, op.module)]
 
 
 def sides(own: Node, ref: Node) -> tuple[str, ...]:
@@ -85,19 +85,19 @@ def sides(own: Node, ref: Node) -> tuple[str, ...]:
     )
 
 
-def masks_of(graph: Graph, op: Node) -> list[Node]:
+def masks_of(graph: SideGraph, op: Node) -> list[Node]:
     """The constants with which an op hides positions from a softmax."""
     return [each for each in graph.inputs(op) if not each.learned and (op.sketch.counts[1] or each.sketch.counts[1])]
 
 
-def maker(graph: Graph, node: Node) -> Node:
+def maker(graph: SideGraph, node: Node) -> Node:
     """The op that computed the node's values, skipping ops that only move values, such as a reshape."""
     while node.moves and len(inputs := graph.inputs(node)) == 1:
         node = inputs[0]
     return node
 
 
-def source(parting: Parting) -> Site | None:
+def source(divergence: Divergence) -> Site | None:
     """The line of the first constant that the other side lacks. An `arange` counts last: it only builds others."""
-    telling = [node for node in parting.constants if "arange" not in node.op] or parting.constants
+    telling = [node for node in divergence.constants if "arange" not in node.op] or divergence.constants
     return next((node.site for node in sorted(telling, key=lambda node: not node.op or node.moves)), None)

@@ -11,8 +11,8 @@ from samerun.diagnose import verdicts
 from samerun.diagnose.check import explain
 from samerun.diagnose.check.experiments import Experiments
 from samerun.diagnose.check.search import Search
-from samerun.diagnose.compare import Comparison, Difference, compare
-from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, ExperimentError, Lab, Progress, open_lab, remarks
+from samerun.diagnose.compare import RunComparison, StepDifference, compare
+from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, ExperimentError, Lab, LabProgress, open_lab, remarks
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import Bystanders, GpuHazard
 from samerun.record.plan import CheckPlan, Pins, Plan, Source, Suspect
@@ -67,7 +67,7 @@ class _Check:
             f"One run takes {duration(seconds)}. Expect {duration(seconds * (self._wanted - 1))} more if it repeats, "
             f"and about {duration(seconds * _USUAL_RUNS)} if causes must be found."
         )
-        comparison = Comparison(0, None)
+        comparison = RunComparison(0, None)
         while len(self._natural) < self._wanted:
             rerun = self._rerun(first)
             self._natural.append(rerun)
@@ -100,7 +100,7 @@ class _Check:
             )
         return fresh
 
-    def _investigate(self, comparison: Comparison, difference: Difference) -> None:
+    def _investigate(self, comparison: RunComparison, difference: StepDifference) -> None:
         complete = all(run.ending is Ending.FINISHED for run in self._natural)
         self._result = Diagnosis(
             Verdict.DIVERGED, difference.describe(), comparison.steps, complete, difference.step, difference.tensors
@@ -134,7 +134,7 @@ class _Check:
 
 
 def check(
-    command: Sequence[str], folder: Path, progress: Progress, *, steps: int | None, runs: int, timeout: float | None
+    command: Sequence[str], folder: Path, progress: LabProgress, *, steps: int | None, runs: int, timeout: float | None
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
         reach = "to its end" if steps is None else f"for up to {counted(steps, 'step')}"

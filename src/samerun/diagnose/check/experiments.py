@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from samerun.diagnose.compare import Difference, compare
+from samerun.diagnose.compare import StepDifference, compare
 from samerun.diagnose.lab.files.workspace import Changes
 from samerun.diagnose.lab.reruns import STANDARD_PINS, ExperimentError, Lab, experiment_pins
 from samerun.diagnose.verdicts import flaw
@@ -70,5 +70,5 @@ class Experiments:
             raise ExperimentError(flaw(run, f"run {self.lab.runs} ({purpose})"))
         return run
 
-    def difference(self, purpose: str, against: Run, experiment: Experiment = BASELINE) -> Difference | None:
+    def difference(self, purpose: str, against: Run, experiment: Experiment = BASELINE) -> StepDifference | None:
         return compare(against, self.run(purpose, experiment, against)).difference

@@ -7,27 +7,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samerun import causes
-from samerun.causes.base import Evidence, Words
-from samerun.diagnose.compare import Difference
+from samerun.causes.base import Evidence, Explanation
+from samerun.diagnose.compare import StepDifference
 from samerun.diagnose.quoting import quote
 from samerun.findings import Finding, Kind
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cause(Evidence):
-    difference: Difference
+    difference: StepDifference
     """What this cause alone does to the runs."""
     trials: int = 0
     """For a race, the runs that it took to see it with everything else pinned."""
 
 
-def _unknown(cause: Cause) -> Words:
+def _unknown(cause: Cause) -> Explanation:
     if cause.site is None:
         message = "No source that samerun knows explains the difference, or it strikes too rarely to be caught."
-        return Words(Kind.UNKNOWN, message, "check again with more --runs, and look at what feeds the differing step")
+        return Explanation(
+            Kind.UNKNOWN, message, "check again with more --runs, and look at what feeds the differing step"
+        )
     message = "With every known source pinned, this is the first line whose values differ between runs."
     fix = "look at what it reads: a native library's own generator, another process, the network or a changing file"
-    return Words(Kind.UNKNOWN, message, fix)
+    return Explanation(Kind.UNKNOWN, message, fix)
 
 
 def _evidence(cause: Cause) -> str:

@@ -12,7 +12,7 @@ from samerun.callsite import Site
 from samerun.causes.base import Lines, sites
 from samerun.diagnose.check.experiments import BASELINE, Experiment, Experiments
 from samerun.diagnose.check.suspects import shortest_prefix, sightings
-from samerun.diagnose.compare import Difference
+from samerun.diagnose.compare import StepDifference
 from samerun.record.events import ValueTraced
 from samerun.record.plan import GLOBAL_GENERATORS, CheckPlan, Source, Suspect
 from samerun.record.run import Run
@@ -35,7 +35,12 @@ def own_streams(source: Source, baseline: Run) -> tuple[Suspect, ...]:
 
 
 def line_of(
-    experiments: Experiments, source: Source, baseline: Run, released: Run, difference: Difference, made_by: Experiment
+    experiments: Experiments,
+    source: Source,
+    baseline: Run,
+    released: Run,
+    difference: StepDifference,
+    made_by: Experiment,
 ) -> Site | None:
     """`released` is the run of the experiment in which `source` made `difference`. It was stopped there."""
     seen = sightings(released, source)
@@ -60,7 +65,9 @@ def line_of(
     return site or by_values(experiments, difference, BASELINE, everywhere)
 
 
-def by_values(experiments: Experiments, difference: Difference, first: Experiment, second: Experiment) -> Site | None:
+def by_values(
+    experiments: Experiments, difference: StepDifference, first: Experiment, second: Experiment
+) -> Site | None:
     """The first line after which the variables differ between two experiments, which may be the same."""
 
     def traced(experiment: Experiment) -> Experiment:

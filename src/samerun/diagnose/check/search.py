@@ -16,7 +16,7 @@ from samerun.diagnose.check.experiments import Experiment, Experiments
 from samerun.diagnose.check.explain import Cause
 from samerun.diagnose.check.races import Races
 from samerun.diagnose.check.suspects import shortest_prefix
-from samerun.diagnose.compare import Difference, compare
+from samerun.diagnose.compare import StepDifference, compare
 from samerun.diagnose.lab.files.workspace import Changes
 from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.findings import Stage
@@ -37,12 +37,14 @@ def _describe(group: Sequence[Suspect]) -> str:
 class _UnsettledError(Exception):
     """Two runs under the same plan differed: something is not pinned yet."""
 
-    def __init__(self, difference: Difference) -> None:
+    def __init__(self, difference: StepDifference) -> None:
         self.difference = difference
 
 
 class Search:
-    def __init__(self, experiments: Experiments, natural: Sequence[Run], difference: Difference, left: Changes) -> None:
+    def __init__(
+        self, experiments: Experiments, natural: Sequence[Run], difference: StepDifference, left: Changes
+    ) -> None:
         """`natural` are the runs in which the user saw `difference`, and `left` is what they left on disk."""
         self.causes: list[Cause] = []
         """Grows as the search goes, so that an interrupted one has something to show."""
@@ -75,7 +77,7 @@ class Search:
         if not self.causes:
             self.causes.append(self._races.too_rare(self._difference))
 
-    def _give_up_at(self, difference: Difference) -> None:
+    def _give_up_at(self, difference: StepDifference) -> None:
         unexplained = self._races.unexplained(difference)
         self.searched_to = difference.step
         try:
@@ -118,7 +120,7 @@ class Search:
     def _clear(self, remaining: list[Suspect]) -> None:
         """Find which suspects are causes. The others stay released, as they are in the user's own runs."""
         innocent: list[Suspect] = []
-        outcomes: dict[int, tuple[Run, Difference]] = {}
+        outcomes: dict[int, tuple[Run, StepDifference]] = {}
 
         def differs(count: int) -> bool:
             purpose = "release all other suspects" if count == len(remaining) else _describe(remaining[:count])
@@ -144,7 +146,7 @@ class Search:
             self._convict(innocent + remaining[:count], *outcomes[count])
             innocent, remaining = innocent + remaining[: count - 1], remaining[count:]
 
-    def _convict(self, released: list[Suspect], run: Run, difference: Difference) -> None:
+    def _convict(self, released: list[Suspect], run: Run, difference: StepDifference) -> None:
         source, site = released[-1]
         if not difference.precedes_kernels or self._races.may_lurk(self._baseline):
             self._rule_out_a_race(released, run, difference)
@@ -157,8 +159,8 @@ class Search:
             site = locate.line_of(self._experiments, source, self._baseline, run, difference, self._releasing(released))
             self.causes[-1] = replace(self.causes[-1], site=site)
 
-    def _rule_out_a_race(self, released: list[Suspect], run: Run, difference: Difference) -> None:
-        """Repeat the experiment. A rare race could be mistaken for the released suspect, but would not repeat exactly."""
+    def _rule_out_a_race(self, released: list[Suspect], run: Run, difference: StepDifference) -> None:
+        """Repeat the experiment. A rare race could pass for the released suspect, but would not repeat exactly."""
         if Suspect(Source.CLOCK) in released:  # the real clock is never alike either
             self._repeat_baseline()
             return

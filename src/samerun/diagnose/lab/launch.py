@@ -18,10 +18,10 @@ from samerun import causes, signals
 from samerun.diagnose.lab import offline, processes
 from samerun.diagnose.lab.commands import start
 from samerun.diagnose.lab.files.supervised import Request, Supervisor
-from samerun.diagnose.lab.monitors import Halts, Output
+from samerun.diagnose.lab.monitors import HaltMonitor, OutputMonitor
 from samerun.record.events import INTACT_FILE, Exited, Training, read_events
 from samerun.record.plan import PLAN_FILE, PLAN_VARIABLE, Plan
-from samerun.record.run import Ending, Manifest, Run
+from samerun.record.run import Ending, Run, RunManifest
 from samerun.record.secrets import DIGEST_KEY_VARIABLE, redact, redact_command
 
 _BOOT_FOLDER = str(Path(samerun.__file__).parent / "probe" / "boot")
@@ -48,7 +48,7 @@ class Launch:
     def __init__(self, command: Sequence[str], folder: Path, plan: Plan, host: dict[str, str]) -> None:
         self._command, self._folder = command, folder
         started = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
-        self._manifest = Manifest(redact_command(command), started, host)
+        self._manifest = RunManifest(redact_command(command), started, host)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / PLAN_FILE).write_text(plan.to_json())
         (folder / INTACT_FILE).touch()
@@ -63,7 +63,7 @@ class Launch:
         trainings = (each for each in events if isinstance(each, Training) and (only is None or each.stream in only))
         return not any(crashed.get(each.stream, not each.worker) for each in trainings)
 
-    def _stopping(self, halts: Halts) -> Ending:
+    def _stopping(self, halts: HaltMonitor) -> Ending:
         """How a halted run ended. It failed if one of its trainings crashed and the shell went on to the next.
 
         Call this before the kill, which makes further processes crash.
@@ -87,7 +87,7 @@ class Launch:
 
     def in_foreground_until_halted(self) -> Run:
         """The same, but ended once it halts where its plan says."""
-        halts = Halts(self._folder)
+        halts = HaltMonitor(self._folder)
         with _foreground(self._command, self._environment) as process:
             while process.poll() is None:
                 time.sleep(0.1)
@@ -111,7 +111,7 @@ class Launch:
         `untimed` tells that it waits for another run, whose timeout then stands for its own.
         """
         request, ending = Request(self._command, self._environment, self._folder), None
-        printed, halts = Output(self._folder), Halts(self._folder)
+        printed, halts = OutputMonitor(self._folder), HaltMonitor(self._folder)
         try:
             with _input() as stdin, supervisor.running(request, stdin, printed.writing_end) as process:
                 self._began = time.monotonic()

@@ -36,7 +36,7 @@ class _Tail:
         return data[:end].splitlines()
 
 
-class Output:
+class OutputMonitor:
     """Follows a running command's output and steps."""
 
     def __init__(self, folder: Path) -> None:
@@ -70,7 +70,7 @@ class Output:
         return self._output.decode(errors="replace")
 
 
-class Halts:
+class HaltMonitor:
     """Follows which of a running command's training processes have halted."""
 
     def __init__(self, folder: Path) -> None:

@@ -29,7 +29,7 @@ _PATIENCE = 20, 120
 """An experiment is given up as hung after so many times the first run, plus so many seconds."""
 
 
-class Progress(Protocol):
+class LabProgress(Protocol):
     def begin(self, run: int, purpose: str) -> None: ...
 
     def advance(self, steps: int) -> None: ...
@@ -53,7 +53,7 @@ class Lab:
         folder: Path,
         workspace: Workspace,
         supervisor: Supervisor,
-        progress: Progress,
+        progress: LabProgress,
         timeout: float | None,
     ) -> None:
         self.runs = 0
@@ -135,7 +135,7 @@ def _interrupt(_number: int, _frame: object) -> None:
 
 
 @contextlib.contextmanager
-def open_lab(command: Sequence[str], folder: Path, progress: Progress, timeout: float | None) -> Iterator[Lab]:
+def open_lab(command: Sequence[str], folder: Path, progress: LabProgress, timeout: float | None) -> Iterator[Lab]:
     """A lab whose signals end the diagnosis, and whose files are put back whatever happens."""
     # SIGINT too, which a shell's background jobs inherit as ignored. Under nohup, SIGHUP stays ignored.
     hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]

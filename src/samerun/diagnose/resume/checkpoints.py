@@ -15,7 +15,7 @@ from samerun.record.run import Run
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ResumePoint:
     """What a resumed run has read of a stopped run's files."""
 
     steps: int
@@ -83,7 +83,7 @@ def has_all_series(unbroken: Run, cut: int) -> bool:
     return {_series(each.path) for each in usable} == {_series(each.path) for each in usable if each.steps <= cut}
 
 
-def taken_up(unbroken: Run, stopped: Run, cut: int, resumed: Run) -> Checkpoint:
+def taken_up(unbroken: Run, stopped: Run, cut: int, resumed: Run) -> ResumePoint:
     """The checkpoint from which `resumed` went on, after `stopped` had taken `cut` steps."""
     checkpoint = _newest_read(stopped, resumed, cut, unbroken.step_count)
     # A script may well go on from an older checkpoint than the newest that it has looked at.
@@ -98,7 +98,7 @@ def same_steps_so_far(unbroken: Run, resumed: Run, cut: int) -> list[int]:
     return [step for step in matching.same_steps(unbroken, resumed) if step <= cut]
 
 
-def _newest_read(stopped: Run, resumed: Run, cut: int, total: int) -> Checkpoint:
+def _newest_read(stopped: Run, resumed: Run, cut: int, total: int) -> ResumePoint:
     """The checkpoint that the resumed run went on from.
 
     If it read both a `best` and a `last`, prefer the one whose steps and the resumed run's add up to `total`.
@@ -113,7 +113,7 @@ def _newest_read(stopped: Run, resumed: Run, cut: int, total: int) -> Checkpoint
     )
     read.sort(key=lambda each: written[each.path].steps != newest.steps)
     files = tuple(dict.fromkeys(each.path for each in read))
-    return Checkpoint(newest.steps, files, newest.site, read[0].site if read else None, newest.library)
+    return ResumePoint(newest.steps, files, newest.site, read[0].site if read else None, newest.library)
 
 
 def foreign(stopped: Run, resumed: Run) -> list[str]:

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from samerun.callsite import short_path
 from samerun.diagnose import verdicts
-from samerun.diagnose.compare import Comparison, Difference, compare
+from samerun.diagnose.compare import RunComparison, StepDifference, compare
 from samerun.diagnose.lab.files.workspace import Changes
-from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, ExperimentError, Lab, Progress, open_lab, remarks
-from samerun.diagnose.resume import checkpoints, explain, losses, matching
-from samerun.diagnose.resume.checkpoints import Checkpoint
-from samerun.diagnose.resume.search import Evidence, Search
+from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, ExperimentError, Lab, LabProgress, open_lab, remarks
+from samerun.diagnose.resume import checkpoints, explain, lost_state, matching
+from samerun.diagnose.resume.checkpoints import ResumePoint
+from samerun.diagnose.resume.search import EarlierRuns, ResumeSearch
 from samerun.errors import SamerunError
 from samerun.findings import Diagnosis, Verdict
 from samerun.record import outline
@@ -45,7 +45,7 @@ class _Attempt:
     stopped: Run
     files: Changes
     resumed: Run
-    checkpoint: Checkpoint
+    checkpoint: ResumePoint
     from_scratch: bool
 
 
@@ -65,7 +65,7 @@ class _ResumeCheck:
         self._unbroken: Run
         self._notes: list[str] = []
         self._harmless: list[str] = []
-        self._search: tuple[Search, Checkpoint] | None = None
+        self._search: tuple[ResumeSearch, ResumePoint] | None = None
         self._result = verdicts.inconclusive("interrupted before the resume was tested in full.")
 
     def diagnose(self) -> Diagnosis:
@@ -90,7 +90,7 @@ class _ResumeCheck:
 
     def _test(self) -> None:
         cuts = self._run_unbroken()
-        agreed: list[tuple[_Attempt, Comparison]] = []
+        agreed: list[tuple[_Attempt, RunComparison]] = []
         while cuts:
             cut, *cuts = cuts
             # The checkpoint that the script resumes from may be one that is first written later.
@@ -185,16 +185,16 @@ class _ResumeCheck:
             f"Check where it starts to count.{verdicts.last_output(resumed)}"
         )
 
-    def _accept(self, attempt: _Attempt, comparison: Comparison) -> None:
+    def _accept(self, attempt: _Attempt, comparison: RunComparison) -> None:
         named = [("the command", self._unbroken), ("the resume command", attempt.resumed)]
         verdict = verdicts.without_difference(named, comparison, "")
         if verdict.verdict is not Verdict.IDENTICAL:
             raise _NoConclusionError(verdict.summary.removeprefix("inconclusive: "))
-        lost = losses.between(attempt.stopped, attempt.checkpoint.steps, attempt.resumed)
-        harmless = losses.group(lost, has_scheduler=losses.has_scheduler(attempt.stopped))
+        lost = lost_state.between(attempt.stopped, attempt.checkpoint.steps, attempt.resumed)
+        harmless = lost_state.group(lost, has_scheduler=lost_state.has_scheduler(attempt.stopped))
         self._harmless += explain.notes(harmless, attempt.checkpoint)
 
-    def _identical(self, agreed: Sequence[tuple[_Attempt, Comparison]]) -> Diagnosis:
+    def _identical(self, agreed: Sequence[tuple[_Attempt, RunComparison]]) -> Diagnosis:
         starts = sorted({attempt.checkpoint.steps for attempt, _ in agreed})
         steps = max(comparison.steps for _, comparison in agreed)
         complete = all(run.ending is Ending.FINISHED for run in (self._unbroken, *(each.resumed for each, _ in agreed)))
@@ -207,7 +207,7 @@ class _ResumeCheck:
             )
         return Diagnosis(Verdict.IDENTICAL, summary, steps, complete)
 
-    def _investigate(self, attempt: _Attempt, comparison: Comparison, difference: Difference) -> None:
+    def _investigate(self, attempt: _Attempt, comparison: RunComparison, difference: StepDifference) -> None:
         lab, unbroken, checkpoint = self._lab, self._unbroken, attempt.checkpoint
         start, finished = checkpoint.steps, unbroken.ending is Ending.FINISHED
         seen = dataclasses.replace(difference, step=start + difference.step)
@@ -230,8 +230,8 @@ class _ResumeCheck:
             whole = Plan(plan, limit=self._limit(start), against=str(against.folder) if against else None)
             return lab.trial(purpose, whole, command=self._resume, files=attempt.files)
 
-        lost = losses.between(donor, start, attempt.resumed)
-        search = Search(resume, Evidence(donor, start, attempt.resumed, difference, position, lost))
+        lost = lost_state.between(donor, start, attempt.resumed)
+        search = ResumeSearch(resume, EarlierRuns(donor, start, attempt.resumed, difference, position, lost))
         self._search = search, checkpoint
         search.run()
 
@@ -240,7 +240,7 @@ def check(
     command: Sequence[str],
     resume: Sequence[str],
     folder: Path,
-    progress: Progress,
+    progress: LabProgress,
     *,
     steps: int | None,
     timeout: float | None,

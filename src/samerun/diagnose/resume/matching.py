@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from samerun.diagnose.compare import Comparison, compare
+from samerun.diagnose.compare import RunComparison, compare
+from samerun.patching import override
 from samerun.record.resume import result_difference
 from samerun.record.run import Ending, Run
 from samerun.record.steps import Part, Step
-from samerun.patching import override
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def _rest(run: Run, start: int) -> Run:
     return _Rest(run.folder, dataclasses.replace(run.manifest, steps=counts), start=start)
 
 
-def compare_from(reference: Run, start: int, resumed: Run) -> Comparison:
+def compare_from(reference: Run, start: int, resumed: Run) -> RunComparison:
     """The first step of `resumed` stands for step `start`. The result counts steps as `resumed` does."""
     return compare(_rest(reference, start), resumed, result_difference)
 

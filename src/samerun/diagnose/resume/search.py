@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from samerun.causes.generators import name_of
-from samerun.diagnose.compare import Difference, compare
+from samerun.diagnose.compare import StepDifference, compare
 from samerun.diagnose.lab.reruns import ExperimentError
-from samerun.diagnose.resume import losses
-from samerun.diagnose.resume.losses import Loss, Lost, Remedy
+from samerun.diagnose.resume import lost_state
+from samerun.diagnose.resume.lost_state import LostPiece, Remedy, StateLoss
 from samerun.diagnose.resume.matching import Position, compare_from
 from samerun.diagnose.verdicts import flaw
 from samerun.record.events import Restored
@@ -33,54 +33,54 @@ _REMEDIES = {
 
 
 @dataclass(frozen=True)
-class Cause:
-    loss: Loss
-    difference: Difference
+class LossCause:
+    loss: StateLoss
+    difference: StepDifference
     """What this loss alone does. Its steps count from the resume."""
     confirmed: bool
 
 
 @dataclass(frozen=True)
-class Evidence:
+class EarlierRuns:
     """What the runs before the search have shown."""
 
     donor: Run
     """Unbroken, with its state captured as step `start` opened."""
     start: int
     resumed: Run
-    difference: Difference
+    difference: StepDifference
     position: Position
-    lost: Sequence[Lost]
+    lost: Sequence[LostPiece]
 
 
-def _name(piece: Lost) -> str:
+def _name(piece: LostPiece) -> str:
     return name_of(piece.global_generator) if piece.global_generator else piece.wanted.name.rpartition(":")[2]
 
 
-def _purpose(loss: Loss) -> str:
+def _purpose(loss: StateLoss) -> str:
     names = [_name(piece) for piece in loss.pieces if piece.wanted.name]
     what = names[0] if names and not loss.batches else "the " + loss.kind.value.removeprefix("lost-").replace("-", " ")
     return f"resume with all put back but {what}"
 
 
-class Search:
-    def __init__(self, resume: Resume, evidence: Evidence) -> None:
-        self.causes: list[Cause] = []
+class ResumeSearch:
+    def __init__(self, resume: Resume, evidence: EarlierRuns) -> None:
+        self.causes: list[LossCause] = []
         """Grows as the search goes, so that an interrupted one has something to show."""
-        self.harmless: list[Loss] = []
-        self.unexplained: Difference | None = None
+        self.harmless: list[StateLoss] = []
+        self.unexplained: StepDifference | None = None
         """What remains with everything put back."""
         self.restored: set[str] = set()
         self.evidence, self._resume = evidence, resume
         self._remedies = [Remedy.BATCHES] if evidence.position.surplus else []
         self._bears_batches = True
-        self._outcomes: dict[ResumePlan, Difference | None] = {}
+        self._outcomes: dict[ResumePlan, StepDifference | None] = {}
 
-    def _losses(self) -> list[Loss]:
-        scheduled = losses.has_scheduler(self.evidence.donor)
-        return losses.group(self.evidence.lost, self._remedies, self.restored, has_scheduler=scheduled)
+    def _losses(self) -> list[StateLoss]:
+        scheduled = lost_state.has_scheduler(self.evidence.donor)
+        return lost_state.group(self.evidence.lost, self._remedies, self.restored, has_scheduler=scheduled)
 
-    def _plan(self, chosen: Sequence[Loss], without: Loss | None = None) -> ResumePlan:
+    def _plan(self, chosen: Sequence[StateLoss], without: StateLoss | None = None) -> ResumePlan:
         chosen = [loss for loss in chosen if loss is not without]
         batches = self._bears_batches and any(loss.batches for loss in chosen)
         return ResumePlan(
@@ -97,7 +97,7 @@ class Search:
         return run
 
     @staticmethod
-    def _judge(run: Run, plan: ResumePlan, difference: Difference | None, purpose: str) -> Difference | None:
+    def _judge(run: Run, plan: ResumePlan, difference: StepDifference | None, purpose: str) -> StepDifference | None:
         # The probe can hand a run its batches, but cannot move the end of its loop.
         if difference is not None and (difference.part is not None or not plan.follow_batches):
             return difference
@@ -105,7 +105,7 @@ class Search:
             raise ExperimentError(flaw(run, f"the run to {purpose}"))
         return None
 
-    def _differs(self, purpose: str, plan: ResumePlan) -> Difference | None:
+    def _differs(self, purpose: str, plan: ResumePlan) -> StepDifference | None:
         evidence = self.evidence
         if not (plan.put_back or plan.follow_batches or plan.follow_rates):
             return evidence.difference
@@ -115,7 +115,7 @@ class Search:
             self._outcomes[plan] = self._judge(run, plan, difference, purpose)
         return self._outcomes[plan]
 
-    def _next_remedy(self, difference: Difference) -> Remedy | None:
+    def _next_remedy(self, difference: StepDifference) -> Remedy | None:
         position = self.evidence.position
         wanted = _REMEDIES.get(difference.part, (Remedy.VARIABLES, Remedy.BATCHES))
         useless = [] if position.batches_differ or position.surplus else [Remedy.BATCHES]
@@ -136,7 +136,7 @@ class Search:
 
     def _suspect_all(self) -> None:
         self.harmless = []
-        self.causes = [Cause(loss, self.evidence.difference, False) for loss in self._losses()]
+        self.causes = [LossCause(loss, self.evidence.difference, False) for loss in self._losses()]
 
     def _search(self) -> None:
         purpose = "resume with all lost state put back"
@@ -152,12 +152,12 @@ class Search:
         if not self.causes:  # each of two pieces makes up for the other, as a scheduler and the rate that it sets
             self._suspect_all()
 
-    def _search_in_part(self, remainder: Difference) -> None:
-        """Search although the runs differ with all state put back. It finds what changes the run, and confirms nothing."""
+    def _search_in_part(self, remainder: StepDifference) -> None:
+        """The runs differ even with all state put back. Find what changes the run, without confirming it."""
         if Remedy.VARIABLES in self._remedies:  # they have not helped, and some only hold the batch
             self._remedies.remove(Remedy.VARIABLES)
         everything = self._losses()
-        self.causes += [Cause(loss, remainder, False) for loss in everything if loss.batches]
+        self.causes += [LossCause(loss, remainder, False) for loss in everything if loss.batches]
         self.unexplained = None if self.causes else remainder
         suspects = [loss for loss in everything if not loss.batches]
         if not suspects:
@@ -169,8 +169,8 @@ class Search:
             difference = compare(baseline, run, result_difference).difference
             self._sort(loss, self._judge(run, plan, difference, _purpose(loss)), confirmed=False)
 
-    def _sort(self, loss: Loss, difference: Difference | None, *, confirmed: bool) -> None:
+    def _sort(self, loss: StateLoss, difference: StepDifference | None, *, confirmed: bool) -> None:
         if difference is None:
             self.harmless.append(loss)
         else:
-            self.causes.append(Cause(loss, difference, confirmed))
+            self.causes.append(LossCause(loss, difference, confirmed))

@@ -15,9 +15,9 @@ from samerun.callsite import place
 from samerun.diagnose import verdicts
 from samerun.diagnose.lab import folders
 from samerun.diagnose.lab.launch import Launch
-from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, Progress, open_lab, remarks
-from samerun.diagnose.watch import deaths, finding
-from samerun.diagnose.watch.reruns import Rerun, Reruns
+from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, LabProgress, open_lab, remarks
+from samerun.diagnose.watch import fatal_signals, finding
+from samerun.diagnose.watch.reruns import RerunResult, Reruns
 from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis, Verdict
 from samerun.record import host, outline
@@ -38,7 +38,7 @@ _EXCUSES = {
     Excuse.ONLY_READ: "The script read a NaN{at}, after {step} steps. It is no training loss.",
 }
 _INTERRUPTED = "The rerun was interrupted. This is what was known."
-OpenProgress = Callable[[], AbstractContextManager[Progress]]
+OpenProgress = Callable[[], AbstractContextManager[LabProgress]]
 
 
 def _notes(run: Run, *, finite: bool) -> list[str]:
@@ -48,14 +48,14 @@ def _notes(run: Run, *, finite: bool) -> list[str]:
     return notes
 
 
-def _without_fault(run: Run, death: deaths.Death | None) -> Diagnosis:
+def _without_fault(run: Run, fatal: fatal_signals.FatalSignal | None) -> Diagnosis:
     steps = run.step_count
-    if death is not None and death.signal == "SIGFPE":
-        found = (finding.of_death(run, death),)
-        return Diagnosis(Verdict.NON_FINITE, death.describe(), steps, first_step=death.step, findings=found)
-    if death is not None:
-        story = "\n".join([f"{death.describe()}. All was finite until then.", *death.stack])
-        return dataclasses.replace(verdicts.inconclusive(story, steps), first_step=death.step)
+    if fatal is not None and fatal.signal == "SIGFPE":
+        found = (finding.of_death(run, fatal),)
+        return Diagnosis(Verdict.NON_FINITE, fatal.describe(), steps, first_step=fatal.step, findings=found)
+    if fatal is not None:
+        story = "\n".join([f"{fatal.describe()}. All was finite until then.", *fatal.stack])
+        return dataclasses.replace(verdicts.inconclusive(story, steps), first_step=fatal.step)
     if reason := verdicts.flaw(run, "the command"):
         return verdicts.inconclusive(f"{reason} All was finite until then." if steps else reason, steps)
     skipped = max(sum(step.skipped for step in run.steps(stream)) for stream in run.manifest.steps)
@@ -68,7 +68,7 @@ def _without_fault(run: Run, death: deaths.Death | None) -> Diagnosis:
     return Diagnosis(Verdict.FINITE, summary, steps, complete, notes=tuple(notes))
 
 
-def _announce(progress: Progress, first: Run, fault: Fault) -> None:
+def _announce(progress: LabProgress, first: Run, fault: Fault) -> None:
     """Tell the user what the first run showed, and how long the rerun will take."""
     names = f" ({', '.join(fault.names[:3])}{', ...' if len(fault.names) > 3 else ''})" if fault.names else ""
     share = min(1.0, (fault.seen + 1) / max(1, first.step_count))
@@ -80,13 +80,13 @@ def _announce(progress: Progress, first: Run, fault: Fault) -> None:
     )
 
 
-class _Inquiry:
+class _Watch:
     def __init__(self, command: Sequence[str], folder: Path, plan: Plan, before: Journal) -> None:
         self._command, self._folder, self._plan, self._before = command, folder, plan, before
         self._notes: list[str] = []
         self._runs = 1
 
-    def _rerun(self, first: Run, fault: Fault, progress: Progress) -> Rerun | None:
+    def _rerun(self, first: Run, fault: Fault, progress: LabProgress) -> RerunResult | None:
         reruns = None
         try:
             timeout = first.manifest.seconds * _PATIENCE[0] + _PATIENCE[1]
@@ -142,13 +142,13 @@ def watch(
     try:
         outline.add(folder / "run-1", RunRole.WATCHED)
         first = Launch(command, folder / "run-1", plan, host.facts()).in_foreground_until_halted()
-        death, fault = deaths.find(first), first_fault(first.events(Fault))
+        fatal, fault = fatal_signals.find(first), first_fault(first.events(Fault))
         if fault is None:
-            diagnosis = dataclasses.replace(_without_fault(first, death), runs=1)
+            diagnosis = dataclasses.replace(_without_fault(first, fatal), runs=1)
         else:
-            diagnosis = _Inquiry(command, folder, plan, before).diagnose(first, fault, open_progress)
+            diagnosis = _Watch(command, folder, plan, before).diagnose(first, fault, open_progress)
     finally:
         shutil.rmtree(before.folder, ignore_errors=True)
     notes = [*diagnosis.notes, *_notes(first, finite=fault is None)]
-    notes += ["\n".join([f"Later {death.describe()}.", *death.stack])] if death and fault else []
+    notes += ["\n".join([f"Later {fatal.describe()}.", *fatal.stack])] if fatal and fault else []
     return dataclasses.replace(diagnosis, notes=tuple(dict.fromkeys(notes)))

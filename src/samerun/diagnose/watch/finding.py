@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from samerun.callsite import Site, place
 from samerun.diagnose import verdicts
 from samerun.diagnose.quoting import quote
-from samerun.diagnose.watch import words
-from samerun.diagnose.watch.deaths import Death
-from samerun.diagnose.watch.reruns import Rerun
+from samerun.diagnose.watch import messages
+from samerun.diagnose.watch.fatal_signals import FatalSignal
+from samerun.diagnose.watch.reruns import RerunResult
 from samerun.findings import Finding, Kind, Stage
 from samerun.record.run import Ending, Run
 from samerun.record.watch import WEIGHTS_FILE, Blame, Fault, Symptom, batch_file
@@ -35,7 +35,7 @@ def _saved(runs: Sequence[Run], stream: str) -> list[str]:
     return lines
 
 
-def _evidence(fault: Fault, rerun: Rerun | None) -> str:
+def _evidence(fault: Fault, rerun: RerunResult | None) -> str:
     if rerun is None:
         return "Not confirmed: there was no rerun."
     if rerun.repeats(fault) and rerun.blame is not None:
@@ -63,22 +63,22 @@ def _circumstances(fault: Fault) -> list[str]:
 
 def _about_op(blame: Blame, fault: Fault) -> list[str]:
     whose = "forward input" if blame.stage is Stage.BACKWARD else "input"
-    lines = [f"{whose} {number}: {words.describe(each)}" for number, each in enumerate(blame.operands, 1)]
+    lines = [f"{whose} {number}: {messages.describe(each)}" for number, each in enumerate(blame.operands, 1)]
     if blame.settings:
         lines.append(f"optimizer: {blame.settings}")
     if blame.rows:
-        lines.append(words.rows(blame.rows))
+        lines.append(messages.rows(blame.rows))
     if blame.stream != "main" or fault.stream != "main":
         lines.append(f"It arose in {blame.stream}.")
     return lines
 
 
-def of_fault(first: Run, fault: Fault, rerun: Rerun | None, command: Sequence[str]) -> Finding:
+def of_fault(first: Run, fault: Fault, rerun: RerunResult | None, command: Sequence[str]) -> Finding:
     history = list(collections.deque(itertools.islice(first.steps(fault.stream), fault.step + 1), _HISTORY))
     blame, repeated = rerun and rerun.blame, rerun is not None and rerun.repeats(fault)
-    stage, text = (blame.stage, words.explain(blame, history[:-1])) if blame else words.untraced(fault)
+    stage, text = (blame.stage, messages.explain(blame, history[:-1])) if blame else messages.untraced(fault)
     saved = _saved([first, rerun.run] if rerun and repeated else [first], blame.stream if blame else fault.stream)
-    details = [*_circumstances(fault), *(_about_op(blame, fault) if blame else ()), *words.growth(history), *saved]
+    details = [*_circumstances(fault), *(_about_op(blame, fault) if blame else ()), *messages.growth(history), *saved]
     # Skipping cannot help where the update itself, every step, or no step does the harm.
     guardable = (
         fault.step and not fault.skips and fault.symptom in (Symptom.LOSS, Symptom.GRADIENTS, Symptom.STATISTICS)
@@ -100,15 +100,15 @@ def of_fault(first: Run, fault: Fault, rerun: Rerun | None, command: Sequence[st
     return _at(finding, (blame and blame.site) or fault.site)
 
 
-def of_death(first: Run, death: Death) -> Finding:
-    history = list(collections.deque(first.steps(death.stream), _HISTORY))
+def of_death(first: Run, fatal: FatalSignal) -> Finding:
+    history = list(collections.deque(first.steps(fatal.stream), _HISTORY))
     finding = Finding(
         Kind.NON_FINITE,
         "Native code below this line trapped an overflow or an invalid operation, or divided an integer by zero.",
         "look for an empty tensor or a divisor of 0; if floating-point traps are on (feenableexcept), switch them "
         "off and watch again to have the op named",
         evidence="Not confirmed: the process died, so no value could be traced.",
-        step=death.step,
-        details=(*death.stack, *words.growth(history)),
+        step=fatal.step,
+        details=(*fatal.stack, *messages.growth(history)),
     )
-    return _at(finding, death.site)
+    return _at(finding, fatal.site)

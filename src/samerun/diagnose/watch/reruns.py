@@ -24,7 +24,7 @@ _ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
-class Rerun:
+class RerunResult:
     run: Run
     fault: Fault | None
     blame: Blame | None
@@ -75,17 +75,17 @@ def _blame(run: Run, fault: Fault) -> Blame | None:
 class Reruns:
     def __init__(self, lab: Lab, first: Run, plan: Plan, before: Journal) -> None:
         self._lab, self._first, self._plan, self._before = lab, first, plan, before
-        self.latest: Rerun | None = None
+        self.latest: RerunResult | None = None
         """The one that has shown most."""
 
-    def _once(self, purpose: str, fault: Fault, watching: WatchPlan) -> Rerun:
+    def _once(self, purpose: str, fault: Fault, watching: WatchPlan) -> RerunResult:
         rewind(self._before, self._lab.workspace)
         run = self._lab.trial(purpose, Plan(watching, self._plan.pins, limit=fault.seen + _SLACK))
         own = first_fault(run.events(Fault))
         if own is not None and own.symptom is Symptom.EVALUATION and not watching.in_evaluation:
             own = None
         parted_at = parting(self._first, run, fault.step, watching.trace_from)
-        return Rerun(run, own, _blame(run, own) if own else None, parted_at)
+        return RerunResult(run, own, _blame(run, own) if own else None, parted_at)
 
     def trace(self, fault: Fault) -> None:
         # From one step earlier, which may have fetched the batch or left a hidden state.

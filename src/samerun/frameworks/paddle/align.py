@@ -21,14 +21,14 @@ from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import Function, before, replace
 from samerun.record.align.sketches import Array
-from samerun.record.align.steps import Role, Schedule, Treatment
+from samerun.record.align.steps import RateSchedule, UpdateRule, WeightRole
 
 BIASED_RUNNING_VARIANCE = True
-_SCALE, _SHIFT = (Role.SCALE,), (Role.SHIFT,)
+_SCALE, _SHIFT = (WeightRole.SCALE,), (WeightRole.SHIFT,)
 _NORM = {1: _SCALE, 2: _SHIFT}
-_BATCH_NORM = {1: (Role.MEAN,), 2: (Role.VARIANCE,), 3: _SCALE, 4: _SHIFT}
+_BATCH_NORM = {1: (WeightRole.MEAN,), 2: (WeightRole.VARIANCE,), 3: _SCALE, 4: _SHIFT}
 _ROLES: dict[str, dict[int, tuple[Any, ...]]] = {
-    "embedding": {1: (Role.TABLE,)},
+    "embedding": {1: (WeightRole.TABLE,)},
     "layer_norm": _NORM,
     "group_norm": _NORM,
     "instance_norm": _NORM,
@@ -57,10 +57,10 @@ def _roles(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int
 
     if name in ("matmul", "mm", "bmm", "mv"):
         left, right = flag(2, "transpose_x"), flag(3, "transpose_y")
-        return {0: (Role.MATRIX, -2 if left else -1), 1: (Role.MATRIX, -1 if right else -2)}
+        return {0: (WeightRole.MATRIX, -2 if left else -1), 1: (WeightRole.MATRIX, -1 if right else -2)}
     if name in ("linear", "linear_v2"):
-        return {1: (Role.MATRIX, -1 if flag(3, "transpose_weight") else -2), 2: _SHIFT}
-    return {1: (Role.KERNEL,), 2: _SHIFT} if "conv" in name else _ROLES.get(name, {})
+        return {1: (WeightRole.MATRIX, -1 if flag(3, "transpose_weight") else -2), 2: _SHIFT}
+    return {1: (WeightRole.KERNEL,), 2: _SHIFT} if "conv" in name else _ROLES.get(name, {})
 
 
 def _draw(name: str, args: tuple[Any, ...]) -> Draw | None:
@@ -171,17 +171,17 @@ def base(tensor: Tensor) -> Tensor | None:
     return None
 
 
-def usual_role(owner: Module, name: str) -> tuple[Role, bool] | None:
+def usual_role(owner: Module, name: str) -> tuple[WeightRole, bool] | None:
     nn = paddle.nn
     if name in ("_mean", "_variance"):
-        return Role.MEAN if name == "_mean" else Role.VARIANCE, False
+        return WeightRole.MEAN if name == "_mean" else WeightRole.VARIANCE, False
     if "weight" not in name or name.endswith("_g"):  # the lengths of a normalised weight
         return None
     if isinstance(owner, nn.Linear | nn.RNNCellBase | nn.LSTM | nn.GRU | nn.SimpleRNN):
-        return Role.MATRIX, isinstance(owner, nn.Linear)
+        return WeightRole.MATRIX, isinstance(owner, nn.Linear)
     if isinstance(owner, nn.Embedding):
-        return Role.TABLE, False
-    return (Role.KERNEL, False) if "Conv" in type(owner).__name__ else None
+        return WeightRole.TABLE, False
+    return (WeightRole.KERNEL, False) if "Conv" in type(owner).__name__ else None
 
 
 def remove_randomness(dropped: Callable[[float], None], permutation: Callable[[int], list[int]]) -> None:
@@ -259,14 +259,14 @@ def follow_calls(called: Callable[[str], None], clipped: Callable[[Tensor, Tenso
     paddle.Tensor.stop_gradient = property(stop_gradient.__get__, stop)
 
 
-def _schedule(rate: Any) -> Schedule | None:
+def _schedule(rate: Any) -> RateSchedule | None:
     if not isinstance(rate, paddle.optimizer.lr.LRScheduler):
         return None
     inner, count = getattr(rate, "learning_rate", None), rate.last_epoch
     warmed_up = isinstance(inner, paddle.optimizer.lr.LRScheduler) and count > getattr(rate, "warmup_steps", count)
     acting, stepped = inner if warmed_up else rate, marked(rate, "stepped")
     stepped = None if stepped == marked(rate, "built") else stepped
-    return Schedule(type(acting).__name__, marked(acting, "built"), count, stepped)
+    return RateSchedule(type(acting).__name__, marked(acting, "built"), count, stepped)
 
 
 def _decay(optimizer: Any, group: dict[str, Any], parameter: Tensor) -> tuple[float, bool]:
@@ -279,7 +279,7 @@ def _decay(optimizer: Any, group: dict[str, Any], parameter: Tensor) -> tuple[fl
     return float(getattr(regularizer, "_coeff", fused) or 0), False
 
 
-def treatments(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, Treatment]]:
+def update_rules(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, UpdateRule]]:
     found, groups = [], [each for each in getattr(optimizer, "_param_groups", ()) if isinstance(each, dict)]
     for group in groups or [{"params": state.optimized(optimizer)}]:
         given = {ours: group.get(key, getattr(optimizer, f"_{key}", None)) for key, ours in _SETTINGS.items()}
@@ -288,7 +288,7 @@ def treatments(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, Trea
         for parameter in group["params"]:
             factor = float((getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0))
             factor *= ratio(parameter) if (ratio := getattr(optimizer, "_lr_ratio", None)) else 1.0
-            treatment = Treatment(
+            update_rule = UpdateRule(
                 type(optimizer).__name__,
                 float(optimizer.get_lr()) * factor,
                 *_decay(optimizer, group, parameter),
@@ -300,7 +300,7 @@ def treatments(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, Trea
                 marked(clipper, "built"),
                 sparse=(rows := state.gradient(parameter)) is not None and rows.is_selected_rows(),
             )
-            found.append((parameter, treatment))
+            found.append((parameter, update_rule))
     return found
 
 

@@ -16,7 +16,7 @@ from samerun.frameworks.paddle.fingerprint import all_finite, is_tensor
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import HookReceiver, Module
 from samerun.patching import Function, after_init, announce, before, replace
-from samerun.record.resume import Role
+from samerun.record.resume import StateRole
 
 
 def _stay_out_of_translation() -> None:
@@ -104,7 +104,7 @@ def install(receiver: HookReceiver) -> None:
 
     def optimizer_built(optimizer: Any) -> None:
         receiver.optimizer_created(optimizer)
-        receiver.object_built(Role.OPTIMIZER, optimizer)
+        receiver.object_built(StateRole.OPTIMIZER, optimizer)
 
     def watch_optimizer(cls: Any, /, **_: Any) -> None:
         for name in {"step", "minimize"}.intersection(vars(cls)):
@@ -161,8 +161,8 @@ def follow_objects(receiver: HookReceiver) -> None:
 
     scheduler = paddle.optimizer.lr.LRScheduler
     replace(paddle.amp.GradScaler, "scale", scaling)
-    after_init(paddle.amp.GradScaler, functools.partial(receiver.object_built, Role.SCALER))
-    after_init(scheduler, functools.partial(receiver.object_built, Role.SCHEDULER))
+    after_init(paddle.amp.GradScaler, functools.partial(receiver.object_built, StateRole.SCALER))
+    after_init(scheduler, functools.partial(receiver.object_built, StateRole.SCHEDULER))
     # `install` has patched the constructors of the optimizers, and the methods of `Optimizer` itself.
     for cls in (paddle.nn.Layer, paddle.amp.AmpScaler, scheduler, *paddle.optimizer.Optimizer.__subclasses__()):
         for name in ("set_state_dict", "set_dict", "load_dict", "load_state_dict"):

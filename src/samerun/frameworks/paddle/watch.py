@@ -21,7 +21,7 @@ from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Tensor
 from samerun.frameworks.watch import STAND_IN, Call, Value, non_finite_constants
 from samerun.patching import Function, replace
-from samerun.record.watch import Census
+from samerun.record.watch import TensorStats
 
 
 def size(tensor: Tensor) -> int:
@@ -42,18 +42,18 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
     return [math.sqrt(sum(square.item() for square in parts)) for parts in squares]
 
 
-def census(tensor: Tensor) -> Census | None:
+def stats(tensor: Tensor) -> TensorStats | None:
     if not (parts := floating([tensor])):
         return None
     values = host_values(parts[-1])
     dtype, shape = str(tensor.dtype).removeprefix("paddle."), tuple(tensor.shape)
     low, high, zeros = float(values.min()), float(values.max()), int(values.size - numpy.count_nonzero(values))
     if math.isfinite(low) and math.isfinite(high):
-        return Census(dtype, shape, low, high, zeros)
+        return TensorStats(dtype, shape, low, high, zeros)
     finite = values[numpy.isfinite(values)]
     least, most = (float(finite.min()), float(finite.max())) if finite.size else (None, None)
     counts = (int(test(values).sum()) for test in (numpy.isnan, numpy.isposinf, numpy.isneginf))
-    return Census(dtype, shape, least, most, zeros, *counts)
+    return TensorStats(dtype, shape, least, most, zeros, *counts)
 
 
 def settings(optimizer: Any) -> dict[str, float]:
@@ -77,7 +77,7 @@ class _Memory:
 
 
 def value(tensor: Tensor) -> Value | None:
-    if (held := census(tensor)) is None:
+    if (held := stats(tensor)) is None:
         return None
     if held.finite:
         return Value(held)
@@ -101,7 +101,7 @@ def _count_without(run: Function, args: Any, kwargs: Any, left_out: list[Tensor]
         finite = {id(tensor): made_finite(tensor) for tensor in left_out}
         changed = nesting.convert((args, kwargs), is_tensor, lambda tensor: finite.get(id(tensor), tensor))
         with paddle.no_grad():
-            return [found.census.nan + found.census.infinite for _, found in _values(run(*changed[0], **changed[1]))]
+            return [found.stats.nan + found.stats.infinite for _, found in _values(run(*changed[0], **changed[1]))]
 
     return sum(under_same_draws(count)())
 
@@ -122,7 +122,7 @@ def _follow_gradients(
     def produced(gradients: object) -> None:
         with own_work():
             results = [found for _, found in _values(gradients)]
-            if not all(found.census.finite for found in results):
+            if not all(found.stats.finite for found in results):
                 read = [*arrived, *forward.inputs, *forward.outputs]
                 backward = Call(forward.op, forward.place, read, results, forward_inputs=forward.inputs)
                 report(backward._replace(shared=not has_own_node))
@@ -158,7 +158,7 @@ def _trace(report: Report, name: str, run: Function, args: Any, kwargs: Any) -> 
     def without(indices: Collection[int]) -> int:
         return _count_without(run, args, kwargs, [inputs[index] for index in indices])
 
-    if not all(each.census.finite for each in call.outputs):
+    if not all(each.stats.finite for each in call.outputs):
         report(call._replace(without=None if overwritten else without))
     outputs = [tensor for tensor, _ in written if _node(tensor) not in (None, *earlier_nodes)] if learns else []
     if outputs:

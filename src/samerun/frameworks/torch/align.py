@@ -16,12 +16,12 @@ from samerun.frameworks.torch.fingerprint import is_tensor
 from samerun.frameworks.torch.optimizers import scale_of as scale_of
 from samerun.patching import Function, before, replace, replace_for_user
 from samerun.record.align.sketches import Array
-from samerun.record.align.steps import Role, Schedule, Treatment
+from samerun.record.align.steps import RateSchedule, UpdateRule, WeightRole
 
 BIASED_RUNNING_VARIANCE = False
-_LEFT, _RIGHT = (Role.MATRIX, -1), (Role.MATRIX, -2)
-_SCALE, _SHIFT = (Role.SCALE,), (Role.SHIFT,)
-_BATCH_NORM = {1: _SCALE, 2: _SHIFT, 3: (Role.MEAN,), 4: (Role.VARIANCE,)}
+_LEFT, _RIGHT = (WeightRole.MATRIX, -1), (WeightRole.MATRIX, -2)
+_SCALE, _SHIFT = (WeightRole.SCALE,), (WeightRole.SHIFT,)
+_BATCH_NORM = {1: _SCALE, 2: _SHIFT, 3: (WeightRole.MEAN,), 4: (WeightRole.VARIANCE,)}
 _ROLES: dict[str, dict[int, tuple[Any, ...]]] = {
     "mm": {0: _LEFT, 1: _RIGHT},
     "bmm": {0: _LEFT, 1: _RIGHT},
@@ -29,8 +29,8 @@ _ROLES: dict[str, dict[int, tuple[Any, ...]]] = {
     "addmm": {0: _SHIFT, 1: _LEFT, 2: _RIGHT},
     "baddbmm": {0: _SHIFT, 1: _LEFT, 2: _RIGHT},
     "addmv": {0: _SHIFT, 1: _LEFT},
-    "embedding": {0: (Role.TABLE,)},
-    "convolution": {1: (Role.KERNEL,), 2: _SHIFT},
+    "embedding": {0: (WeightRole.TABLE,)},
+    "convolution": {1: (WeightRole.KERNEL,), 2: _SHIFT},
     "native_layer_norm": {2: _SCALE, 3: _SHIFT},
     "native_group_norm": {1: _SCALE, 2: _SHIFT},
     "native_batch_norm": _BATCH_NORM,
@@ -143,17 +143,17 @@ def base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def usual_role(owner: Module, name: str) -> tuple[Role, bool] | None:
+def usual_role(owner: Module, name: str) -> tuple[WeightRole, bool] | None:
     nn = torch.nn
     if name in ("running_mean", "running_var"):
-        return Role.MEAN if name == "running_mean" else Role.VARIANCE, False
+        return WeightRole.MEAN if name == "running_mean" else WeightRole.VARIANCE, False
     if "weight" not in name or name.endswith("_g"):  # the lengths of a normalised weight
         return None
     if isinstance(owner, nn.Linear | nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase):
-        return Role.MATRIX, False
+        return WeightRole.MATRIX, False
     if isinstance(owner, nn.Embedding | nn.EmbeddingBag):
-        return Role.TABLE, False
-    return (Role.KERNEL, False) if hasattr(owner, "kernel_size") else None
+        return WeightRole.TABLE, False
+    return (WeightRole.KERNEL, False) if hasattr(owner, "kernel_size") else None
 
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
@@ -196,21 +196,23 @@ def follow_calls(called: Callable[[str], None], clipped: Callable[[Tensor, Tenso
     before(torch.optim.lr_scheduler.LRScheduler, "step", lambda scheduler, *_, **__: mark(scheduler, "stepped"))
 
 
-def _schedule(optimizer: Any, schedulers: list[Any]) -> Schedule | None:
+def _schedule(optimizer: Any, schedulers: list[Any]) -> RateSchedule | None:
     # A scheduler that chains others is built after them.
     last = next((each for each in reversed(schedulers) if getattr(each, "optimizer", None) is optimizer), None)
     if last is None:
         return None
     built, stepped = marked(last, "built"), marked(last, "stepped")
-    return Schedule(type(last).__name__, built, getattr(last, "last_epoch", 0), None if stepped == built else stepped)
+    return RateSchedule(
+        type(last).__name__, built, getattr(last, "last_epoch", 0), None if stepped == built else stepped
+    )
 
 
-def treatments(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, Treatment]]:
+def update_rules(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, UpdateRule]]:
     found, name = [], type(optimizer).__name__
     for group in optimizer.param_groups:
         settings = {ours: group[key] for key, ours in _SETTINGS.items() if key in group}
         settings |= dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
-        treatment = Treatment(
+        update_rule = UpdateRule(
             name,
             float(group.get("lr") or 0),
             float(group.get("weight_decay") or 0),
@@ -220,7 +222,7 @@ def treatments(optimizer: Any, schedulers: list[Any]) -> list[tuple[Tensor, Trea
             schedule=_schedule(optimizer, schedulers),
             sparse=isinstance(optimizer, torch.optim.SparseAdam),
         )
-        found += [(parameter, treatment) for parameter in group["params"]]
+        found += [(parameter, update_rule) for parameter in group["params"]]
     return found
 
 

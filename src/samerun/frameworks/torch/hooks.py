@@ -21,7 +21,7 @@ from samerun.frameworks.protocols import HookReceiver, Module, Tensor
 from samerun.frameworks.torch.compiler import eagerly, uncompiled
 from samerun.frameworks.torch.fingerprint import is_tensor, real_parts
 from samerun.patching import Function, after_init, announce, before, replace, replace_for_user
-from samerun.record.resume import Role
+from samerun.record.resume import StateRole
 
 _is_compiling = torch.compiler.is_compiling
 
@@ -190,14 +190,14 @@ def follow_objects(receiver: HookReceiver) -> None:
 
     def scaler_built(scaler: Any) -> None:
         follow_scale(type(scaler))  # FSDP's scaler has a `scale` of its own, and is imported later
-        receiver.object_built(Role.SCALER, scaler)
+        receiver.object_built(StateRole.SCALER, scaler)
 
     optimizer, scaler = torch.optim.Optimizer, torch.amp.GradScaler
     scheduler = torch.optim.lr_scheduler.LRScheduler
     follow_scale(scaler)
     after_init(scaler, scaler_built)
-    after_init(optimizer, functools.partial(receiver.object_built, Role.OPTIMIZER))
-    after_init(scheduler, functools.partial(receiver.object_built, Role.SCHEDULER))
+    after_init(optimizer, functools.partial(receiver.object_built, StateRole.OPTIMIZER))
+    after_init(scheduler, functools.partial(receiver.object_built, StateRole.SCHEDULER))
     # `install` has patched the method of `Optimizer` itself.
     for cls in (torch.nn.Module, scaler, scheduler, *optimizer.__subclasses__()):
         before(cls, "load_state_dict", lambda thing, /, *_, **__: receiver.loading(thing))

@@ -16,7 +16,7 @@ from samerun.frameworks.torch import ops
 from samerun.frameworks.torch.fingerprint import PLAIN_TYPES, dense_parts, is_tensor, real_parts, refuse_capture
 from samerun.frameworks.torch.ops import OpKind
 from samerun.frameworks.watch import STAND_IN, Call, Value, non_finite_constants
-from samerun.record.watch import Census
+from samerun.record.watch import TensorStats
 
 _WORTH_A_CALL = 4096
 """From so many values, `dot` gains more on the CPU than a call of its own costs."""
@@ -56,7 +56,7 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
     return results
 
 
-def census(tensor: Tensor) -> Census | None:
+def stats(tensor: Tensor) -> TensorStats | None:
     if not (parts := real_parts(tensor)):
         return None
     values = parts[0] if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
@@ -66,11 +66,11 @@ def census(tensor: Tensor) -> Census | None:
     low, high = (each.tolist() for each in torch.aminmax(values))
     zeros = 0 if low > 0 or high < 0 else values.numel() - int(torch.count_nonzero(values))
     if math.isfinite(low) and math.isfinite(high):
-        return Census(dtype, shape, low, high, zeros)
+        return TensorStats(dtype, shape, low, high, zeros)
     finite = values[values.isfinite()]
     low, high = (each.tolist() for each in torch.aminmax(finite)) if finite.numel() else (None, None)
     counts = (int(test(values).sum()) for test in (torch.isnan, torch.isposinf, torch.isneginf))
-    return Census(dtype, shape, low, high, zeros, *counts)
+    return TensorStats(dtype, shape, low, high, zeros, *counts)
 
 
 def settings(optimizer: Any) -> dict[str, float]:
@@ -84,7 +84,7 @@ _IGNORE_FIRST = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_",
 
 
 def value(tensor: Tensor) -> Value | None:
-    if (held := census(tensor)) is None:
+    if (held := stats(tensor)) is None:
         return None
     if held.finite:
         return Value(held)
@@ -113,7 +113,7 @@ def _read(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]
 def _count_without(op: Any, args: Any, kwargs: Any, left_out: list[Tensor]) -> int:
     finite = {id(tensor): tensor.nan_to_num(STAND_IN, STAND_IN, STAND_IN) for tensor in left_out}
     args, kwargs = nesting.convert((args, kwargs), is_tensor, lambda tensor: finite.get(id(tensor), tensor))
-    results = filter(None, map(census, nesting.find(op(*args, **kwargs), is_tensor)))
+    results = filter(None, map(stats, nesting.find(op(*args, **kwargs), is_tensor)))
     return sum(each.nan + each.infinite for each in results)
 
 
@@ -149,7 +149,7 @@ class _FollowingMode(ops.Mode):
         with own_work():
             written = ops.overwritten(op, args, kwargs)
             outputs = [found for _, found in _values(nesting.find(result, is_tensor) + written)]
-            if all(found.census.finite for found in outputs):
+            if all(found.stats.finite for found in outputs):
                 return result
 
             def without(indices: Collection[int]) -> int:

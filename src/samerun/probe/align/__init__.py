@@ -1,1 +1,1 @@
-"""The probe's part of `align`: the reference writes its steps to a tape, and the port is compared with them."""
+"""The probe's part of `align`: the reference writes its steps to files, and the port is compared with them."""

@@ -14,8 +14,8 @@ from samerun.probe.align.tolerances import SINGLE, Tolerances, gap, norm
 from samerun.record.align.measures import Measure
 from samerun.record.align.outcome import Miss, Outcome
 from samerun.record.align.sketches import Array
-from samerun.record.align.steps import Role, Step, Stored, Treatment, Weight
-from samerun.record.align.tape import Arrays, largest
+from samerun.record.align.step_files import Arrays, largest
+from samerun.record.align.steps import AlignStep, StoredArray, UpdateRule, Weight, WeightRole
 
 _STAGES = {"gradient": Stage.BACKWARD, "rate": Stage.UPDATE, "update": Stage.UPDATE}
 _SAME_RATE = 1e-5
@@ -29,13 +29,13 @@ def _ratio(own: Array, ref: Array) -> float | None:
     return ratio if math.isfinite(ratio) and largest(own - ratio * ref) <= 1e-3 * largest(own) else None
 
 
-def _terms(step: Step) -> dict[int, int]:
+def _terms(step: AlignStep) -> dict[int, int]:
     """For each weight, over how many places its gradient is summed."""
     terms: dict[int, int] = {}
     for node in step.nodes.values():
         for use in node.uses:
             shape = step.weights[use.weight].shape or (1,)
-            outputs = shape[-1 if use.transposed or use.role is Role.TABLE else 0]
+            outputs = shape[-1 if use.transposed or use.role is WeightRole.TABLE else 0]
             terms[use.weight] = terms.get(use.weight, 0) + node.sketch.counts[0] // outputs
     return terms
 
@@ -47,15 +47,17 @@ class StepComparison:
         self._rmsprop, self._adamax = equivalences.RmspropEpsilons(), equivalences.AdamaxEpsilons()
         self._changes: dict[int, float] = {}
 
-    def begin(self, step: Step, ref: Step, arrays: Arrays) -> None:
+    def begin(self, step: AlignStep, ref: AlignStep, arrays: Arrays) -> None:
         """Called again whenever the port's step has grown."""
         self._step, self._ref, self._arrays = step, ref, arrays
         self._terms = _terms(step)
         self._tolerances.epsilon = max(SINGLE, step.epsilon, ref.epsilon)
         self._explained = any(node.differs and (node.error or 0) < _SLIGHT for node in step.nodes.values())
-        self.largest_gradient = max((ref.gradients[n].scale for n in ref.treatments if n in ref.gradients), default=0.0)
+        self.largest_gradient = max(
+            (ref.gradients[n].scale for n in ref.update_rules if n in ref.gradients), default=0.0
+        )
 
-    def fetch(self, table: dict[int, Stored]) -> Callable[[int], Array | None]:
+    def fetch(self, table: dict[int, StoredArray]) -> Callable[[int], Array | None]:
         return lambda number: self._arrays.get(table[number]) if number in table else None
 
     def _measure(self, what: str, name: str, error: float, tolerance: float, scale: float) -> Measure:
@@ -133,7 +135,7 @@ class StepComparison:
         return misses
 
     def _allowance(
-        self, weight: Weight, pair: Pair, before: Array, ours: Treatment, theirs: Treatment
+        self, weight: Weight, pair: Pair, before: Array, ours: UpdateRule, theirs: UpdateRule
     ) -> Array | float:
         """For single elements whose update hangs on the last bits of a tiny gradient."""
         across = self._step.framework != self._ref.framework
@@ -160,7 +162,7 @@ class StepComparison:
         recent = self._changes[weight.number] = max(change, 0.5 * self._changes.get(weight.number, 0.0))
         allowed = self._tolerances.update(ref, recent, epsilon)
         widest = float(allowed.max())
-        ours, theirs = self._step.treatments.get(weight.number), self._ref.treatments.get(pair.pieces[0].ref)
+        ours, theirs = self._step.update_rules.get(weight.number), self._ref.update_rules.get(pair.pieces[0].ref)
         if ours and theirs:
             allowed += self._allowance(weight, pair, before, ours, theirs)
         worst = int((errors / allowed).argmax())

@@ -7,7 +7,7 @@ import math
 import numpy
 
 from samerun.record.align.sketches import Array
-from samerun.record.align.steps import Treatment
+from samerun.record.align.steps import UpdateRule
 
 RUNNING_VARIANCE = "running-variance"
 RMSPROP_EPSILON = "rmsprop-epsilon"
@@ -38,13 +38,13 @@ class RmspropEpsilons:
         self._carried: dict[int, Array] = {}
 
     @staticmethod
-    def applies(ours: Treatment, theirs: Treatment) -> bool:
+    def applies(ours: UpdateRule, theirs: UpdateRule) -> bool:
         low, high = sorted(each.settings.get("epsilon", 0.0) for each in (ours, theirs))
         return ours.optimizer.lower() == theirs.optimizer.lower() == "rmsprop" and math.isclose(
             low, high**2, rel_tol=1e-3
         )
 
-    def allowance(self, number: int, gradient: Array, ours: Treatment, theirs: Treatment) -> Array:
+    def allowance(self, number: int, gradient: Array, ours: UpdateRule, theirs: UpdateRule) -> Array:
         epsilon = max(each.settings["epsilon"] for each in (ours, theirs))
         least = math.sqrt(1 - ours.settings.get("rho", 0.0)) * numpy.abs(gradient.astype(float))  # of sqrt(v)
         step = ours.rate * numpy.abs(gradient) * (1 / numpy.hypot(least, epsilon) - 1 / (least + epsilon))
@@ -59,10 +59,10 @@ class AdamaxEpsilons:
         self._maxima: dict[int, tuple[int, Array]] = {}
 
     @staticmethod
-    def applies(ours: Treatment, theirs: Treatment) -> bool:
+    def applies(ours: UpdateRule, theirs: UpdateRule) -> bool:
         return ours.optimizer == theirs.optimizer == "Adamax" and ours.settings["epsilon"] == theirs.settings["epsilon"]
 
-    def allowance(self, number: int, gradient: Array, ours: Treatment) -> Array:
+    def allowance(self, number: int, gradient: Array, ours: UpdateRule) -> Array:
         steps, maxima = self._maxima.get(number, (0, numpy.zeros_like(gradient)))
         maxima = numpy.maximum(ours.settings["beta2"] * maxima, numpy.abs(gradient))
         self._maxima[number] = steps + 1, maxima

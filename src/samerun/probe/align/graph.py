@@ -23,7 +23,7 @@ from samerun.probe.align.weights import LiveWeight, Weights, WeightView, how_use
 from samerun.probe.core.models import Models
 from samerun.record.align import sketches
 from samerun.record.align.sketches import Array, Sketch
-from samerun.record.align.steps import Edge, Node, Role, Rows, Use
+from samerun.record.align.steps import Edge, Node, Rows, WeightRole, WeightUse
 
 _LARGEST_SOURCE = 1 << 23
 """A whole data set comes up at every step. Of one with more values than this, only the first rows are sketched."""
@@ -49,7 +49,7 @@ class Tag:
 
 
 class GraphClient(Protocol):
-    def using(self, held: LiveWeight, use: Use) -> None:
+    def using(self, held: LiveWeight, use: WeightUse) -> None:
         """Called before the op reads it."""
 
     def computed(self, tag: Tag, tensor: Tensor, values: Array, op: Op) -> Array:
@@ -63,7 +63,7 @@ class PendingOp(NamedTuple):
 
     parents: list[Tag]
     edges: list[Edge]
-    uses: list[Use]
+    uses: list[WeightUse]
     statistics: dict[int | None, Array]
 
 
@@ -109,7 +109,7 @@ class Graph:
             return False
         if any(part in self._weights.held[uses[-1].weight].name for part in ("_ih", "_hh")):
             return False
-        return uses[0].role <= Role.TABLE or uses[-1].after is not None or "norm" in tag.node.op
+        return uses[0].role <= WeightRole.TABLE or uses[-1].after is not None or "norm" in tag.node.op
 
     def meets_data(self, op: Op, seen: dict[int, WeightView]) -> bool:
         """True if the op also reads data. An op on weights alone may be averaging or logging, in the step before."""
@@ -190,11 +190,14 @@ class Graph:
         after, applied_to = (given.last_use, given.node.sketch) if given else (None, None)
         found = [(how_used(each, op.operands[place]), each.held) for place, each in seen.items()]
         for (role, transposed, rows), held in sorted(found, key=lambda each: each[0][0]):
-            use = Use(held.number, role, transposed, rows, applied_to, after, learning)
+            use = WeightUse(held.number, role, transposed, rows, applied_to, after, learning)
             self._client.using(held, use)
             plan.uses.append(use)
             after, self._begun = (held.number, rows), True
-            if role in (Role.MEAN, Role.VARIANCE) and (values := self._adapter.read(held.tensor)) is not None:
+            if (
+                role in (WeightRole.MEAN, WeightRole.VARIANCE)
+                and (values := self._adapter.read(held.tensor)) is not None
+            ):
                 plan.statistics[held.number] = values.copy()
         return plan
 

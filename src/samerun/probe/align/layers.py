@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy
 
-from samerun.record.align.outcome import Piece
+from samerun.record.align.outcome import WeightPiece
 from samerun.record.align.sketches import Array, squeezed
-from samerun.record.align.steps import Node, Role, Step
-from samerun.record.align.tape import Arrays
+from samerun.record.align.step_files import Arrays
+from samerun.record.align.steps import AlignStep, Node, WeightRole
 
 _SAMPLES = 24
 _TRIED_CALLS = 8
@@ -44,29 +44,29 @@ def _fits(own: Array, other: Array, scale: float) -> bool:
 
 
 class Layers:
-    def __init__(self, step: Step, arrays: Arrays) -> None:
+    def __init__(self, step: AlignStep, arrays: Arrays) -> None:
         self._arrays = arrays
         self._calls: dict[int, list[Node]] = {}
-        self._turns: dict[Piece, int] = {}
+        self._turns: dict[WeightPiece, int] = {}
         for node in step.nodes.values():
             if node.output is not None:
                 self._calls.setdefault(node.uses[-1].weight, []).append(node)
 
-    def _part(self, node: Node, piece: Piece) -> Array | None:
+    def _part(self, node: Node, piece: WeightPiece) -> Array | None:
         """What the piece's rows of the weight gave."""
         assert node.output is not None
         (low, high), values = node.uses[-1].rows, self._arrays.get(node.output)
         if piece.ref_rows == (low, high):
             return values
-        if node.uses[0].role is Role.KERNEL or not values.ndim:
+        if node.uses[0].role is WeightRole.KERNEL or not values.ndim:
             return None
         return values[..., slice(*((at - low) * values.shape[-1] // (high - low) for at in piece.ref_rows))]
 
-    def _calls_of(self, piece: Piece) -> list[Node]:
+    def _calls_of(self, piece: WeightPiece) -> list[Node]:
         calls = self._calls.get(piece.ref, [])
         return [node for node in calls if node.uses[-1].rows[0] <= piece.ref_rows[0] < node.uses[-1].rows[1]]
 
-    def counterpart(self, pieces: list[Piece], own: Array) -> Counterpart | None:
+    def counterpart(self, pieces: list[WeightPiece], own: Array) -> Counterpart | None:
         calls = [self._calls_of(piece) for piece in pieces]
         count, turn = min(map(len, calls), default=0), self._turns.get(pieces[0], 0) if pieces else 0
         found = None

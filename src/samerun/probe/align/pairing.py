@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy
 
 from samerun.record.align import mapping
-from samerun.record.align.outcome import Fork, Piece
+from samerun.record.align.outcome import Ambiguity, WeightPiece
 from samerun.record.align.sketches import Array, squeezed
-from samerun.record.align.steps import Role, Rows, Step, Use, Weight
+from samerun.record.align.steps import AlignStep, Rows, Weight, WeightRole, WeightUse
 
 _SAME_INPUT = 1e-3
 """Wide enough that a slight fault earlier on does not undo the pairing."""
@@ -26,7 +26,7 @@ _MOST_OPTIONS = 4
 
 class _Option(NamedTuple):
     place: int
-    piece: Piece
+    piece: WeightPiece
     sure: bool
     rank: tuple[object, ...]
 
@@ -34,7 +34,7 @@ class _Option(NamedTuple):
 @dataclass
 class Pair:
     transposed: bool
-    pieces: list[Piece]
+    pieces: list[WeightPiece]
     sure: bool
     """The two were applied to the same values. Otherwise only their shapes and their order speak for it."""
 
@@ -43,11 +43,11 @@ def _size(rows: Rows) -> int:
     return rows[1] - rows[0]
 
 
-def _shape(weight: Weight, use: Use) -> tuple[int, ...]:
+def _shape(weight: Weight, use: WeightUse) -> tuple[int, ...]:
     return weight.shape[::-1] if use.transposed else weight.shape
 
 
-def _width(weight: Weight, use: Use) -> int:
+def _width(weight: Weight, use: WeightUse) -> int:
     return math.prod(_shape(weight, use)[1:])
 
 
@@ -80,20 +80,20 @@ def _gaps(rows: Rows, taken: list[Rows]) -> list[Rows]:
 class Pairing:
     def __init__(self, choices: dict[str, int], given: dict[str, list[str]]) -> None:
         self.pairs: dict[int, Pair] = {}
-        self.forks: list[Fork] = []
+        self.ambiguities: list[Ambiguity] = []
         self._choices, self._given = choices, given
         self._weights: dict[int, Weight] = {}
-        self._ref = Step(0, "")
-        self._offered: list[Use] = []
+        self._ref = AlignStep(0, "")
+        self._offered: list[WeightUse] = []
         self._spent: set[int] = set()
         self._fresh: set[int] = set()
 
-    def offer(self, step: Step) -> None:
+    def offer(self, step: AlignStep) -> None:
         """The weights that the reference first used in this step can be paired during it."""
         self._ref, self._spent, self._fresh = step, set(), set()
         self._offered = [use for node in step.nodes.values() for use in node.uses if use.weight in step.initial]
 
-    def pair(self, weight: Weight, use: Use) -> bool:
+    def pair(self, weight: Weight, use: WeightUse) -> bool:
         """True if the weight has got new pieces."""
         known = self.pairs.get(weight.number)
         covered = known is not None and not _gaps(use.rows, [piece.rows for piece in known.pieces])
@@ -116,7 +116,7 @@ class Pairing:
         self._fresh.add(weight.number)
         return True
 
-    def _displace(self, pieces: list[Piece]) -> None:
+    def _displace(self, pieces: list[WeightPiece]) -> None:
         for number, pair in list(self.pairs.items()):
             taken = (
                 (theirs.ref_rows, [ours.ref_rows for ours in pieces if ours.ref == theirs.ref])
@@ -125,13 +125,15 @@ class Pairing:
             if not pair.sure and number in self._fresh and any(_gaps(rows, ours) != [rows] for rows, ours in taken):
                 del self.pairs[number]
 
-    def _partner(self, weight: Weight, use: Use) -> Pair | None:
+    def _partner(self, weight: Weight, use: WeightUse) -> Pair | None:
         follows = (
-            Role.SCALE <= use.role <= Role.VARIANCE and len(squeezed(weight.shape)) <= 1 and not _slot(weight.name)
+            WeightRole.SCALE <= use.role <= WeightRole.VARIANCE
+            and len(squeezed(weight.shape)) <= 1
+            and not _slot(weight.name)
         )
         return self.pairs.get(use.after[0]) if follows and use.after else None
 
-    def _following(self, weight: Weight, use: Use) -> tuple[list[Piece], bool] | None:
+    def _following(self, weight: Weight, use: WeightUse) -> tuple[list[WeightPiece], bool] | None:
         """Pair a bias with the bias that the reference uses after the counterpart of its matrix."""
         if (partner := self._partner(weight, use)) is None or use.after is None:
             return None
@@ -148,13 +150,13 @@ class Pairing:
             low, high = (
                 other.rows[0] + (at - after[1][0]) * _size(other.rows) // _size(after[1]) for at in piece.ref_rows
             )
-            pieces.append(Piece(other.weight, (low, high), False, (start, start + high - low)))
+            pieces.append(WeightPiece(other.weight, (low, high), False, (start, start + high - low)))
             start += high - low
         return (pieces, partner.sure) if start == use.rows[1] else None
 
-    def _chosen(self, weight: Weight, use: Use) -> tuple[list[Piece], bool]:
+    def _chosen(self, weight: Weight, use: WeightUse) -> tuple[list[WeightPiece], bool]:
         taken: list[_Option] = []
-        forks, start = [], use.rows[0]
+        ambiguities, start = [], use.rows[0]
         while start < use.rows[1]:
             options = self._options(weight, use, start, taken, shared=False)
             if not taken and not any(option.sure for option in options):
@@ -166,10 +168,10 @@ class Pairing:
                 return [], False
             options = self._alike(weight, sorted(options, key=lambda option: option.rank))
             key = f"{_pattern(weight.name)}[{start}]"
-            forks.append(Fork(key, len(options), weight.number, self._group(options[0].place)))
+            ambiguities.append(Ambiguity(key, len(options), weight.number, self._group(options[0].place)))
             taken.append(options[min(self._choices.get(key, 0), len(options) - 1)])
             start = taken[-1].piece.rows[1]
-        self.forks += forks
+        self.ambiguities += ambiguities
         self._spent.update(option.place for option in taken)
         return [option.piece for option in taken], all(option.sure for option in taken)
 
@@ -177,7 +179,7 @@ class Pairing:
         """More likely a layer that follows one that the port has left out, than a part of a fused one."""
         return _size(self._offered[option.place].rows) not in (_size(option.piece.rows) * times for times in (1, 2, 3))
 
-    def _is_whole(self, option: _Option, use: Use) -> bool:
+    def _is_whole(self, option: _Option, use: WeightUse) -> bool:
         return _size(self._offered[option.place].rows) == _size(option.piece.rows) == _size(use.rows)
 
     def _group(self, index: int) -> int:
@@ -193,7 +195,9 @@ class Pairing:
         same = (each for each in ranked if each.rank[:2] == best.rank[:2] and uses[each.place].given == given)
         return list({option.piece: option for option in same}.values())[:_MOST_OPTIONS]
 
-    def _options(self, weight: Weight, use: Use, start: int, taken: list[_Option], *, shared: bool) -> list[_Option]:
+    def _options(
+        self, weight: Weight, use: WeightUse, start: int, taken: list[_Option], *, shared: bool
+    ) -> list[_Option]:
         """With `shared`, among the further uses of weights that are paired already: the port may have two for one."""
         claims: dict[int, list[tuple[Rows, bool]]] = {}
         siblings = set()
@@ -202,7 +206,7 @@ class Pairing:
                 claims.setdefault(piece.ref, []).append((piece.ref_rows, pair.sure))
                 if self._weights[number].owner == weight.owner:
                     siblings.add(self._ref.weights[piece.ref].owner)
-        options, alone = [], self._partner(weight, use) is not None and use.role is Role.SHIFT
+        options, alone = [], self._partner(weight, use) is not None and use.role is WeightRole.SHIFT
         for index, other in enumerate(self._offered):
             theirs = self._ref.weights[other.weight]
             if theirs.statistic != weight.statistic or (weight.statistic and other.role is not use.role):
@@ -213,7 +217,9 @@ class Pairing:
                 continue
             sure = bool(use.given and other.given and use.given.distance(other.given) < _SAME_INPUT)
             sure &= (
-                use.role is other.role or Role.OTHER in (use.role, other.role) or max(use.role, other.role) < Role.TABLE
+                use.role is other.role
+                or WeightRole.OTHER in (use.role, other.role)
+                or max(use.role, other.role) < WeightRole.TABLE
             )
             if (not sure and use.learning != other.learning) or (
                 shared and (not sure or index in self._spent or not self._repeats(index))
@@ -247,10 +253,12 @@ class Pairing:
     def _repeats(self, index: int) -> bool:
         return any(earlier.weight == self._offered[index].weight for earlier in self._offered[:index])
 
-    def _fitting(self, weight: Weight, use: Use, start: int, other: Use, free: list[Rows], sure: bool) -> list[Piece]:
+    def _fitting(
+        self, weight: Weight, use: WeightUse, start: int, other: WeightUse, free: list[Rows], sure: bool
+    ) -> list[WeightPiece]:
         theirs, needed = self._ref.weights[other.weight], use.rows[1] - start
         ours_shape, their_shape = _shape(weight, use), _shape(theirs, other)
-        if use.role is other.role is Role.MATRIX:
+        if use.role is other.role is WeightRole.MATRIX:
             if ours_shape[1:] != their_shape[1:]:
                 return []
             pieces = []
@@ -259,7 +267,7 @@ class Pairing:
                 if sure or lengths[1] in (lengths[0], 2 * lengths[0], 3 * lengths[0]):
                     places = range(low, high, size) if (high - low) % size == 0 else [low]
                     pieces += [
-                        Piece(other.weight, (at, at + size), other.transposed, (start, start + size))
+                        WeightPiece(other.weight, (at, at + size), other.transposed, (start, start + size))
                         for at in places[:_MOST_OPTIONS]
                     ]
             return pieces
@@ -271,10 +279,10 @@ class Pairing:
         if (
             len(theirs.shape) == len(ours_shape) == 2
             and ours_shape == their_shape[::-1]
-            and Role.OTHER in (use.role, other.role)
+            and WeightRole.OTHER in (use.role, other.role)
         ):
             turns.append(True)
-        return [Piece(other.weight, other.rows, other.transposed != turn, use.rows) for turn in turns]
+        return [WeightPiece(other.weight, other.rows, other.transposed != turn, use.rows) for turn in turns]
 
     def keep_only(self, numbers: set[int]) -> None:
         """A weight that leads to no loss, such as an unused pooler's, has no counterpart."""

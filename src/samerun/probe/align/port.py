@@ -23,10 +23,10 @@ from samerun.probe.align.tolerances import SINGLE, Tolerances, disturbed, gap
 from samerun.probe.align.weights import LiveWeight
 from samerun.record.align import batches, mapping
 from samerun.record.align.measures import Measure
-from samerun.record.align.outcome import Miss, Outcome, Start
+from samerun.record.align.outcome import InitialWeight, Miss, Outcome
 from samerun.record.align.sketches import Array
-from samerun.record.align.steps import Batch, Role, Step, Use
-from samerun.record.align.tape import largest
+from samerun.record.align.step_files import largest
+from samerun.record.align.steps import AlignStep, Batch, WeightRole, WeightUse
 
 _EXACT = (
     "max", "min", "relu", "where", "masked_fill", "clamp", "clip", "round", "floor", "ceil", "sign", "sort", "topk",
@@ -38,28 +38,28 @@ class Port:
     """The `SideRole` of a `Side`."""
 
     def __init__(self, side: Side) -> None:
-        self._side, self._plan, self._tape = side, side.plan, side.tape
+        self._side, self._plan, self._step_files = side, side.plan, side.step_files
         self._weights, self._objects, self._adapter = side.weights, side.objects, side.adapter
         self._session, self._framework = side.tracker.session, side.tracker.framework
         self._twin = self._plan.side == "twin"
         self._outcome, self._pairing = Outcome(), Pairing(self._plan.choices, self._plan.mapping)
-        self._tolerances = Tolerances({} if self._twin else self._tape.read_outcome("twin").noise)
+        self._tolerances = Tolerances({} if self._twin else self._step_files.read_outcome("twin").noise)
         self._comparison, self._counterparts = StepComparison(self._outcome, self._tolerances), batches.Counterparts()
         self._uncovered: dict[int, float] = {}
         self._before: dict[int, Array] = {}
         """The weights as the update found them, and the statistics as the step did."""
         self._measured: list[tuple[Miss, int]] | None = None
         self._judged = self._overwritten = False
-        self._ref = Step(0, "")
+        self._ref = AlignStep(0, "")
         self._await(0)
 
     def _await(self, index: int) -> None:
-        while (ref := self._tape.read(index)) is None and not self._tape.ended.exists():
+        while (ref := self._step_files.read(index)) is None and not self._step_files.ended.exists():
             self._session.wait()
-        if (ref := ref or self._tape.read(index)) is None:
+        if (ref := ref or self._step_files.read(index)) is None:
             self._side.over = True
             return
-        self._ref, self._arrays = ref, self._tape.arrays(index)
+        self._ref, self._arrays = ref, self._step_files.arrays(index)
         self._layers = Layers(ref, self._arrays)
         self._tolerances.epsilon = max(SINGLE, ref.epsilon)
         self._pairing.offer(ref)
@@ -85,7 +85,7 @@ class Port:
             self._values(held),
         )
 
-    def use(self, held: LiveWeight, use: Use) -> None:
+    def use(self, held: LiveWeight, use: WeightUse) -> None:
         try:
             paired = self._pairing.pair(self._weights.describe(held), use)
         except mapping.MappingError as error:
@@ -93,7 +93,7 @@ class Port:
         if paired:
             own, ref = self._values(held), self._initial(held)
             equal = bool(gap(own, ref).max() <= 1e-5 * largest(ref))
-            self._outcome.starts.setdefault(held.name, Start(float(own.std()), float(ref.std()), equal))
+            self._outcome.starts.setdefault(held.name, InitialWeight(float(own.std()), float(ref.std()), equal))
             self._assign(held, ref)
 
     def weights_written(self) -> None:
@@ -115,13 +115,16 @@ class Port:
         self._outcome.batches.append((batch, theirs))
         if not self._plan.feed or self._framework.state.is_trainable(tensor):
             return tensor
-        own, ref = self._tape.batches(self._plan.side).get(batch.values), self._tape.batches("ref").get(theirs.values)
+        own, ref = (
+            self._step_files.batches(self._plan.side).get(batch.values),
+            self._step_files.batches("ref").get(theirs.values),
+        )
         return self._adapter.like(batches.laid_out(ref, own), tensor)
 
     def computed(self, tag: Tag, tensor: Tensor, values: Array, op: Op) -> Array:
         node, given = tag.node, values
         for use in node.uses:
-            if use.role is Role.VARIANCE and op.momentum and use.weight in tag.kept:
+            if use.role is WeightRole.VARIANCE and op.momentum and use.weight in tag.kept:
                 after = self._values(self._weights.held[use.weight])
                 count, biased = values.size // after.size, self._adapter.BIASED_RUNNING_VARIANCE
                 self._comparison.variances.add(
@@ -166,7 +169,7 @@ class Port:
         """If the gradients agree, the reference's take their place, and clipping and the update are judged on those."""
         self._measured, theirs = [], {}
         for number, pair in self._pairing.pairs.items():
-            if number in self._side.step.weights and any(piece.ref in self._ref.treatments for piece in pair.pieces):
+            if number in self._side.step.weights and any(piece.ref in self._ref.update_rules for piece in pair.pieces):
                 own = self._objects.gradient(self._weights.held[number].tensor)
                 miss, theirs[number] = self._comparison.gradient(self._side.step.weights[number], pair, own)
                 self._measured.append((miss, pair.pieces[0].ref))
@@ -271,13 +274,13 @@ class Port:
         if outcome.misses or outcome.step is None:
             outcome.step, outcome.ref_step = self._side.step, self._ref
         outcome.first = outcome.first or (self._side.step, self._ref)
-        outcome.forks = self._pairing.forks
+        outcome.ambiguities = self._pairing.ambiguities
         outcome.pieces = {number: pair.pieces for number, pair in pairs.items()}
         outcome.pairs = {
             self._weights.held[number].name: mapping.spell(pair.pieces, pair.transposed, self._ref.weights)
             for number, pair in pairs.items()
         }
-        self._tape.write_outcome(self._plan.side, outcome)
+        self._step_files.write_outcome(self._plan.side, outcome)
 
     def _stop(self, misses: list[Miss]) -> NoReturn:
         self._outcome.misses = misses
@@ -288,4 +291,4 @@ class Port:
     def went_on(self) -> None:
         if self._side.step.index < self._plan.steps:
             self._outcome.went_on = True
-            self._tape.write_outcome(self._plan.side, self._outcome)
+            self._step_files.write_outcome(self._plan.side, self._outcome)

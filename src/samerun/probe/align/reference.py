@@ -1,4 +1,4 @@
-"""The reference: it trains as it would, and leaves each step on the tape."""
+"""The reference: it trains as it would, and writes each step to the step files."""
 
 from __future__ import annotations
 
@@ -8,23 +8,23 @@ from samerun.probe.align.graph import Tag
 from samerun.probe.align.side import Side
 from samerun.probe.align.weights import LiveWeight
 from samerun.record.align.sketches import Array
-from samerun.record.align.steps import Batch, Use
+from samerun.record.align.steps import Batch, WeightUse
 
 
 class Reference:
     """The `SideRole` of a `Side`."""
 
     def __init__(self, side: Side) -> None:
-        self._side, self._plan, self._tape = side, side.plan, side.tape
+        self._side, self._plan, self._step_files = side, side.plan, side.step_files
         self._weights, self._objects, self._adapter = side.weights, side.objects, side.adapter
         self._session, self._framework = side.tracker.session, side.tracker.framework
         self._on_tape: dict[int, int] = {}
-        """The digest of each weight as the tape has it."""
+        """The digest of each weight as the step files have it."""
         self._has_gradients = False
 
     def entering(self) -> None: ...
 
-    def use(self, held: LiveWeight, use: Use) -> None: ...
+    def use(self, held: LiveWeight, use: WeightUse) -> None: ...
 
     def weights_written(self) -> None: ...
 
@@ -40,7 +40,7 @@ class Reference:
         return tensor
 
     def traced(self, tags: list[Tag]) -> None:
-        arrays = self._tape.arrays(self._side.step.index)
+        arrays = self._step_files.arrays(self._side.step.index)
         for tag in tags:
             tag.node.output = arrays.put(tag.kept.pop(None)) if None in tag.kept else None
             for use in tag.node.uses:
@@ -52,7 +52,7 @@ class Reference:
                     )
 
     def differentiated(self) -> None:
-        step, arrays = self._side.step, self._tape.arrays(self._side.step.index)
+        step, arrays = self._side.step, self._step_files.arrays(self._side.step.index)
         self._has_gradients = True
         for number in step.weights:
             if (values := self._objects.gradient(self._weights.held[number].tensor)) is not None:
@@ -65,7 +65,7 @@ class Reference:
             self.differentiated()
 
     def close(self) -> None:
-        step, arrays, self._has_gradients = self._side.step, self._tape.arrays(self._side.step.index), False
+        step, arrays, self._has_gradients = self._side.step, self._step_files.arrays(self._side.step.index), False
         for number, known in self._on_tape.items():
             tensor = self._weights.held[number].tensor
             self._on_tape[number] = self._framework.fingerprint.digests([tensor])[0]
@@ -74,7 +74,7 @@ class Reference:
         step.buffers = {
             name: arrays.put(values) for name, values in self._weights.changed_buffers(step.weights).items()
         }
-        self._tape.write(step)
-        while step.index + 1 < self._plan.steps and self._tape.size() > self._plan.budget:
-            self._tape.paused.touch()
+        self._step_files.write(step)
+        while step.index + 1 < self._plan.steps and self._step_files.size() > self._plan.budget:
+            self._step_files.paused.touch()
             self._session.wait()

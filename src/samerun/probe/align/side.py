@@ -23,12 +23,12 @@ from samerun.probe.align.weights import LiveWeight, Weights, is_librarys
 from samerun.probe.core.events import Listener, Update
 from samerun.probe.core.tracker import Tracker
 from samerun.record.align.batches import is_mask
-from samerun.record.align.plan import AlignPlan
 from samerun.record.align.sketches import Array
-from samerun.record.align.steps import Batch, Dropout, Step, Treatment, Use
-from samerun.record.align.tape import Tape
+from samerun.record.align.step_files import StepFiles
+from samerun.record.align.steps import AlignStep, Batch, DropoutCall, UpdateRule, WeightUse
 from samerun.record.events import Problem
-from samerun.record.resume import Role
+from samerun.record.plan import AlignPlan
+from samerun.record.resume import StateRole
 
 _LARGEST_BATCH = 1 << 26
 _BATCH_VALUES_PER_STEP = 1 << 27
@@ -40,23 +40,23 @@ class TrainingObjects:
 
     def __init__(self, adapter: AlignAdapter) -> None:
         self._adapter = adapter
-        self._built: dict[Role, list[Any]] = {role: [] for role in Role}
-        self.optimizers = self._built[Role.OPTIMIZER]
+        self._built: dict[StateRole, list[Any]] = {role: [] for role in StateRole}
+        self.optimizers = self._built[StateRole.OPTIMIZER]
 
-    def add(self, role: Role, thing: Any) -> None:
+    def add(self, role: StateRole, thing: Any) -> None:
         """Each constructor of a class and its bases reports the same object."""
         mark(thing, "built")
         if not any(thing is each for each in self._built[role]):
             self._built[role].append(thing)
-        if role is Role.SCALER:
+        if role is StateRole.SCALER:
             self._adapter.lower_scale(thing)
 
-    def treatments(self, optimizer: Any) -> list[tuple[Tensor, Treatment]]:
-        return self._adapter.treatments(optimizer, self._built[Role.SCHEDULER])
+    def update_rules(self, optimizer: Any) -> list[tuple[Tensor, UpdateRule]]:
+        return self._adapter.update_rules(optimizer, self._built[StateRole.SCHEDULER])
 
     def scale(self) -> float:
         """The factor by which a gradient scaler multiplies the loss."""
-        return max(map(self._adapter.scale_of, self._built[Role.SCALER]), default=1.0)
+        return max(map(self._adapter.scale_of, self._built[StateRole.SCALER]), default=1.0)
 
     def gradient(self, parameter: Tensor) -> Array | None:
         """Without a gradient scaler's factor."""
@@ -74,7 +74,7 @@ class SideRole(Protocol):
     def entering(self) -> None:
         """An outermost module is called."""
 
-    def use(self, held: LiveWeight, use: Use) -> None:
+    def use(self, held: LiveWeight, use: WeightUse) -> None:
         """An op is about to read a weight."""
 
     def weights_written(self) -> None:
@@ -109,13 +109,13 @@ class Side(Listener):
 
     def __init__(self, tracker: Tracker, plan: AlignPlan, make_role: Callable[[Side], SideRole]) -> None:
         framework = tracker.framework
-        self.plan, self.tape, self.adapter = plan, Tape(Path(plan.tape)), align.adapter(framework.name)
+        self.plan, self.step_files, self.adapter = plan, StepFiles(Path(plan.tape)), align.adapter(framework.name)
         self.tracker, self._session, self._models = tracker, tracker.session, tracker.models
         self._state, self._fingerprint = framework.state, framework.fingerprint
         self.weights = Weights(self._models, framework, self.adapter)
         self.objects = TrainingObjects(self.adapter)
         self.graph = Graph(framework, self.adapter, self._models, self.weights, self)
-        self.step = Step(0, framework.name)
+        self.step = AlignStep(0, framework.name)
         self.over = False
         """All the steps that were asked for are done."""
         self._stale, self._has_updated = True, False
@@ -159,7 +159,7 @@ class Side(Listener):
             with self._session.guarded():
                 return self.graph.ran(op, plan, result)
 
-    def using(self, held: LiveWeight, use: Use) -> None:
+    def using(self, held: LiveWeight, use: WeightUse) -> None:
         if not self.over:
             self._role.use(held, use)
 
@@ -183,7 +183,9 @@ class Side(Listener):
         self._batch_values += values.size
         if self._batch_values > _BATCH_VALUES_PER_STEP:
             return tensor
-        batch = Batch(self.graph.epoch, self.tape.batches(self.plan.side).put(values), user_site(), is_mask(values))
+        batch = Batch(
+            self.graph.epoch, self.step_files.batches(self.plan.side).put(values), user_site(), is_mask(values)
+        )
         return self._role.keep_batch(tensor, batch)
 
     # Steps.
@@ -263,9 +265,9 @@ class Side(Listener):
             self._trace(self.graph.awaiting())
         step.idle = [self.weights.describe(held) for held in self.weights.held if held.number not in step.weights]
         numbers = {id(held.tensor): held.number for held in self.weights.held if not held.statistic}
-        for parameter, treatment in self.objects.treatments(optimizer):
+        for parameter, update_rule in self.objects.update_rules(optimizer):
             if (number := numbers.get(id(parameter))) in step.weights:
-                step.treatments[number] = treatment
+                step.update_rules[number] = update_rule
                 step.applied[number] = norm(gradient := self.adapter.gradient(parameter))
                 if gradient is None:
                     step.without_gradient.add(number)
@@ -294,7 +296,7 @@ class Side(Listener):
         self._has_updated, self._batch_values, ended = False, 0, self.step
         with numpy.errstate(all="ignore"):
             self._role.close()
-        self.step = Step(ended.index + 1, ended.framework, weights=dict(ended.weights), calls=dict(ended.calls))
+        self.step = AlignStep(ended.index + 1, ended.framework, weights=dict(ended.weights), calls=dict(ended.calls))
         self.over |= self.step.index >= self.plan.steps
         self._stale = True
 
@@ -325,7 +327,7 @@ class Side(Listener):
             mark(module, "built")
 
     @override
-    def object_built(self, role: Role, thing: Any) -> None:
+    def object_built(self, role: StateRole, thing: Any) -> None:
         self._stale = True
         self.objects.add(role, thing)
 
@@ -345,7 +347,7 @@ class Side(Listener):
         if rate and self.step.index == 0 and self.active():
             modules = running.modules
             built = marked(modules[-1], "built") if modules and is_librarys(modules[-1]) else None
-            self.step.dropouts.append(Dropout(float(rate), built or user_site()))
+            self.step.dropouts.append(DropoutCall(float(rate), built or user_site()))
 
     @override
     def script_ended(self) -> None:

@@ -13,9 +13,9 @@ from samerun.frameworks.align import AlignAdapter, Memory, Operand, marked
 from samerun.frameworks.protocols import Framework, Module, Tensor
 from samerun.probe.core.models import Models
 from samerun.record.align.sketches import Array
-from samerun.record.align.steps import Role, Rows, Weight
+from samerun.record.align.steps import Rows, Weight, WeightRole
 
-_STATISTICS = (Role.MEAN, Role.VARIANCE)
+_STATISTICS = (WeightRole.MEAN, WeightRole.VARIANCE)
 
 
 @dataclass
@@ -24,7 +24,7 @@ class LiveWeight:
     name: str
     tensor: Tensor
     owner: Module | None
-    usual: tuple[Role, bool] | None
+    usual: tuple[WeightRole, bool] | None
 
     @property
     def statistic(self) -> bool:
@@ -62,7 +62,7 @@ class Weights:
             self._prefixes[id(root)] = "" if whole and "" not in taken else next(n for n in names if n not in taken)
         return self._prefixes[id(root)] + ".".join(filter(None, (path, attribute)))
 
-    def _add(self, tensor: Tensor, name: str, owner: Module | None, usual: tuple[Role, bool] | None) -> None:
+    def _add(self, tensor: Tensor, name: str, owner: Module | None, usual: tuple[WeightRole, bool] | None) -> None:
         self._known.add(id(tensor))
         self.held.append(LiveWeight(len(self.held), name, tensor, owner, usual))
 
@@ -113,24 +113,26 @@ class Weights:
         return {name: values for name in changed if (values := self._adapter.read(buffers[name])) is not None}
 
 
-def how_used(seen: WeightView, operand: Operand) -> tuple[Role, bool, Rows]:
+def how_used(seen: WeightView, operand: Operand) -> tuple[WeightRole, bool, Rows]:
     """The weight's role, whether it is stored [in, out], and the part of it that the op reads."""
     held, whole, view = seen
     size, offset = math.prod(whole.shape), (view.address - whole.address) // whole.element
     role, transposed = operand.role, False
-    if role is Role.MATRIX and len(whole.shape) == 2 and len(view.shape) >= 2 and 1 not in whole.shape:
+    if role is WeightRole.MATRIX and len(whole.shape) == 2 and len(view.shape) >= 2 and 1 not in whole.shape:
         transposed = view.strides[operand.summed] == whole.strides[0]
         inputs, stride = whole.shape[not transposed], whole.strides[transposed]
         outputs = view.shape[-1 if operand.summed == -2 else -2]
         if view.shape[operand.summed] == inputs:
             start = offset // stride * inputs
             return role, transposed, (start, min(size, start + outputs * inputs))
-    elif held.usual is not None and (role not in (Role.KERNEL, Role.TABLE) or held.usual[0] is Role.MATRIX):
+    elif held.usual is not None and (
+        role not in (WeightRole.KERNEL, WeightRole.TABLE) or held.usual[0] is WeightRole.MATRIX
+    ):
         role, transposed = held.usual
-    elif role is Role.OTHER and len(whole.shape) == 1:
-        role = Role.SHIFT if "bias" in held.name.rpartition(".")[2] else Role.SCALE
-    elif role is Role.MATRIX:
-        role = Role.OTHER
-    if role is Role.SHIFT and len(whole.shape) == 1 and math.prod(view.shape) < size:
+    elif role is WeightRole.OTHER and len(whole.shape) == 1:
+        role = WeightRole.SHIFT if "bias" in held.name.rpartition(".")[2] else WeightRole.SCALE
+    elif role is WeightRole.MATRIX:
+        role = WeightRole.OTHER
+    if role is WeightRole.SHIFT and len(whole.shape) == 1 and math.prod(view.shape) < size:
         return role, transposed, (offset, min(size, offset + math.prod(view.shape)))
     return role, transposed, (0, size)

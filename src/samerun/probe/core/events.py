@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.record.resume import Role
+from samerun.record.resume import StateRole
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Listener:
 
     def module_built(self, module: Module) -> None: ...
 
-    def object_built(self, role: Role, thing: Any) -> None:
+    def object_built(self, role: StateRole, thing: Any) -> None:
         """An optimizer, a scheduler or a gradient scaler. Each constructor of its class and its bases reports it."""
 
     def loading(self, thing: Any) -> None:

@@ -13,7 +13,7 @@ from samerun.probe.core.events import Listener, Update
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.session import Session
 from samerun.record.events import WrongOptimizer
-from samerun.record.resume import Role
+from samerun.record.resume import StateRole
 
 
 class StepLimit(Listener):
@@ -43,8 +43,8 @@ class LiveOptimizers(Listener):
         self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     @override
-    def object_built(self, role: Role, thing: Any) -> None:
-        if role is Role.OPTIMIZER:
+    def object_built(self, role: StateRole, thing: Any) -> None:
+        if role is StateRole.OPTIMIZER:
             self.add(thing)
 
     def add(self, optimizer: Any) -> bool:

@@ -24,7 +24,7 @@ from samerun.probe.core.models import Models
 from samerun.probe.core.stream import Stream
 from samerun.probe.session import Session
 from samerun.record.events import Exited
-from samerun.record.resume import Role
+from samerun.record.resume import StateRole
 
 P = ParamSpec("P")
 
@@ -137,7 +137,7 @@ class Tracker:
         if self._by_hand is not None:
             self._by_hand.leave_to_optimizers()
 
-    def object_built(self, role: Role, thing: Any) -> None:
+    def object_built(self, role: StateRole, thing: Any) -> None:
         self.emit(Listener.object_built, role, thing)
 
     def loading(self, thing: Any) -> None:

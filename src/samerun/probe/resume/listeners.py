@@ -24,7 +24,7 @@ from samerun.probe.resume.saves import Saves
 from samerun.probe.resume.transfer import Capture, Feed
 from samerun.probe.session import Session
 from samerun.record.events import EpochBegan, Holding
-from samerun.record.resume import STATE_FOLDER, ResumePlan, Role
+from samerun.record.resume import STATE_FOLDER, ResumePlan, StateRole
 
 
 class ProcessState:
@@ -80,10 +80,10 @@ class StepOpenings(Listener):
             self._generators.lead(values.fetch(history), self._plan.put_back)
 
     @override
-    def object_built(self, role: Role, thing: Any) -> None:
+    def object_built(self, role: StateRole, thing: Any) -> None:
         self._pieces.built(role, thing)
         # Only now does a child process turn out to be a rank, and which, rather than a loader's worker.
-        if role is Role.OPTIMIZER and not (self._tracker.steps or self._has_called):
+        if role is StateRole.OPTIMIZER and not (self._tracker.steps or self._has_called):
             self._watch_generators()
 
     def _file(self, name: str, folder: str | None = None) -> Path:
@@ -165,7 +165,7 @@ class StepOpenings(Listener):
         path = self._file("opening", self._plan.donor)
         donated = values.fetch(path) if path.exists() else {}
         # Settings last, since a Paddle scheduler holds the learning rate too.
-        for piece in sorted(pieces, key=lambda piece: piece.role is Role.SETTINGS):
+        for piece in sorted(pieces, key=lambda piece: piece.role is StateRole.SETTINGS):
             if piece.key in self._plan.put_back and piece.key in donated:
                 piece.write(self._values.thaw(donated[piece.key]))
 

@@ -21,7 +21,7 @@ from samerun.probe.resume.generators import Generators
 from samerun.probe.resume.values import Values
 from samerun.record.credentials import may_name_a_secret
 from samerun.record.events import Held
-from samerun.record.resume import BINDING, FITS_HALF, Role
+from samerun.record.resume import BINDING, FITS_HALF, StateRole
 from samerun.record.secrets import private_digest
 
 _SHORTEST_PIN = 4
@@ -34,7 +34,7 @@ _LARGEST_VARIABLE = 2**24
 class Piece:
     key: str
     """The same in every run, wherever in the script the object was built."""
-    role: Role
+    role: StateRole
     owner: Any
     entries: Mapping[str, Any]
     write: Callable[[Mapping[str, Any]], None]
@@ -46,11 +46,11 @@ class Pieces:
     def __init__(self, framework: Framework, models: Models) -> None:
         self._framework, self._adapter, self._models = framework, resume.adapter(framework.name), models
         self._values = Values(framework)
-        self._objects: weakref.WeakKeyDictionary[Any, Role] = weakref.WeakKeyDictionary()
+        self._objects: weakref.WeakKeyDictionary[Any, StateRole] = weakref.WeakKeyDictionary()
         self._built_at: dict[int, Site | None] = {}
         self._loaded_at: dict[int, Site | None] = {}
 
-    def built(self, role: Role | None, thing: Any) -> None:
+    def built(self, role: StateRole | None, thing: Any) -> None:
         self._built_at[id(thing)] = user_site()
         self._loaded_at.pop(id(thing), None)
         if role is not None:
@@ -62,12 +62,12 @@ class Pieces:
     def sites(self, piece: Piece) -> tuple[Site | None, Site | None]:
         """Where its object was built, and where state was last loaded into it."""
         loaded = self._loaded_at.get(id(piece.owner))
-        if loaded is None and piece.role in (Role.WEIGHTS, Role.BUFFERS):
+        if loaded is None and piece.role in (StateRole.WEIGHTS, StateRole.BUFFERS):
             inner = (self._loaded_at.get(id(member)) for member in self._models.members(piece.owner))
             loaded = next(filter(None, inner), None)
         return self._built_at.get(id(piece.owner)), loaded
 
-    def _living(self, role: Role) -> list[Any]:
+    def _living(self, role: StateRole) -> list[Any]:
         """Newest first, since a resumed script may build an extra one, to load into and then drop."""
         return [thing for thing, its_role in self._objects.items() if its_role is role][::-1]
 
@@ -78,10 +78,10 @@ class Pieces:
             named, buffers = self._models.tensors([root], [])
             shape = xxhash.xxh3_64_hexdigest(repr([(name, tuple(each.shape)) for name, each in named.items()]).encode())
             turns[shape] += 1
-            tables: dict[Role, dict[str, Tensor]] = {Role.WEIGHTS: {}, Role.BUFFERS: {}}
+            tables: dict[StateRole, dict[str, Tensor]] = {StateRole.WEIGHTS: {}, StateRole.BUFFERS: {}}
             for name, tensor in named.items():
                 is_buffer = id(tensor) in buffers or self._adapter.is_statistic(name)
-                tables[Role.BUFFERS if is_buffer else Role.WEIGHTS][name] = tensor
+                tables[StateRole.BUFFERS if is_buffer else StateRole.WEIGHTS][name] = tensor
             for role, table in tables.items():
                 key = f"{role.value} {shape} {turns[shape]}"
                 yield Piece(key, role, root, table, functools.partial(self._overwrite, table))
@@ -100,11 +100,11 @@ class Pieces:
             others = [tensors.get(name, parameter) for name, parameter in zip(entries[BINDING], own, strict=True)]
             self._adapter.put_parameters(optimizer, others)
 
-        return Piece(key, Role.OPTIMIZER, optimizer, {BINDING: [names.get(id(each), "") for each in own]}, write)
+        return Piece(key, StateRole.OPTIMIZER, optimizer, {BINDING: [names.get(id(each), "") for each in own]}, write)
 
     def _of_optimizers(self, tensors: Mapping[str, Tensor], carried: dict[int, str]) -> Iterator[Piece]:
         adapter, turns = self._adapter, Counter[str]()
-        for optimizer in self._living(Role.OPTIMIZER):
+        for optimizer in self._living(StateRole.OPTIMIZER):
             parameters = self._framework.state.optimized(optimizer)
             shape = xxhash.xxh3_64_hexdigest(repr([tuple(parameter.shape) for parameter in parameters]).encode())
             turns[shape] += 1
@@ -113,12 +113,14 @@ class Pieces:
             carried[id(scheduler)] = key
             yield self._binding(f"binding {name}", optimizer, tensors)
             put_slots = functools.partial(adapter.put_slots, optimizer)
-            yield Piece(key, Role.OPTIMIZER, optimizer, adapter.slots(optimizer), put_slots)
+            yield Piece(key, StateRole.OPTIMIZER, optimizer, adapter.slots(optimizer), put_slots)
             settings, put = self.settings(optimizer), functools.partial(adapter.put_settings, optimizer)
-            yield Piece(f"settings {name}", Role.SETTINGS, optimizer, settings, put, key if holds_settings else None)
+            yield Piece(
+                f"settings {name}", StateRole.SETTINGS, optimizer, settings, put, key if holds_settings else None
+            )
             held = set(map(id, tensors.values()))
             loose = {f"parameter {index}": each for index, each in enumerate(parameters) if id(each) not in held}
-            yield Piece(f"loose {name}", Role.WEIGHTS, optimizer, loose, functools.partial(self._overwrite, loose))
+            yield Piece(f"loose {name}", StateRole.WEIGHTS, optimizer, loose, functools.partial(self._overwrite, loose))
 
     def _plain(self, table: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in table.items() if self._values.size(value) is not None}
@@ -128,13 +130,13 @@ class Pieces:
 
     def _of_schedulers(self, carried: Mapping[int, str]) -> Iterator[Piece]:
         turns: Counter[str] = Counter()
-        for scheduler in self._living(Role.SCHEDULER):
+        for scheduler in self._living(StateRole.SCHEDULER):
             name, fields = type(scheduler).__name__, vars(scheduler)
             turns[name] += 1
             # Its attributes, since a state dict may nest other schedulers, and loading one may step them.
             entries = self._plain({key: fields[key] for key in scheduler.state_dict() if key in fields})
             key = f"scheduler {name} {turns[name]}"
-            yield Piece(key, Role.SCHEDULER, scheduler, entries, fields.update, carried.get(id(scheduler)))
+            yield Piece(key, StateRole.SCHEDULER, scheduler, entries, fields.update, carried.get(id(scheduler)))
 
     def of_training(self) -> Iterator[Piece]:
         """Models, optimizers, schedulers and scalers."""
@@ -144,19 +146,21 @@ class Pieces:
         yield from models
         yield from self._of_optimizers(tensors, carried)
         yield from self._of_schedulers(carried)
-        for turn, scaler in enumerate(self._living(Role.SCALER)):
-            yield Piece(f"scaler {turn}", Role.SCALER, scaler, scaler.state_dict(), scaler.load_state_dict)
+        for turn, scaler in enumerate(self._living(StateRole.SCALER)):
+            yield Piece(f"scaler {turn}", StateRole.SCALER, scaler, scaler.state_dict(), scaler.load_state_dict)
 
     def of_gradients(self) -> Piece:
         state = self._framework.state
-        parameters = [each for optimizer in self._living(Role.OPTIMIZER) for each in state.optimized(optimizer)]
+        parameters = [each for optimizer in self._living(StateRole.OPTIMIZER) for each in state.optimized(optimizer)]
 
         def write(gradients: Mapping[str, Tensor]) -> None:
             for index, gradient in gradients.items():
                 self._adapter.put_gradient(parameters[int(index)], gradient)
 
         gradients = {str(index): state.gradient(parameter) for index, parameter in enumerate(parameters)}
-        return Piece("gradients", Role.GRADIENTS, None, {k: v for k, v in gradients.items() if v is not None}, write)
+        return Piece(
+            "gradients", StateRole.GRADIENTS, None, {k: v for k, v in gradients.items() if v is not None}, write
+        )
 
     def of_variables(self, depth: int = 5, largest: int = _LARGEST_VARIABLE) -> Iterator[Piece]:
         """The script's own counters, flags and arrays."""
@@ -165,7 +169,7 @@ class Pieces:
                 size = self._values.size(value)
                 if size is not None and size <= largest:
                     write = functools.partial(_assign_entry, assign)
-                    yield Piece(f"variable {name}", Role.VARIABLE, None, {"": value}, write)
+                    yield Piece(f"variable {name}", StateRole.VARIABLE, None, {"": value}, write)
 
 
 def _assign_entry(assign: Callable[[Any], None], entries: Mapping[str, Any]) -> None:
@@ -182,12 +186,16 @@ class Inventory:
     def take(self, *, gradients: bool) -> list[Piece]:
         def of_generator(name: str, generator: GeneratorAccess) -> Piece:
             return Piece(
-                name, Role.GENERATOR, generator, {"": generator.read()}, lambda entries: generator.write(entries[""])
+                name,
+                StateRole.GENERATOR,
+                generator,
+                {"": generator.read()},
+                lambda entries: generator.write(entries[""]),
             )
 
         generators = [of_generator(name, generator) for name, generator in self._generators.find().items()]
         pieces = [*self._pieces.of_training(), *generators, *self._pieces.of_variables()]
-        pieces = [piece for piece in pieces if piece.entries or piece.role is Role.OPTIMIZER]
+        pieces = [piece for piece in pieces if piece.entries or piece.role is StateRole.OPTIMIZER]
         return [*pieces, self._pieces.of_gradients()] if gradients else pieces
 
     def describe(self, pieces: Iterable[Piece]) -> list[Held]:
@@ -198,7 +206,7 @@ class Inventory:
 
     def _held(self, piece: Piece, name: str) -> Held:
         key, role = piece.key, piece.role
-        if role is Role.GENERATOR:
+        if role is StateRole.GENERATOR:
             # Ask for the global generator again: the code that saves it changes once the script uses a GPU.
             generator: GeneratorAccess = (
                 self._global.global_generator() if key == self._global.GLOBAL_NAME else piece.owner
@@ -210,8 +218,8 @@ class Inventory:
             if may_name_a_secret(key) and len(entries[""]) >= _SHORTEST_PIN:
                 entries = {"": "#" + private_digest(entries[""])}
             return Held(key, role, key.removeprefix("variable "), "", entries, "{name}", "{name} = {saved}")
-        method = "load_state_dict" if role is Role.SCALER else self._adapter.LOAD_METHOD
+        method = "load_state_dict" if role is StateRole.SCALER else self._adapter.LOAD_METHOD
         code = "{name}.state_dict()", f"{{name}}.{method}({{saved}})"
-        rounded = role is Role.WEIGHTS and all(map(self._adapter.fits_half, piece.entries.values()))
+        rounded = role is StateRole.WEIGHTS and all(map(self._adapter.fits_half, piece.entries.values()))
         held = Held(key, role, name, type(piece.owner).__name__, entries, *code, *self._pieces.sites(piece))
         return held._replace(detail=FITS_HALF if rounded else "", saved_with=piece.saved_with)

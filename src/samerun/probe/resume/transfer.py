@@ -12,7 +12,7 @@ from samerun.frameworks.protocols import Framework, Tensor
 from samerun.probe.resume import values
 from samerun.probe.resume.generators import Generators
 from samerun.probe.resume.pieces import Piece, Pieces
-from samerun.record.resume import Role
+from samerun.record.resume import StateRole
 
 _MOST_BYTES = 2**30
 """Capturing stops at this size. An experiment that is fed the captured steps ends with the last of them."""
@@ -49,7 +49,7 @@ class Capture:
         return self._bytes >= _MOST_BYTES
 
     def note_first(self, pieces: Iterable[Piece]) -> None:
-        found = {piece.key: piece.entries[""] for piece in pieces if piece.role is Role.VARIABLE}
+        found = {piece.key: piece.entries[""] for piece in pieces if piece.role is StateRole.VARIABLE}
         self._first = {key: (value, self._values.describe(value)) for key, value in found.items()}
 
     def _has_changed(self, key: str, value: object) -> bool:

@@ -50,7 +50,7 @@ class Rerun(Listener):
 
     def _holder(self, value: Value) -> str | None:
         for name, tensor in self._weights.named().items():
-            if (held := self._adapter.value(tensor)) and not held.census.finite and held.memory == value.memory:
+            if (held := self._adapter.value(tensor)) and not held.stats.finite and held.memory == value.memory:
                 return name
         return None
 
@@ -79,7 +79,7 @@ class Rerun(Listener):
             self._taints.stage = Stage.FORWARD
             self._taints.batch_size = next((tensor.shape[0] for tensor in tensors if tensor.shape), None)
         for value in filter(None, map(self._adapter.value, tensors)):
-            if not value.census.finite:
+            if not value.stats.finite:
                 self._taints.enter(value, Place(user_site(), None))
 
     @override
@@ -101,7 +101,7 @@ class Rerun(Listener):
     def blame(self, symptom: Symptom, tensors: list[Tensor]) -> Blame | None:
         if not self._tracing:
             return None
-        odd = (value for value in map(self._adapter.value, tensors) if value and not value.census.finite)
+        odd = (value for value in map(self._adapter.value, tensors) if value and not value.stats.finite)
         values = (value._replace(gradient=symptom is Symptom.GRADIENTS) for value in odd)
         origins = [self._taints.origin(value, position.current_place()) for value in values]
         origin = first(origins) if tensors else self._taints.latest

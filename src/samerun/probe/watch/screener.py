@@ -130,11 +130,11 @@ class Screener(Listener):
         self._excused: set[Excuse] = set()
 
     def _non_finite(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
-        counted = ((name, self._adapter.census(tensor)) for name, tensor in named.items())
-        return {name: named[name] for name, census in counted if census is not None and not census.finite}
+        counted = ((name, self._adapter.stats(tensor)) for name, tensor in named.items())
+        return {name: named[name] for name, stats in counted if stats is not None and not stats.finite}
 
     def _has_nan(self, tensor: Tensor) -> bool:
-        return (census := self._adapter.census(tensor)) is not None and census.nan > 0
+        return (stats := self._adapter.stats(tensor)) is not None and stats.nan > 0
 
     def _suspect(self, symptom: Symptom, named: dict[str, Tensor], site: Site | None = None, **facts: Any) -> Suspicion:
         step = self._tracker.steps
@@ -226,8 +226,8 @@ class Screener(Listener):
         if self._models.model_of(module) is None:  # a loss gives one number; a transform may pass gaps on
             tensors = [tensor for tensor in tensors if self._adapter.size(tensor) == 1]
         norms = self._adapter.norms(tensors)
-        counted = ((at, self._adapter.census(tensors[at])) for at, norm in enumerate(norms) if not norm < math.inf)
-        if odd := {str(at): tensors[at] for at, census in counted if census and census.nan + census.plus_inf}:
+        counted = ((at, self._adapter.stats(tensors[at])) for at, norm in enumerate(norms) if not norm < math.inf)
+        if odd := {str(at): tensors[at] for at, stats in counted if stats and stats.nan + stats.plus_inf}:
             calls, self._calls = self._calls, [inputs]
             self._entered(inputs, leading=True)
             self._report_fault(self._suspect(Symptom.EVALUATION, odd, step=max(0, self._tracker.steps - 1)))

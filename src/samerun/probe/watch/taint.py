@@ -16,7 +16,7 @@ from samerun.callsite import Site
 from samerun.findings import Stage
 from samerun.frameworks.protocols import Place
 from samerun.frameworks.watch import Call, Value
-from samerun.record.watch import Census
+from samerun.record.watch import TensorStats
 
 _FILLS = re.compile(r"fill|full|scalar_tensor|where|pad|setitem|set_value|index_put|scatter|assign|threshold")
 """Ops that write a constant, rather than compute with it."""
@@ -28,9 +28,9 @@ class Origin:
     step: int
     stage: Stage
     place: Place
-    result: Census
+    result: TensorStats
     op: str | None = None
-    operands: Sequence[Census] = ()
+    operands: Sequence[TensorStats] = ()
     constants: Sequence[float] = ()
     made: bool = True
     learns: bool = False
@@ -84,11 +84,11 @@ class Taints:
     def begin(self, step: int) -> None:
         self.step, self.stage, self._latest_gradient = step, Stage.DATA, None
 
-    def _new(self, call: Call, result: Census) -> Origin:
+    def _new(self, call: Call, result: TensorStats) -> Origin:
         inputs = call.inputs if call.forward_inputs is None else call.forward_inputs
         stage = Stage.FORWARD if call.place.module is not None or call.learns else self.stage
         stage = stage if call.forward_inputs is None else Stage.BACKWARD
-        operands = [value.census for value in inputs]
+        operands = [value.stats for value in inputs]
         return Origin(
             next(self._serials), self.step, stage, call.place, result, call.op or None, operands, call.constants,
             learns=call.learns, after_pass=self.stage is Stage.UPDATE,
@@ -96,10 +96,10 @@ class Taints:
 
     def _found(self, value: Value, reader: Call) -> Origin:
         """A value from before the trace, from numpy or another process, or from code that cannot be traced."""
-        origin, census = self._new(reader, value.census), value.census
+        origin, stats = self._new(reader, value.stats), value.stats
         origin.made, origin.learns, origin.holder, origin.line = False, False, self._holder(value), self._line(value)
-        constant = origin.holder is not None and not census.plus_inf
-        origin.is_mask = not census.nan and (constant or census.is_additive_mask or census.shape in ((), (1,)))
+        constant = origin.holder is not None and not stats.plus_inf
+        origin.is_mask = not stats.nan and (constant or stats.is_additive_mask or stats.shape in ((), (1,)))
         if origin.holder is not None:
             origin.stage = Stage.FORWARD
         elif origin.stage is Stage.FORWARD and (reader.place.module is None or origin.line is not None):
@@ -107,13 +107,13 @@ class Taints:
         return origin
 
     def _taint(self, value: Value, reader: Call) -> _Taint:
-        known, census = self._taints.get(value.memory, _Taint()), value.census
-        if (census.nan and known.nan is None) or (census.infinite and known.inf is None):
+        known, stats = self._taints.get(value.memory, _Taint()), value.stats
+        if (stats.nan and known.nan is None) or (stats.infinite and known.inf is None):
             # Within a backward pass gradients are also packed and sent around unseen, as FSDP does.
             is_gradient = value.gradient or (self.stage is Stage.BACKWARD and self._holder(value) is None)
             unseen = (self._latest_gradient if is_gradient else None) or self._found(value, reader)
             known = self._taints[value.memory] = _Taint(known.nan or unseen, known.inf or unseen)
-        return _Taint(known.nan if census.nan else None, known.inf if census.infinite else None)
+        return _Taint(known.nan if stats.nan else None, known.inf if stats.infinite else None)
 
     def origin(self, value: Value, place: Place) -> Origin | None:
         taint = self._taint(value, Call("", place, [value], []))
@@ -123,20 +123,20 @@ class Taints:
         return origin
 
     def _note_rows(self, origin: Origin, value: Value) -> None:
-        if not origin.rows and value.census.shape[:1] == (self.batch_size,):
+        if not origin.rows and value.stats.shape[:1] == (self.batch_size,):
             origin.rows = value.rows
 
     def enter(self, value: Value, place: Place) -> None:
         """Note that a non-finite value is part of the batch."""
         for origin in filter(None, self._taint(value, Call("", place, [value], []))):
             if origin.place.module is None and not origin.learns and origin.holder is None:
-                origin.is_mask = origin.is_mask and value.census.is_additive_mask
+                origin.is_mask = origin.is_mask and value.stats.is_additive_mask
                 origin.stage, origin.in_batch, origin.rows = Stage.DATA, True, ()
                 self._note_rows(origin, value)
 
     def _parents(self, call: Call) -> dict[int, _Taint]:
         """The inputs whose non-finite values reach the outputs."""
-        odd = {at: value for at, value in enumerate(call.inputs) if not value.census.finite}
+        odd = {at: value for at, value in enumerate(call.inputs) if not value.stats.finite}
         odd = {at: value for at, value in odd.items() if value.gradient} or odd
         if len(odd) > 1 and call.without is not None:
             with contextlib.suppress(Exception):  # an op that refuses the stand-ins
@@ -146,12 +146,12 @@ class Taints:
 
     @staticmethod
     def _overflows_anyway(call: Call) -> bool:
-        odd = [at for at, value in enumerate(call.inputs) if not value.census.finite]
+        odd = [at for at, value in enumerate(call.inputs) if not value.stats.finite]
         with contextlib.suppress(Exception):
             return call.without is not None and call.without(odd) > 0
         return False
 
-    def _infinity(self, call: Call, result: Census, inherited: Origin | None) -> Origin:
+    def _infinity(self, call: Call, result: TensorStats, inherited: Origin | None) -> Origin:
         if inherited is not None and not inherited.is_mask:
             return inherited
         origin = self._new(call, result)
@@ -160,12 +160,12 @@ class Taints:
             logged = _is_logarithm(call.op) and result.is_additive_mask and not call.learns
             origin.is_mask = (written or logged) and call.forward_inputs is None
         elif not self._overflows_anyway(call):
-            if not result.plus_inf or any(value.census.plus_inf for value in call.inputs):
+            if not result.plus_inf or any(value.stats.plus_inf for value in call.inputs):
                 return inherited
             origin.is_mask, origin.mask = True, inherited.mask or inherited  # as in the loss of a forbidden class
         return origin
 
-    def _not_a_number(self, call: Call, result: Census, inherited: _Taint) -> Origin:
+    def _not_a_number(self, call: Call, result: TensorStats, inherited: _Taint) -> Origin:
         if inherited.nan is not None:
             return inherited.nan
         if inherited.inf is not None and not inherited.inf.is_mask:
@@ -184,10 +184,10 @@ class Taints:
         if call.shared and inherited == _Taint() and self._latest_gradient is not None:
             inherited = _Taint(self._latest_gradient, self._latest_gradient)
         for output in call.outputs:
-            if (census := output.census).finite:
+            if (stats := output.stats).finite:
                 continue
-            nan = self._not_a_number(call, census, inherited) if census.nan else None
-            inf = self._infinity(call, census, inherited.inf) if census.infinite else None
+            nan = self._not_a_number(call, stats, inherited) if stats.nan else None
+            inf = self._infinity(call, stats, inherited.inf) if stats.infinite else None
             before = self._taints.get(output.memory, _Taint())  # the op may have written only a part
             self._taints[output.memory] = _Taint(nan or before.nan, inf or before.inf)
             self.latest = nan or self.latest

@@ -44,7 +44,7 @@ class _NonFinite(NamedTuple):
 
     @classmethod
     def of(cls, holder: object, value: Value) -> _NonFinite:
-        return cls(holder, value.census.nan, value.census.infinite, value.census.is_additive_mask, value.memory)
+        return cls(holder, value.stats.nan, value.stats.infinite, value.stats.is_additive_mask, value.memory)
 
 
 class _Sourced(NamedTuple):
@@ -111,7 +111,7 @@ class VariableTrace:
         for is_tensor, adapter in self.adapters:
             if is_tensor(leaf):
                 value = adapter.value(leaf)
-                return None if value is None or value.census.finite else _NonFinite.of(leaf, value)
+                return None if value is None or value.stats.finite else _NonFinite.of(leaf, value)
         if not hasattr(leaf, "shape"):  # a generator, or a grouping
             return None
         numpy = sys.modules["numpy"]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from samerun.frameworks.protocols import Framework, Module, Tensor
 from samerun.frameworks.watch import WatchAdapter
 from samerun.probe.core.models import Models
-from samerun.record.watch import Census
+from samerun.record.watch import TensorStats
 
 _WHOLE_EVERY = 16
 """A NaN in the weights stays there, and the next loss nearly always shows it. Reading them costs as much again as
@@ -35,7 +35,7 @@ class _Group:
     tensors: Callable[[], dict[str, Tensor]]
     unscreened_from: int
     updates: int = 0
-    at_first: dict[str, Census | None] = field(default_factory=dict)
+    at_first: dict[str, TensorStats | None] = field(default_factory=dict)
     """The counts of the tensors that were not finite when they were first seen."""
     known: set[str] = field(default_factory=set)
     names: dict[int, str] = field(default_factory=dict)
@@ -86,22 +86,22 @@ class WeightScreen:
         groups = [self.meet(model, step) for model in owners]
         return [*groups, own] if own.known else groups
 
-    def _non_finite(self, named: dict[str, Tensor]) -> tuple[dict[str, Census], list[float]]:
+    def _non_finite(self, named: dict[str, Tensor]) -> tuple[dict[str, TensorStats], list[float]]:
         """The counts of the tensors that are not finite, and the norms of all tensors."""
         norms = self._adapter.norms(list(named.values()))
         doubtful = (name for name, norm in zip(named, norms, strict=True) if not math.isfinite(norm))
-        counted = ((name, self._adapter.census(named[name])) for name in doubtful)
-        return {name: census for name, census in counted if census is not None and not census.finite}, norms
+        counted = ((name, self._adapter.stats(named[name])) for name in doubtful)
+        return {name: stats for name, stats in counted if stats is not None and not stats.finite}, norms
 
     def _spoilt(self, group: _Group, named: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[float]]:
         odd, norms = self._non_finite(named)
         spoilt = {}
-        for name, census in odd.items():
-            if name not in group.known and not census.nan:  # a mask that the forward pass has registered
-                group.at_first[name] = census
+        for name, stats in odd.items():
+            if name not in group.known and not stats.nan:  # a mask that the forward pass has registered
+                group.at_first[name] = stats
             first = group.at_first.get(name)
             # Scripts write -inf into their weights after each update, to forbid something.
-            if census.nan > (first.nan if first else 0) or census.plus_inf > (first.plus_inf if first else 0):
+            if stats.nan > (first.nan if first else 0) or stats.plus_inf > (first.plus_inf if first else 0):
                 spoilt[name] = named[name]
         group.known.update(named)
         return spoilt, norms

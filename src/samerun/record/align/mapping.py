@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable
 
 from samerun.errors import SamerunError
-from samerun.record.align.outcome import Piece
-from samerun.record.align.steps import Use, Weight
+from samerun.record.align.outcome import WeightPiece
+from samerun.record.align.steps import Weight, WeightUse
 
 _ENTRY = re.compile(r"(?P<name>.+?)(?:\[(?P<low>\d+):(?P<high>\d+)\])?(?P<turned>\.T)?", re.DOTALL)
 _BARE_NAME = re.compile(r"(?P<name>.+)(?P<low>)(?P<turned>)", re.DOTALL)
@@ -31,7 +31,9 @@ def _width(shape: tuple[int, ...], transposed: bool) -> int:
     return math.prod(shape[:-1] if transposed else shape[1:])
 
 
-def pieces(entries: list[str], weight: Weight, use: Use, weights: dict[int, Weight], uses: list[Use]) -> list[Piece]:
+def pieces(
+    entries: list[str], weight: Weight, use: WeightUse, weights: dict[int, Weight], uses: list[WeightUse]
+) -> list[WeightPiece]:
     found, start, by_name = [], 0, {each.name: each for each in weights.values()}
     for entry in entries:
         parts = (_BARE_NAME if entry in by_name else _ENTRY).fullmatch(entry)
@@ -47,7 +49,7 @@ def pieces(entries: list[str], weight: Weight, use: Use, weights: dict[int, Weig
             raise MappingError(
                 f"The mapping file pairs {weight.name}, {list(weight.shape)}, with {entry}, {list(theirs.shape)}."
             )
-        found.append(Piece(theirs.number, (low, high), transposed, (start, start + high - low)))
+        found.append(WeightPiece(theirs.number, (low, high), transposed, (start, start + high - low)))
         start += high - low
     if entries and start != math.prod(weight.shape):
         raise MappingError(
@@ -56,7 +58,7 @@ def pieces(entries: list[str], weight: Weight, use: Use, weights: dict[int, Weig
     return found
 
 
-def spell(found: list[Piece], transposed: bool, weights: dict[int, Weight]) -> str:
+def spell(found: list[WeightPiece], transposed: bool, weights: dict[int, Weight]) -> str:
     words = []
     for piece in found:
         theirs = weights[piece.ref]

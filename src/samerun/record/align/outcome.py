@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from samerun.record.align.measures import Measure
-from samerun.record.align.steps import Batch, Rows, Step, Weight
+from samerun.record.align.steps import AlignStep, Batch, Rows, Weight
 
 
-class Piece(NamedTuple):
+class WeightPiece(NamedTuple):
     """Some rows of a reference's weight, and where they go in the port's."""
 
     ref: int
@@ -18,7 +18,7 @@ class Piece(NamedTuple):
     rows: Rows
 
 
-class Fork(NamedTuple):
+class Ambiguity(NamedTuple):
     """A choice among the reference's weights that are used alike. Those that compete share a `group`."""
 
     key: str
@@ -27,7 +27,7 @@ class Fork(NamedTuple):
     group: int
 
 
-class Start(NamedTuple):
+class InitialWeight(NamedTuple):
     """A weight as the port's own script made it, against the reference's."""
 
     deviation: float
@@ -50,22 +50,22 @@ class Outcome:
     """How many were compared to their end."""
     went_on: bool = False
     """It had more steps than the reference."""
-    step: Step | None = None
+    step: AlignStep | None = None
     """The one that missed, or else the first."""
-    ref_step: Step | None = None
-    first: tuple[Step, Step] | None = None
+    ref_step: AlignStep | None = None
+    first: tuple[AlignStep, AlignStep] | None = None
     """The first step, and the reference's."""
     misses: list[Miss] = field(default_factory=list)
     measures: dict[tuple[str, str], Measure] = field(default_factory=dict)
     losses: list[float | None] = field(default_factory=list)
     ref_losses: list[float | None] = field(default_factory=list)
-    pieces: dict[int, list[Piece]] = field(default_factory=dict)
+    pieces: dict[int, list[WeightPiece]] = field(default_factory=dict)
     pairs: dict[str, str] = field(default_factory=dict)
-    forks: list[Fork] = field(default_factory=list)
+    ambiguities: list[Ambiguity] = field(default_factory=list)
     unpaired: dict[int, Weight] = field(default_factory=dict)
     """The port's weights with a true gradient and no counterpart."""
     ref_unpaired: dict[int, Weight] = field(default_factory=dict)
-    starts: dict[str, Start] = field(default_factory=dict)
+    starts: dict[str, InitialWeight] = field(default_factory=dict)
     clipped: tuple[int, int, float, float] | None = None
     """The first step and weight at which the update rules got different gradients, with the two norms."""
     corrected: set[str] = field(default_factory=set)

@@ -13,7 +13,7 @@ from samerun.record.align.sketches import Sketch
 Rows = tuple[int, int]
 
 
-class Role(IntEnum):
+class WeightRole(IntEnum):
     """How an op uses a weight, in the order in which a layer applies them."""
 
     MATRIX = 0
@@ -26,7 +26,7 @@ class Role(IntEnum):
     OTHER = 7
 
 
-class Stored(NamedTuple):
+class StoredArray(NamedTuple):
     """Where an array lies in a file."""
 
     offset: int
@@ -53,9 +53,9 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Use:
+class WeightUse:
     weight: int
-    role: Role
+    role: WeightRole
     transposed: bool
     """It is stored [in, out]."""
     rows: Rows
@@ -83,7 +83,7 @@ class Node:
     sketch: Sketch
     site: Site | None
     inputs: list[Edge] = field(default_factory=list)
-    uses: list[Use] = field(default_factory=list)
+    uses: list[WeightUse] = field(default_factory=list)
     learned: bool = False
     """It depends on a weight."""
     moves: bool = False
@@ -102,7 +102,7 @@ class Node:
     momentum: float = 0.0
     entered: Site | None = None
     """The line that hands this tensor to the model or the loss as part of the batch."""
-    output: Stored | None = None
+    output: StoredArray | None = None
     error: float | None = None
     """For a layer of the port, its largest difference from the reference's, against their size."""
     differs: bool = False
@@ -111,7 +111,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class RateSchedule:
     name: str
     built: Site | None
     count: int
@@ -119,7 +119,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Treatment:
+class UpdateRule:
     """What an optimizer is set to do to one parameter."""
 
     optimizer: str
@@ -130,14 +130,14 @@ class Treatment:
     built: Site | None = None
     factor: float = 1.0
     """By which the parameter's group multiplies the optimizer's rate."""
-    schedule: Schedule | None = None
+    schedule: RateSchedule | None = None
     clipper: str = ""
     clipper_built: Site | None = None
     sparse: bool = False
     """The gradient lists only the rows that were looked up."""
 
 
-class Dropout(NamedTuple):
+class DropoutCall(NamedTuple):
     rate: float
     site: Site | None
 
@@ -146,13 +146,13 @@ class Batch(NamedTuple):
     """A tensor that came from the data."""
 
     step: int
-    values: Stored
+    values: StoredArray
     site: Site | None
     mask: bool
 
 
 @dataclass
-class Step:
+class AlignStep:
     index: int
     framework: str
     nodes: dict[int, Node] = field(default_factory=dict)
@@ -167,7 +167,7 @@ class Step:
     """Those that the script has built, and that have not."""
     carried: bool = False
     """The gradients were not zero when its first backward pass began."""
-    treatments: dict[int, Treatment] = field(default_factory=dict)
+    update_rules: dict[int, UpdateRule] = field(default_factory=dict)
     applied: dict[int, float] = field(default_factory=dict)
     """The norm of each gradient as the update rule got it."""
     without_gradient: set[int] = field(default_factory=set)
@@ -176,10 +176,10 @@ class Step:
     """The script changed weights by hand after the update."""
     calls: dict[str, Site] = field(default_factory=dict)
     """The latest line that did a `backward`, `clear`, `clip`, `load`, `rate`, `schedule`, `step` or `write`."""
-    dropouts: list[Dropout] = field(default_factory=list)
+    dropouts: list[DropoutCall] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)
-    initial: dict[int, Stored] = field(default_factory=dict)
-    gradients: dict[int, Stored] = field(default_factory=dict)
-    after: dict[int, Stored] = field(default_factory=dict)
-    buffers: dict[str, Stored] = field(default_factory=dict)
+    initial: dict[int, StoredArray] = field(default_factory=dict)
+    gradients: dict[int, StoredArray] = field(default_factory=dict)
+    after: dict[int, StoredArray] = field(default_factory=dict)
+    buffers: dict[str, StoredArray] = field(default_factory=dict)
     """Other state of the models that it changed."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from samerun.record.align.measures import Alignment, Measure
 from samerun.report.page import axes, series
 from samerun.report.page.axes import Axis, number
-from samerun.report.page.content import Bar, Bars, Cell, Curve, Figure, Table, Tone
+from samerun.report.page.content import Bar, Bars, Cell, Curve, Figure, PageTable, Tone
 
 _RANGE = 1e-6, 1e8
 """Of errors as multiples of their tolerance. Bars end there."""
@@ -48,7 +48,7 @@ def _bars(measures: Sequence[Measure], axis: Axis) -> Bars:
     return Bars("Error against tolerance", groups, axis.ticks, ("tolerance", axis.place(1)), caption)
 
 
-def _table(measures: Sequence[Measure], axis: Axis) -> Table:
+def _table(measures: Sequence[Measure], axis: Axis) -> PageTable:
     everything = range(len(measures))
     first = min((at for at in everything if _excess(measures[at]) > 1), key=lambda at: measures[at].step, default=None)
     near = [] if first is None else everything[max(0, first - _NEIGHBOURS) : first + _NEIGHBOURS + 1]
@@ -72,7 +72,7 @@ def _table(measures: Sequence[Measure], axis: Axis) -> Table:
         caption += f" Of {len(measures):,} rows, these are {which}; alignment.json has them all."
     head = ["layer or parameter", "compared", "", "error", "tolerance", "size", "step"]
     marked = None if first is None else shown.index(first)
-    return Table("Error per layer", head, rows, caption, range(3, len(head)), marked)
+    return PageTable("Error per layer", head, rows, caption, range(3, len(head)), marked)
 
 
 def _curve(label: str, losses: Sequence[float | None], colour: int) -> Curve:
@@ -88,5 +88,5 @@ def figures(alignment: Alignment, step: int | None) -> list[Figure]:
     overview: list[Figure] = [_bars(measures, axis)] if len(measures) > _MOST_ROWS else []
     losses = series.losses(curves, step)
     if all(_tone(each) is Tone.GOOD for each in measures if each.what == "loss"):  # their last digits are only rounding
-        losses = [figure for figure in losses if not isinstance(figure, Table)]
+        losses = [figure for figure in losses if not isinstance(figure, PageTable)]
     return [*overview, *([_table(measures, axis)] if measures else []), *losses]

@@ -34,7 +34,7 @@ class Curve(NamedTuple):
     colour: int = 0
 
 
-class Mark(NamedTuple):
+class ChartMark(NamedTuple):
     step: int
     label: str
     tone: Tone = Tone.BAD
@@ -53,7 +53,7 @@ class Chart:
     kind: ClassVar[str] = "chart"
     title: str
     curves: Sequence[Curve]
-    marks: Sequence[Mark] = ()
+    marks: Sequence[ChartMark] = ()
     events: Sequence[Events] = ()
     level: tuple[str, float] | None = None
     """A named value to draw across, such as a baseline."""
@@ -72,7 +72,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class PageTable:
     kind: ClassVar[str] = "table"
     title: str
     head: Sequence[str]
@@ -85,7 +85,7 @@ class Table:
     half: bool = False
 
 
-class Row(NamedTuple):
+class SpreadRow(NamedTuple):
     name: str
     cells: Sequence[str]
     """`same`, `unknown`, or what differs: `value`, `gradients`, `weights` or `both`."""
@@ -97,7 +97,7 @@ class Spread:
     kind: ClassVar[str] = "spread"
     title: str
     columns: Sequence[str]
-    rows: Sequence[Row]
+    rows: Sequence[SpreadRow]
     caption: str
 
 
@@ -120,17 +120,17 @@ class Bars:
 
 
 @dataclass(frozen=True)
-class Facts:
+class FactList:
     kind: ClassVar[str] = "facts"
     title: str
     pairs: Sequence[tuple[str, str]]
 
 
-Figure = Chart | Table | Spread | Bars | Facts
+Figure = Chart | PageTable | Spread | Bars | FactList
 
 
 @dataclass(frozen=True)
-class Section:
+class PageSection:
     """One diagnosis, or the runs that were given together."""
 
     command: str
@@ -148,7 +148,7 @@ class Section:
     """By file and blamed line."""
 
     @classmethod
-    def of(cls, diagnosis: Diagnosis, command: str, name: str) -> Section:
+    def of(cls, diagnosis: Diagnosis, command: str, name: str) -> PageSection:
         tensors = text.tensors(diagnosis, _TENSORS_SHOWN) if diagnosis.tensors else ""
         tone, summary = tone_of(diagnosis), diagnosis.summary
         return cls(command, name, tone, summary, tensors, findings=diagnosis.findings, notes=diagnosis.notes)

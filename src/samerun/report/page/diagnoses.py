@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samerun.diagnose import migration, verdicts
-from samerun.diagnose.compare import Difference, compare
+from samerun.diagnose.compare import StepDifference, compare
 from samerun.diagnose.lab import folders
 from samerun.diagnose.resume import matching
 from samerun.errors import RecordError, SamerunError, explain
@@ -19,11 +19,11 @@ from samerun.record.align import measures as alignments
 from samerun.record.outline import ListedRun, RunRole
 from samerun.record.run import MANIFEST_FILE, Run
 from samerun.record.watch import Fault, Symptom, first_fault
-from samerun.report.kept import FILE as KEPT_FILE
-from samerun.report.kept import Kept
 from samerun.report.page import align, series, settings, spread
-from samerun.report.page.content import Chart, Curve, Figure, Mark, Section, Tone
+from samerun.report.page.content import Chart, ChartMark, Curve, Figure, PageSection, Tone
 from samerun.report.page.runs import norms, of_which_process, stream_of_difference
+from samerun.report.result_file import FILE as RESULT_FILE
+from samerun.report.result_file import SavedDiagnosis
 from samerun.wording import counted
 
 _NOT_KEPT = "This folder keeps no result: its diagnosis was killed, or is still running."
@@ -45,10 +45,10 @@ def _outline(folder: Path) -> list[ListedRun]:
 
 
 def is_diagnosis(folder: Path) -> bool:
-    return (folder / KEPT_FILE).is_file() or (folder / alignments.FILE).is_file() or bool(_outline(folder))
+    return (folder / RESULT_FILE).is_file() or (folder / alignments.FILE).is_file() or bool(_outline(folder))
 
 
-def _diverged(difference: Difference | None, start: int = 0) -> Diagnosis | None:
+def _diverged(difference: StepDifference | None, start: int = 0) -> Diagnosis | None:
     if difference is None:
         return None
     found = dataclasses.replace(difference, step=start + difference.step)
@@ -94,7 +94,7 @@ def _of_resume(folder: Path, listed: Sequence[ListedRun], kept: Diagnosis | None
     for start, run in resumes:
         runs[label := f"resumed after {counted(start, 'step')}" if len(resumes) > 1 else "resumed"] = run
         read.append(series.read(run, stream, label, len(read), start))
-        marks.append(Mark(start, f"resumed at step {start:,}", Tone.PLAIN))
+        marks.append(ChartMark(start, f"resumed at step {start:,}", Tone.PLAIN))
     seen = _diverged(difference, resumes[-1][0]) if difference else None
     step = (kept or seen or verdicts.inconclusive("")).first_step if difference else None
     note = of_which_process([unbroken], stream)
@@ -121,7 +121,7 @@ def _of_watch(folder: Path, listed: Sequence[ListedRun], kept: Diagnosis | None)
     result = kept or seen
     step, stream = result.first_step if result else None, fault.stream if fault else series.main_stream(run)
     words = "first fault" if result and result.verdict is Verdict.NON_FINITE else "killed"
-    marks = [] if step is None else [Mark(step, f"{words}, step {step:,}")]
+    marks = [] if step is None else [ChartMark(step, f"{words}, step {step:,}")]
     read = series.read(run, stream, "loss")
     loss = Chart("Loss", [read.loss], marks, read.events, caption=of_which_process([run], stream))
     gradients = _with_fault(read.gradients._replace(label="gradient norm"), fault, Symptom.GRADIENTS)
@@ -164,7 +164,7 @@ def _draw(folder: Path, kept: Diagnosis | None) -> _Drawn:
     return _BY_FIRST_RUN[listed[0].role](folder, listed, kept)
 
 
-def section(folder: Path, result: Kept | None) -> Section:
+def section(folder: Path, result: SavedDiagnosis | None) -> PageSection:
     """Without a result, the records can show a fault, but never that there was none."""
     kept = result.diagnosis if result else None
     notes = [] if kept else [_NOT_KEPT]
@@ -183,7 +183,7 @@ def section(folder: Path, result: Kept | None) -> Section:
         ("started", drawn.started),
     ]
     return dataclasses.replace(
-        Section.of(diagnosis, drawn.command, folder.resolve().name),
+        PageSection.of(diagnosis, drawn.command, folder.resolve().name),
         facts=[(name, value) for name, value in facts if value],
         commands=drawn.commands,
         excerpts={(each.file, each.line): each for each in (result.excerpts if result else ())},

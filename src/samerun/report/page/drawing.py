@@ -33,7 +33,7 @@ class Column(NamedTuple):
     high: float
 
 
-class Line(NamedTuple):
+class DrawnLine(NamedTuple):
     label: str
     colour: int
     path: Markup
@@ -61,7 +61,7 @@ class Reading(NamedTuple):
 class Drawing:
     x: Axis
     y: Axis
-    lines: list[Line]
+    lines: list[DrawnLine]
     lanes: list[Lane]
     readings: list[Reading]
     steps_per_column: int
@@ -87,7 +87,7 @@ def thin(curve: Curve, first: int, stride: int) -> list[Column | None]:
     return columns
 
 
-def _line(curve: Curve, columns: Sequence[Column | None], x: Axis, y: Axis, *, dotted: bool) -> Line:
+def _line(curve: Curve, columns: Sequence[Column | None], x: Axis, y: Axis, *, dotted: bool) -> DrawnLine:
     def points(pairs: Iterable[tuple[float, float]]) -> str:
         return " ".join(f"{x.place(step) * SIZE:.0f} {(1 - y.place(value)) * SIZE:.0f}" for step, value in pairs)
 
@@ -101,7 +101,7 @@ def _line(curve: Curve, columns: Sequence[Column | None], x: Axis, y: Axis, *, d
             band += f"M{points(outline)}Z"
         if dotted or len(stretch) == 1:
             dots += "".join(f"M{points([(each.step, each.middle)])}h0" for each in stretch)
-    return Line(curve.label, curve.colour, Markup(path), Markup(band), Markup(dots))
+    return DrawnLine(curve.label, curve.colour, Markup(path), Markup(band), Markup(dots))
 
 
 def _not_finite(curves: Sequence[Curve]) -> list[Events]:

@@ -14,7 +14,7 @@ from samerun.errors import SamerunError
 from samerun.record import credentials
 from samerun.report import text
 from samerun.report.page import drawing
-from samerun.report.page.content import Chart, Section
+from samerun.report.page.content import Chart, PageSection
 
 LARGEST_BYTES = 4_900_000
 _COLUMNS, _FEWEST_COLUMNS = 800, 50
@@ -54,7 +54,7 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def render(sections: Sequence[Section], template: str = "page.html") -> str:
+def render(sections: Sequence[PageSection], template: str = "page.html") -> str:
     charts = [figure for section in sections for figure in section.figures if isinstance(figure, Chart)]
     columns = min(_COLUMNS, max(_FEWEST_COLUMNS, _POINTS // max(1, sum(len(chart.curves) for chart in charts))))
     _as_text.cache_clear()  # what is secret depends on the environment

@@ -14,7 +14,7 @@ from samerun.findings import Diagnosis, Verdict
 from samerun.record.plan import PLAN_FILE
 from samerun.record.run import MANIFEST_FILE, Ending, Run
 from samerun.report.page import series, settings, spread
-from samerun.report.page.content import Cell, Chart, Figure, Section, Table, Tone, tone_of
+from samerun.report.page.content import Cell, Chart, Figure, PageSection, PageTable, Tone, tone_of
 from samerun.report.page.series import Series
 from samerun.wording import counted, duration
 
@@ -54,7 +54,7 @@ def norms(read: Sequence[Series]) -> list[Chart]:
     )
 
 
-def _alone(label: str, run: Run, numbers: Series, trained: Trained | None) -> Section:
+def _alone(label: str, run: Run, numbers: Series, trained: Trained | None) -> PageSection:
     steps, loss = counted(run.step_count, "step"), numbers.loss
     skipped = {step for events in numbers.events if events.name != "clip" for step in events.steps}
     pairs = zip(loss.steps, loss.values, strict=True)
@@ -75,26 +75,30 @@ def _alone(label: str, run: Run, numbers: Series, trained: Trained | None) -> Se
     if not trained and run.manifest.seconds > 0:
         facts.append(("took", duration(run.manifest.seconds)))
     facts.append(("started", settings.started(run)))
-    return Section("", label, tone, summary, facts=facts, commands=[("command", settings.command(run))])
+    return PageSection("", label, tone, summary, facts=facts, commands=[("command", settings.command(run))])
 
 
-def _together(runs: Mapping[str, Run], results: Mapping[str, Diagnosis]) -> Section:
+def _together(runs: Mapping[str, Run], results: Mapping[str, Diagnosis]) -> PageSection:
     (first, *_), name = runs, ", ".join(runs)
     if len(results) == 1:
         (result,) = results.values()
-        return dataclasses.replace(Section.of(result, "", name), notes=())
+        return dataclasses.replace(PageSection.of(result, "", name), notes=())
     steps = [result.first_step or 0 for result in results.values() if result.verdict is Verdict.DIVERGED]
     doubtful = sum(result.verdict is Verdict.INCONCLUSIVE for result in results.values())
     others = f"of the {len(results)} other runs"
     if steps:
-        return Section("", name, Tone.BAD, f"diverged at step {min(steps)}: {len(steps)} {others} differ from {first}")
+        return PageSection(
+            "", name, Tone.BAD, f"diverged at step {min(steps)}: {len(steps)} {others} differ from {first}"
+        )
     if doubtful:
-        return Section("", name, Tone.DOUBTFUL, f"inconclusive: {doubtful} {others} cannot be judged against {first}")
+        return PageSection(
+            "", name, Tone.DOUBTFUL, f"inconclusive: {doubtful} {others} cannot be judged against {first}"
+        )
     so_far = "" if all(result.complete for result in results.values()) else " so far"
-    return Section("", name, Tone.GOOD, f"identical{so_far}: {len(runs)} runs agree bit for bit")
+    return PageSection("", name, Tone.GOOD, f"identical{so_far}: {len(runs)} runs agree bit for bit")
 
 
-def _overview(runs: Mapping[str, Run], results: Mapping[str, Diagnosis]) -> Table:
+def _overview(runs: Mapping[str, Run], results: Mapping[str, Diagnosis]) -> PageTable:
     rows = []
     for label, run in runs.items():
         result = results.get(label)
@@ -105,7 +109,7 @@ def _overview(runs: Mapping[str, Run], results: Mapping[str, Diagnosis]) -> Tabl
     head = ["run", "steps", "ending", "started"]
     if len(runs) > 2:
         head.append(f"against {next(iter(runs))}")
-    return Table("Runs", head, rows, numbers=range(1, 2))
+    return PageTable("Runs", head, rows, numbers=range(1, 2))
 
 
 def _is_trainers(folder: Path) -> bool:
@@ -126,7 +130,7 @@ def _of_trainers(runs: Mapping[str, Run]) -> tuple[list[Trained], list[Figure], 
     return results, trained.scores(results), trained.curves(results)
 
 
-def section(folders: Sequence[Path]) -> Section:
+def section(folders: Sequence[Path]) -> PageSection:
     runs = {label: series.NotedRun.load(folder) for label, folder in zip(labels(folders), folders, strict=True)}
     (name, first), *others = runs.items()
     results = {label: diff.diff(first, run) for label, run in others}

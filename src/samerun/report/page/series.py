@@ -10,12 +10,12 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from samerun.patching import override
 from samerun.record.run import Run
 from samerun.record.steps import Step
 from samerun.record.watch import GuardActed
 from samerun.report.page.axes import number
-from samerun.report.page.content import Cell, Chart, Curve, Events, Figure, Mark, Table, Tone
-from samerun.patching import override
+from samerun.report.page.content import Cell, Chart, ChartMark, Curve, Events, Figure, PageTable, Tone
 
 _NEAR = 40, 10
 """The steps before and after a mark that a closer look shows."""
@@ -149,7 +149,7 @@ def _exactly(value: float | None, reference: float | None) -> Cell:
     return Cell(ours[:shared], stressed=ours[shared:])
 
 
-def listing(title: str, curves: Sequence[Curve], step: int, *, compared: bool) -> list[Table]:
+def listing(title: str, curves: Sequence[Curve], step: int, *, compared: bool) -> list[PageTable]:
     """The values around `step`. Where they are `compared`, the first curve is the reference."""
     last = max(step + _LISTED - 3, _LISTED - 1) if compared else step + 1
     if compared:  # no further than two of them go
@@ -167,14 +167,18 @@ def listing(title: str, curves: Sequence[Curve], step: int, *, compared: bool) -
 
     rows = [[Cell(f"{at:,}"), *(cell(values, at) for values in near)] for at in steps]
     head, marked = ["step", *(curve.label for curve in curves)], steps.index(step) if step in steps else None
-    return [Table(title, head, rows, numbers=range(len(head)), marked=marked, half=True)] if rows else []
+    return [PageTable(title, head, rows, numbers=range(len(head)), marked=marked, half=True)] if rows else []
 
 
 def losses(
-    curves: Sequence[Curve], step: int | None, marks: Sequence[Mark] = (), events: Sequence[Events] = (), note: str = ""
+    curves: Sequence[Curve],
+    step: int | None,
+    marks: Sequence[ChartMark] = (),
+    events: Sequence[Events] = (),
+    note: str = "",
 ) -> list[Figure]:
     """The runs' losses, and if they first differ at a `step`, how."""
-    parting = [] if step is None else [Mark(step, f"first difference, step {step:,}")]
+    parting = [] if step is None else [ChartMark(step, f"first difference, step {step:,}")]
     whole = Chart("Loss", curves, [*marks, *parting], merged(events), caption=note)
     # A single step is better read from the table, as is a distance that only the last step has.
     figures: list[Figure] = [whole] if any(len(curve.steps) > (step is not None) for curve in curves) else []

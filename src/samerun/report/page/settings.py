@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from samerun.diagnose.diff import changed_settings
 from samerun.record.events import Training
 from samerun.record.run import Run
-from samerun.report.page.content import Cell, Facts, Figure, Table, Tone
+from samerun.report.page.content import Cell, FactList, Figure, PageTable, Tone
 
 _MOST_COLUMNS = 6
 _NONE = "\N{EN DASH}"
@@ -43,11 +43,13 @@ def figures(runs: Mapping[str, Run], *, commands: bool = False) -> list[Figure]:
     shared = [(name, each[0]) for name, each in values.items() if name not in differing]
     if not differing:
         title = "Environment, the same in each run" if len(runs) > 1 else "Environment"
-        return [Facts(title, shared)] if shared else []
+        return [FactList(title, shared)] if shared else []
     rows = [[Cell(name), *(Cell(value, _tone(value, each[0])) for value in each)] for name, each in differing.items()]
     head, tables = ["", *known], []
     for at in range(1, len(head), _MOST_COLUMNS):
         columns = [0, *range(at, min(len(head), at + _MOST_COLUMNS))]
         title = "What differs in the environment" + (", continued" if at > 1 else "")
-        tables.append(Table(title, [head[each] for each in columns], [[row[each] for each in columns] for row in rows]))
-    return [*tables, Facts("The same in each run", shared)]
+        tables.append(
+            PageTable(title, [head[each] for each in columns], [[row[each] for each in columns] for row in rows])
+        )
+    return [*tables, FactList("The same in each run", shared)]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from samerun.record.run import Ending, Run
 from samerun.record.steps import TAG_BYTES, Layout, Part, Step
-from samerun.report.page.content import Row, Spread
+from samerun.report.page.content import Spread, SpreadRow
 
 _SINGLE_STEPS = 12
 """After so many, columns widen: a difference reaches most layers within a few steps."""
@@ -104,11 +104,11 @@ def _layers(names: Sequence[str]) -> dict[str, list[str]]:
     return {" to ".join(dict.fromkeys([part[0], part[-1]])): [n for at in part for n in finer[at]] for part in parts}
 
 
-def _row(name: str, cells: Sequence[str], columns: Sequence[_Column]) -> Row:
+def _row(name: str, cells: Sequence[str], columns: Sequence[_Column]) -> SpreadRow:
     first = next((column for column, cell in zip(columns, cells, strict=True) if cell not in ("same", "unknown")), None)
     if first is None:
-        return Row(name, cells, "")
-    return Row(name, cells, "from the start" if first.last < 0 else f"from step {first.label}")
+        return SpreadRow(name, cells, "")
+    return SpreadRow(name, cells, "from the start" if first.last < 0 else f"from step {first.label}")
 
 
 def picture(first: Run, other: Run, stream: str, step: int, *, start: int = 0, which: str = "") -> list[Spread]:

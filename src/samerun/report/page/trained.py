@@ -16,7 +16,7 @@ from samerun.errors import RecordError
 from samerun.record import typed
 from samerun.report.page import series
 from samerun.report.page.axes import number
-from samerun.report.page.content import Cell, Chart, Curve, Events, Figure, Table, Tone
+from samerun.report.page.content import Cell, Chart, Curve, Events, Figure, PageTable, Tone
 from samerun.training.folder import BOARD_FOLDER, FORMAT, RESULT_FILE
 
 _HEADER, _FOOTER = struct.Struct("<Q4x"), 4
@@ -148,11 +148,14 @@ def scores(runs: Sequence[Trained]) -> list[Figure]:
     names = dict.fromkeys(name for run in runs for name in run.metrics)
     several = len(runs) > 1
     rows = [
-        ([Cell(run.label)] if several else []) + _score_row(run, name) for name in names for run in runs if name in run.metrics
+        ([Cell(run.label)] if several else []) + _score_row(run, name)
+        for name in names
+        for run in runs
+        if name in run.metrics
     ]
     head = (["run"] if several else []) + ["metric", "", "final", "baseline", "difference", "best model", "at step"]
     caption = "On the validation data. The bar is the final model, and the mark is the baseline."
-    return [Table("Metrics", head, rows, caption, range(2 + several, len(head)))] if rows else []
+    return [PageTable("Metrics", head, rows, caption, range(2 + several, len(head)))] if rows else []
 
 
 def curves(runs: Sequence[Trained]) -> list[Figure]:

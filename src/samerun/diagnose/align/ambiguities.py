@@ -6,8 +6,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from samerun.diagnose.align.matching import Graph
-from samerun.record.align.outcome import Fork, Outcome
+from samerun.diagnose.align.matching import SideGraph
+from samerun.record.align.outcome import Ambiguity, Outcome
 
 _MOST_TRIES = 7
 
@@ -16,13 +16,13 @@ def progress(outcome: Outcome) -> tuple[int, bool, int]:
     """Larger for a run that agreed with the reference for longer."""
     if not outcome.misses or outcome.step is None or outcome.ref_step is None:
         return outcome.steps, True, 1 << 62
-    graph = Graph(outcome.step, outcome.ref_step)
+    graph = SideGraph(outcome.step, outcome.ref_step)
     return outcome.steps, outcome.misses[0].measure.what != "loss", sum(map(graph.agrees, graph.nodes.values()))
 
 
-def _is_borne_out(graph: Graph, fork: Fork) -> bool:
+def _proved_right(graph: SideGraph, ambiguity: Ambiguity) -> bool:
     """Whether the choice proved right: the weight's result met another learned tensor or layer, and still agrees."""
-    users = [node for node in graph.nodes.values() if any(use.weight == fork.weight for use in node.uses)]
+    users = [node for node in graph.nodes.values() if any(use.weight == ambiguity.weight for use in node.uses)]
     for node in graph.reach(users, graph.consumers):
         learned = sum(each.learned for each in graph.inputs(node))
         mixes = learned > 1 or any(use.after is None for use in node.uses)
@@ -34,27 +34,27 @@ def _is_borne_out(graph: Graph, fork: Fork) -> bool:
 def in_doubt(outcome: Outcome, keys: set[str]) -> bool:
     if outcome.step is None or outcome.ref_step is None or not outcome.misses:
         return False
-    graph = Graph(outcome.step, outcome.ref_step)
-    return not all(_is_borne_out(graph, fork) for fork in outcome.forks if fork.key in keys)
+    graph = SideGraph(outcome.step, outcome.ref_step)
+    return not all(_proved_right(graph, ambiguity) for ambiguity in outcome.ambiguities if ambiguity.key in keys)
 
 
 def alternatives(outcome: Outcome, choices: dict[str, int], tried: set[str]) -> Iterator[dict[str, int]]:
     """Other choices for the first group of weights that is in doubt and has not been `tried`."""
     if outcome.step is None or outcome.ref_step is None or not outcome.misses:
         return
-    graph, groups = Graph(outcome.step, outcome.ref_step), defaultdict[int, list[Fork]](list)
+    graph, groups = SideGraph(outcome.step, outcome.ref_step), defaultdict[int, list[Ambiguity]](list)
     if outcome.misses[0].measure.what != "loss" and not any(node.differs for node in graph.nodes.values()):
         return
-    for fork in outcome.forks:
-        groups[fork.group].append(fork)
-    for forks in groups.values():
-        options = {fork.key: fork.options for fork in forks if fork.options > 1}
-        doubtful = [fork for fork in forks if not _is_borne_out(graph, fork)]
+    for ambiguity in outcome.ambiguities:
+        groups[ambiguity.group].append(ambiguity)
+    for ambiguities in groups.values():
+        options = {ambiguity.key: ambiguity.options for ambiguity in ambiguities if ambiguity.options > 1}
+        doubtful = [ambiguity for ambiguity in ambiguities if not _proved_right(graph, ambiguity)]
         # The last of a group follows from the others. Nothing after a layer that differs can be borne out.
-        if not options or tried.issuperset(options) or len(doubtful) < min(2, len(forks)):
+        if not options or tried.issuperset(options) or len(doubtful) < min(2, len(ambiguities)):
             continue
         first = next(
-            (node for node in graph.nodes.values() if node.uses and node.uses[0].weight == forks[0].weight), None
+            (node for node in graph.nodes.values() if node.uses and node.uses[0].weight == ambiguities[0].weight), None
         )
         if first is None or not all(map(graph.agrees, graph.inputs(first))):
             continue

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from samerun.callsite import Site, place
 from samerun.causes.generators import name_of
-from samerun.diagnose.resume import losses
-from samerun.diagnose.resume.checkpoints import Checkpoint
-from samerun.diagnose.resume.losses import Loss, Lost
+from samerun.diagnose.resume import lost_state
+from samerun.diagnose.resume.checkpoints import ResumePoint
+from samerun.diagnose.resume.lost_state import LostPiece, StateLoss
 from samerun.diagnose.resume.matching import Position
 from samerun.findings import Kind
-from samerun.record.resume import BINDING, FITS_HALF, Role
+from samerun.record.resume import BINDING, FITS_HALF, StateRole
 from samerun.wording import counted
 
 _SHOWN = 4
-_STAND_INS = {Role.WEIGHTS: "model", Role.BUFFERS: "model", Role.SETTINGS: "optimizer"}
+_STAND_INS = {StateRole.WEIGHTS: "model", StateRole.BUFFERS: "model", StateRole.SETTINGS: "optimizer"}
 _HOOKS = {
     "lightning": "in on_save_checkpoint and on_load_checkpoint",
     "pytorch_lightning": "in on_save_checkpoint and on_load_checkpoint",
@@ -29,33 +29,33 @@ _BETWEEN_EPOCHS = (
 )
 
 
-class Words(NamedTuple):
+class LossExplanation(NamedTuple):
     message: str
     fix: str
     site: Site | None
 
 
 @dataclass(frozen=True)
-class Scene:
-    checkpoint: Checkpoint
+class ResumeFacts:
+    checkpoint: ResumePoint
     position: Position
-    lost: Sequence[Lost]
+    lost: Sequence[LostPiece]
     restored: Collection[str]
 
 
-def _name(piece: Lost) -> str:
+def _name(piece: LostPiece) -> str:
     return piece.found.name.rpartition(":")[2] or _STAND_INS.get(piece.role, piece.role.value)
 
 
-def title(piece: Lost) -> str:
+def title(piece: LostPiece) -> str:
     if piece.global_generator is not None:
         return name_of(piece.global_generator)
-    if piece.role is Role.GENERATOR:
+    if piece.role is StateRole.GENERATOR:
         return f"the generator `{_name(piece)}`"
     return f"`{_name(piece)}`" + (f" ({piece.found.type_name})" if piece.found.type_name else "")
 
 
-def _sentence(subject: Lost, text: str) -> str:
+def _sentence(subject: LostPiece, text: str) -> str:
     """The name of a global generator begins with a library's, which keeps its spelling."""
     return text if subject.global_generator else text[0].upper() + text[1:]
 
@@ -64,7 +64,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_SHOWN]) + (f", and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
 
 
-def _contrast(piece: Lost) -> list[str]:
+def _contrast(piece: LostPiece) -> list[str]:
     """A phrase for each number of the piece that differs, with both values."""
     pairs = ((name, piece.found.entries.get(name, "#"), piece.wanted.entries.get(name, "#")) for name in piece.entries)
     return [
@@ -74,17 +74,17 @@ def _contrast(piece: Lost) -> list[str]:
     ]
 
 
-def _numbers(pieces: Sequence[Lost]) -> str:
+def _numbers(pieces: Sequence[LostPiece]) -> str:
     contrasts = list(dict.fromkeys(text for piece in pieces for text in _contrast(piece)))
     return f": {_listed(contrasts)}" if contrasts else ""
 
 
-def _slot(piece: Lost) -> str:
+def _slot(piece: LostPiece) -> str:
     name = piece.global_generator.name.lower() if piece.global_generator else _name(piece).rpartition(".")[2]
     return f'checkpoint["{name}"]' if name.isidentifier() else f'checkpoint["{piece.role.value}"]'
 
 
-def code_for(pieces: Sequence[Lost], checkpoint: Checkpoint, when: str = "") -> str:
+def code_for(pieces: Sequence[LostPiece], checkpoint: ResumePoint, when: str = "") -> str:
     saves = dict.fromkeys(f"{_slot(piece)} = {piece.found.save.format(name=_name(piece))}" for piece in pieces)
     loads = dict.fromkeys(piece.found.load.format(name=_name(piece), saved=_slot(piece)) for piece in pieces)
     if hooks := _HOOKS.get(checkpoint.library):
@@ -93,109 +93,118 @@ def code_for(pieces: Sequence[Lost], checkpoint: Checkpoint, when: str = "") -> 
     return f"save `{'; '.join(saves)}`{where}, and on resume call `{'; '.join(loads)}`{when}"
 
 
-def _tensors(piece: Lost) -> str:
+def _tensors(piece: LostPiece) -> str:
     differing, total = piece.entries, len(piece.wanted.entries)
     if len(differing) == total:
         return f"all {piece.role.value} of {title(piece)}"
     return f"{len(differing)} of the {total} {piece.role.value} of {title(piece)} ({_listed(differing)})"
 
 
-def _model(loss: Loss, scene: Scene) -> Words:
-    piece, checkpoint = loss.pieces[0], scene.checkpoint
-    if piece.role is Role.VARIABLE:
-        return _variables(loss, scene)
+def _model(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
+    piece, checkpoint = loss.pieces[0], facts.checkpoint
+    if piece.role is StateRole.VARIABLE:
+        return _variables(loss, facts)
     site, code = piece.found.loaded_at, code_for([piece], checkpoint)
     if piece.found.detail == FITS_HALF != piece.wanted.detail:
         message = f"The weights of {title(piece)} come back rounded to half precision."
-        return Words(message, f"keep float32 in the checkpoint that you resume from: {code}", checkpoint.saved_at)
+        return LossExplanation(
+            message, f"keep float32 in the checkpoint that you resume from: {code}", checkpoint.saved_at
+        )
     if not piece.is_fresh:
         message = f"After the resume, {_tensors(piece)} differ from those that the run had at the checkpoint."
         fix = f"save the model that trains, with the rest of the checkpoint, and change nothing after the load: {code}"
-        return Words(message, fix, site or checkpoint.loaded_at)
+        return LossExplanation(message, fix, site or checkpoint.loaded_at)
     message = f"After the resume, {_tensors(piece)} are as they were before training."
     if site is None:
-        return Words(f"{message} Nothing is loaded into this model.", code, piece.found.site)
+        return LossExplanation(f"{message} Nothing is loaded into this model.", code, piece.found.site)
     fix = f"save the whole state of the object that you load into, and load it strictly: {code}"
-    return Words(f"{message} This load leaves them out: their keys are missing, or have another prefix.", fix, site)
+    return LossExplanation(
+        f"{message} This load leaves them out: their keys are missing, or have another prefix.", fix, site
+    )
 
 
-def _optimizer(loss: Loss, scene: Scene) -> Words:
+def _optimizer(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
     piece = loss.pieces[0]
-    if piece.role is Role.GRADIENTS:
+    if piece.role is StateRole.GRADIENTS:
         message = "The checkpoint is written while gradients are being accumulated, and does not hold them."
         fix = "save right after an update, or end the accumulation first: `optimizer.step()`, then clear the gradients"
-        return Words(message, fix, scene.checkpoint.saved_at)
+        return LossExplanation(message, fix, facts.checkpoint.saved_at)
     if BINDING in piece.wanted.entries:
         message = f"{title(piece)} updates other tensors than those of the model, which were replaced after this line."
         fix = "load into the model's own tensors, without `assign=True`, or build the optimizer after the load"
-        return Words(message, fix, piece.found.site)
-    site, numbers = piece.found.loaded_at, _numbers([each for each in loss.pieces if each.role is not Role.OPTIMIZER])
+        return LossExplanation(message, fix, piece.found.site)
+    site, numbers = (
+        piece.found.loaded_at,
+        _numbers([each for each in loss.pieces if each.role is not StateRole.OPTIMIZER]),
+    )
     if site is None:
         message = f"Nothing is loaded into {title(piece)}, the optimizer that trains, so it starts afresh{numbers}."
-        return Words(message, code_for([piece], scene.checkpoint, ", after this line has built it"), piece.found.site)
+        return LossExplanation(
+            message, code_for([piece], facts.checkpoint, ", after this line has built it"), piece.found.site
+        )
     what = "no state" if not piece.found.entries else "another state than it had at the checkpoint"
-    fix = f"save it after the update, and leave the loaded state as it is: {code_for([piece], scene.checkpoint)}"
-    return Words(f"{title(piece)} has {what} when training goes on, in spite of this load.", fix, site)
+    fix = f"save it after the update, and leave the loaded state as it is: {code_for([piece], facts.checkpoint)}"
+    return LossExplanation(f"{title(piece)} has {what} when training goes on, in spite of this load.", fix, site)
 
 
-def _schedule(loss: Loss, scene: Scene) -> Words:
-    checkpoint, numbers = scene.checkpoint, _numbers(loss.pieces)
-    schedulers = [piece for piece in loss.pieces if piece.role is Role.SCHEDULER]
-    if any(piece.role is Role.VARIABLE for piece in loss.pieces):
-        return _variables(loss, scene)
+def _schedule(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
+    checkpoint, numbers = facts.checkpoint, _numbers(loss.pieces)
+    schedulers = [piece for piece in loss.pieces if piece.role is StateRole.SCHEDULER]
+    if any(piece.role is StateRole.VARIABLE for piece in loss.pieces):
+        return _variables(loss, facts)
     if not schedulers:
-        return _rate(loss, scene)
+        return _rate(loss, facts)
     # The outermost is built last, and its state holds that of the others.
     piece = schedulers[0]
     if piece.is_fresh and piece.found.loaded_at is None:
-        unloaded = [each for each in loss.pieces if each.role is Role.SETTINGS and each.found.loaded_at is None]
+        unloaded = [each for each in loss.pieces if each.role is StateRole.SETTINGS and each.found.loaded_at is None]
         code = code_for([*(each for each in unloaded if each.wanted.saved_with), piece], checkpoint)
-        return Words(f"{title(piece)} starts its schedule again{numbers}.", code, piece.found.site)
+        return LossExplanation(f"{title(piece)} starts its schedule again{numbers}.", code, piece.found.site)
     message = f"{title(piece)} goes on from another point of its schedule{numbers}."
     code = code_for([piece], checkpoint)
     fix = f"save after `{_name(piece)}.step()`, not before it, and do not step it on resume: {code}"
-    return Words(message, fix, checkpoint.saved_at if piece.found.loaded_at else piece.found.site)
+    return LossExplanation(message, fix, checkpoint.saved_at if piece.found.loaded_at else piece.found.site)
 
 
-def _rate(loss: Loss, scene: Scene) -> Words:
-    counters = [piece for piece in losses.variables(scene.lost) if losses.is_number(piece)]
+def _rate(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
+    counters = [piece for piece in lost_state.variables(facts.lost) if lost_state.is_number(piece)]
     message = f"The learning rate takes another course after the resume{_numbers([*loss.pieces, *counters])}."
-    site = scene.checkpoint.loaded_at
+    site = facts.checkpoint.loaded_at
     if counters:
-        return Words(
-            message, f"keep what the rate is computed from: {code_for(counters[:_SHOWN], scene.checkpoint)}", site
+        return LossExplanation(
+            message, f"keep what the rate is computed from: {code_for(counters[:_SHOWN], facts.checkpoint)}", site
         )
     fix = (
         "save the rate, and set it on resume: build the scheduler before you load the optimizer's state, and load "
         "both; for a rate set by hand, compute it from the step"
     )
-    return Words(message, fix, next((piece.found.loaded_at for piece in loss.pieces), None) or site)
+    return LossExplanation(message, fix, next((piece.found.loaded_at for piece in loss.pieces), None) or site)
 
 
-def _variables(loss: Loss, scene: Scene) -> Words:
+def _variables(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
     names = _listed([title(piece) for piece in loss.pieces])
     message = f"Training changes {names}, which the resume does not restore{_numbers(loss.pieces)}."
-    fix = code_for(loss.pieces[:_SHOWN], scene.checkpoint)
+    fix = code_for(loss.pieces[:_SHOWN], facts.checkpoint)
     if all(piece.key.endswith(".training") for piece in loss.pieces):
         message = f"The model trains in another mode after the resume{_numbers(loss.pieces[:1])}."
         fix = "call `model.train()` at the start of every epoch, and after every evaluation"
-    return Words(message, fix, scene.checkpoint.loaded_at)
+    return LossExplanation(message, fix, facts.checkpoint.loaded_at)
 
 
-def _scaler(loss: Loss, scene: Scene) -> Words:
-    piece, checkpoint = loss.pieces[0], scene.checkpoint
+def _scaler(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
+    piece, checkpoint = loss.pieces[0], facts.checkpoint
     message = f"{title(piece)} has another state after the resume{_numbers(loss.pieces)}. So other updates overflow."
     if piece.found.loaded_at is None:
-        return Words(message, code_for(loss.pieces, checkpoint), piece.found.site)
-    return Words(
+        return LossExplanation(message, code_for(loss.pieces, checkpoint), piece.found.site)
+    return LossExplanation(
         message, f"save after `{_name(piece)}.update()`: {code_for(loss.pieces, checkpoint)}", checkpoint.saved_at
     )
 
 
-def _generators(loss: Loss, scene: Scene) -> Words:
-    checkpoint = scene.checkpoint
-    missing = [piece for piece in loss.pieces if piece.key not in scene.restored]
-    mistimed = [piece for piece in loss.pieces if piece.key in scene.restored]
+def _generators(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
+    checkpoint = facts.checkpoint
+    missing = [piece for piece in loss.pieces if piece.key not in facts.restored]
+    mistimed = [piece for piece in loss.pieces if piece.key in facts.restored]
     messages, fixes = [], []
     for piece in missing:
         where = f" Training draws from it at {place(piece.wanted.site)}." if piece.wanted.site else ""
@@ -222,11 +231,11 @@ def _generators(loss: Loss, scene: Scene) -> Words:
             "take its state last before the next batch, and within an epoch also keep the state with which the epoch "
             f"began, to shuffle and skip with: {code_for(mistimed, checkpoint, ', last before the next batch')}"
         )
-    return Words(" ".join(messages), "; ".join(fixes), checkpoint.loaded_at)
+    return LossExplanation(" ".join(messages), "; ".join(fixes), checkpoint.loaded_at)
 
 
-def _data_position(_loss: Loss, scene: Scene) -> Words:
-    position, start = scene.position, scene.checkpoint.steps
+def _data_position(_loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
+    position, start = facts.position, facts.checkpoint.steps
     message = "The resumed run gets other batches than the unbroken one."
     if position.first_batch_of not in (None, start):
         message = f"The resumed run goes on with the batch of step {position.first_batch_of}, not of step {start}."
@@ -241,16 +250,16 @@ def _data_position(_loss: Loss, scene: Scene) -> Words:
         message += f" It repeats {steps}." if more else f" It skips {steps}."
         first = 'go on with the first step or epoch that is not done, as in `start = checkpoint["last_done"] + 1`'
         fix = f"{first}. For a save within an epoch, {fix}"
-    variables = losses.variables(scene.lost)
+    variables = lost_state.variables(facts.lost)
     if counters := _numbers([piece for piece in variables if piece.wanted.entries[""].isdecimal()]):
         message += f" At its first step{counters[1:]}."
-    elif arrays := [_name(piece) for piece in variables if not losses.is_number(piece)]:
+    elif arrays := [_name(piece) for piece in variables if not lost_state.is_number(piece)]:
         message += f" These variables differ at its first step: {_listed(arrays)}."
         fix = f"{_BETWEEN_EPOCHS}. For a save within an epoch, {fix}"
-    return Words(message, fix, scene.checkpoint.loaded_at)
+    return LossExplanation(message, fix, facts.checkpoint.loaded_at)
 
 
-EXPLAINERS: dict[Kind, Callable[[Loss, Scene], Words]] = {
+EXPLAINERS: dict[Kind, Callable[[StateLoss, ResumeFacts], LossExplanation]] = {
     Kind.LOST_WEIGHTS: _model,
     Kind.LOST_BUFFERS: _model,
     Kind.LOST_OPTIMIZER: _optimizer,

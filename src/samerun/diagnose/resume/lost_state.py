@@ -9,14 +9,14 @@ from enum import Enum
 from samerun.findings import Kind
 from samerun.record.events import Held, Holding
 from samerun.record.plan import GLOBAL_GENERATORS, Source
-from samerun.record.resume import ABSENT, Role
+from samerun.record.resume import ABSENT, StateRole
 from samerun.record.run import Run
 
 _VARIABLES_TRIED_ALONE = 4
 
 
 @dataclass(frozen=True)
-class Lost:
+class LostPiece:
     """A piece of state that differs between the resumed run's first step and the same step of the unbroken run."""
 
     fresh: Held | None
@@ -29,7 +29,7 @@ class Lost:
         return self.wanted.key
 
     @property
-    def role(self) -> Role:
+    def role(self) -> StateRole:
         return self.wanted.role
 
     @property
@@ -63,13 +63,13 @@ def _held(run: Run, steps: int) -> dict[tuple[str, str], Held]:
     return {(stream, held.key): held for stream in sorted(latest) for held in latest[stream].pieces}
 
 
-def between(unbroken: Run, start: int, resumed: Run) -> list[Lost]:
+def between(unbroken: Run, start: int, resumed: Run) -> list[LostPiece]:
     """The state that the resumed run lacks. A piece that several ranks lack is listed once, for the first."""
     fresh, found = _held(unbroken, 0), _held(resumed, 0)
-    lost: dict[str, Lost] = {}
+    lost: dict[str, LostPiece] = {}
     for place, wanted in _held(unbroken, start).items():
         if place in found and found[place].entries != wanted.entries:
-            lost.setdefault(wanted.key, Lost(fresh.get(place), wanted, found[place]))
+            lost.setdefault(wanted.key, LostPiece(fresh.get(place), wanted, found[place]))
     return list(lost.values())
 
 
@@ -82,81 +82,87 @@ class Remedy(Enum):
 
 
 @dataclass
-class Loss:
+class StateLoss:
     """The lost pieces that one change to the script would restore."""
 
     kind: Kind
-    pieces: list[Lost]
+    pieces: list[LostPiece]
     batches: bool = False
     rates: bool = False
 
 
-def _of(lost: Sequence[Lost], role: Role) -> list[Lost]:
+def _of(lost: Sequence[LostPiece], role: StateRole) -> list[LostPiece]:
     return [piece for piece in lost if piece.role is role]
 
 
-def _of_models(lost: Sequence[Lost]) -> list[Loss]:
-    models = {piece.key.partition(" ")[2]: Loss(Kind.LOST_WEIGHTS, [piece]) for piece in _of(lost, Role.WEIGHTS)}
-    for piece in _of(lost, Role.BUFFERS):  # the load that misses a model's weights misses its buffers too
-        models.setdefault(piece.key.partition(" ")[2], Loss(Kind.LOST_BUFFERS, [])).pieces.append(piece)
+def _of_models(lost: Sequence[LostPiece]) -> list[StateLoss]:
+    models = {
+        piece.key.partition(" ")[2]: StateLoss(Kind.LOST_WEIGHTS, [piece]) for piece in _of(lost, StateRole.WEIGHTS)
+    }
+    for piece in _of(lost, StateRole.BUFFERS):  # the load that misses a model's weights misses its buffers too
+        models.setdefault(piece.key.partition(" ")[2], StateLoss(Kind.LOST_BUFFERS, [])).pieces.append(piece)
     return list(models.values())
 
 
-def _of_updates(lost: Sequence[Lost], position: Loss | None, *, rates: bool, has_scheduler: bool) -> list[Loss]:
+def _of_updates(
+    lost: Sequence[LostPiece], position: StateLoss | None, *, rates: bool, has_scheduler: bool
+) -> list[StateLoss]:
     """A learning rate is the effect of a scheduler, of a load into the optimizer, or of a count of steps."""
-    optimizers = {piece.key: Loss(Kind.LOST_OPTIMIZER, [piece]) for piece in _of(lost, Role.OPTIMIZER)}
-    schedule = Loss(Kind.LOST_SCHEDULER, [])
+    optimizers = {piece.key: StateLoss(Kind.LOST_OPTIMIZER, [piece]) for piece in _of(lost, StateRole.OPTIMIZER)}
+    schedule = StateLoss(Kind.LOST_SCHEDULER, [])
     unloaded = {key: loss for key, loss in optimizers.items() if loss.pieces[0].found.loaded_at is None}
-    for piece in _of(lost, Role.SCHEDULER):
+    for piece in _of(lost, StateRole.SCHEDULER):
         unloaded.get(piece.wanted.saved_with or "", schedule).pieces.append(piece)
     scheduled = schedule if schedule.pieces or position is None else position
-    for piece in _of(lost, Role.SETTINGS):
+    for piece in _of(lost, StateRole.SETTINGS):
         carrier = piece.wanted.saved_with or ""
         if carrier and has_scheduler and not schedule.pieces and piece.found.loaded_at is None:
-            unloaded[carrier] = optimizers.setdefault(carrier, Loss(Kind.LOST_OPTIMIZER, []))
+            unloaded[carrier] = optimizers.setdefault(carrier, StateLoss(Kind.LOST_OPTIMIZER, []))
         unloaded.get(carrier, scheduled).pieces.append(piece)
     scheduled.rates = rates
     return [*optimizers.values(), *([schedule] if schedule.pieces or schedule.rates else [])]
 
 
-def is_number(piece: Lost) -> bool:
+def is_number(piece: LostPiece) -> bool:
     return piece.wanted.entries[""][0] != "#" and piece.wanted.entries[""] not in ("True", "False")
 
 
-def variables(lost: Sequence[Lost]) -> list[Lost]:
-    return [piece for piece in _of(lost, Role.VARIABLE) if piece.moves]
+def variables(lost: Sequence[LostPiece]) -> list[LostPiece]:
+    return [piece for piece in _of(lost, StateRole.VARIABLE) if piece.moves]
 
 
-def _of_variables(lost: Sequence[Lost]) -> list[Loss]:
+def _of_variables(lost: Sequence[LostPiece]) -> list[StateLoss]:
     """A number that shapes the training is a schedule kept by hand. Anything else is a buffer kept by hand."""
     suspects = variables(lost)
     groups = [[piece] for piece in suspects]
     if len(suspects) > _VARIABLES_TRIED_ALONE:
         groups = [[piece for piece in suspects if is_number(piece) is wanted] for wanted in (True, False)]
-    losses = [Loss(Kind.LOST_SCHEDULER if is_number(each[0]) else Kind.LOST_BUFFERS, each) for each in groups if each]
-    if idle := [piece for piece in _of(lost, Role.GENERATOR) if not piece.moves]:
-        losses.append(Loss(Kind.LOST_RNG, idle))
+    losses = [
+        StateLoss(Kind.LOST_SCHEDULER if is_number(each[0]) else Kind.LOST_BUFFERS, each) for each in groups if each
+    ]
+    if idle := [piece for piece in _of(lost, StateRole.GENERATOR) if not piece.moves]:
+        losses.append(StateLoss(Kind.LOST_RNG, idle))
     return losses
 
 
 def group(
-    lost: Sequence[Lost], remedies: Collection[Remedy] = (), restored: Collection[str] = (), *, has_scheduler: bool
-) -> list[Loss]:
+    lost: Sequence[LostPiece], remedies: Collection[Remedy] = (), restored: Collection[str] = (), *, has_scheduler: bool
+) -> list[StateLoss]:
     """`restored` names the generators that the script does restore."""
-    position = Loss(Kind.LOST_DATA_POSITION, [], batches=True) if Remedy.BATCHES in remedies else None
+    position = StateLoss(Kind.LOST_DATA_POSITION, [], batches=True) if Remedy.BATCHES in remedies else None
     losses = _of_models(lost) + _of_updates(lost, position, rates=Remedy.RATES in remedies, has_scheduler=has_scheduler)
-    losses += [Loss(Kind.LOST_OPTIMIZER, [piece]) for piece in _of(lost, Role.GRADIENTS)]
-    losses += [Loss(Kind.LOST_SCALER, [piece]) for piece in _of(lost, Role.SCALER)]
-    for piece in _of(lost, Role.GENERATOR):
+    losses += [StateLoss(Kind.LOST_OPTIMIZER, [piece]) for piece in _of(lost, StateRole.GRADIENTS)]
+    losses += [StateLoss(Kind.LOST_SCALER, [piece]) for piece in _of(lost, StateRole.SCALER)]
+    for piece in _of(lost, StateRole.GENERATOR):
         # One that is restored, or seeded from the epoch, is off only because the run goes on in the wrong place.
         if position is not None and piece.moves and (piece.key in restored or piece.reseeded):
             position.pieces.append(piece)
         elif piece.moves:
-            losses.append(Loss(Kind.LOST_RNG, [piece]))
+            losses.append(StateLoss(Kind.LOST_RNG, [piece]))
     if Remedy.VARIABLES in remedies:
         losses += _of_variables(lost)
     return losses + ([position] if position else [])
 
 
 def has_scheduler(run: Run) -> bool:
-    return any(held.role is Role.SCHEDULER for each in run.events(Holding) for held in each.pieces)
+    return any(held.role is StateRole.SCHEDULER for each in run.events(Holding) for held in each.pieces)

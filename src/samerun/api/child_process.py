@@ -28,13 +28,13 @@ from samerun.findings import Diagnosis
 from samerun.report import terminal
 
 # The user's folder is taken off the path first: it may hold a `random.py` of its own.
-_SERVE = "import sys; sys.path[:] = filter(None, sys.path); from samerun.api.apart import serve; serve()"
+_SERVE = "import sys; sys.path[:] = filter(None, sys.path); from samerun.api.child_process import serve; serve()"
 _CALL, _RESULT = "call", "result"
 _POLL_SECONDS = 0.2
 
 
 @contextlib.contextmanager
-def turn(folder: Path) -> Iterator[None]:
+def folder_lock(folder: Path) -> Iterator[None]:
     """Wait for other threads and test workers: a folder bears one diagnosis at a time."""
     import fcntl  # Windows lacks it, and must get as far as the refusal in `Setting.of`
 

@@ -18,19 +18,19 @@ FILE = "diagnosis.json"
 
 
 @dataclass(frozen=True)
-class Kept:
+class SavedDiagnosis:
     diagnosis: Diagnosis
     excerpts: tuple[Excerpt, ...] = ()
 
 
-def save(diagnosis: Diagnosis, folder: Path) -> Kept:
-    kept = Kept(diagnosis, tuple(excerpts.of(diagnosis)))
+def save(diagnosis: Diagnosis, folder: Path) -> SavedDiagnosis:
+    kept = SavedDiagnosis(diagnosis, tuple(excerpts.of(diagnosis)))
     fields = as_json.fields(diagnosis, text.fit_to_share) | {"excerpts": list(map(dataclasses.asdict, kept.excerpts))}
     drafts.write_text(folder / FILE, as_json.encode(fields))
     return kept
 
 
-def load(folder: Path) -> Kept | None:
+def load(folder: Path) -> SavedDiagnosis | None:
     if not (path := folder / FILE).is_file():
         return None
     try:
@@ -39,12 +39,12 @@ def load(folder: Path) -> Kept | None:
             raise RecordError(f"{path} has format {version}, and this release reads {as_json.FORMAT}. Upgrade samerun.")
         if fields["verdict"] == Verdict.INCONCLUSIVE:  # its first note repeats the summary
             fields["notes"] = fields["notes"][1:]
-        return typed.built(Kept, {"excerpts": fields.pop("excerpts", []), "diagnosis": fields})
+        return typed.built(SavedDiagnosis, {"excerpts": fields.pop("excerpts", []), "diagnosis": fields})
     except typed.MALFORMED as error:
         raise RecordError(f"{path} is cut short or damaged. Copy the folder again.") from error
 
 
-def load_if_of(diagnosis: Diagnosis, folder: Path) -> Kept | None:
+def load_if_of(diagnosis: Diagnosis, folder: Path) -> SavedDiagnosis | None:
     """The folder's saved result, if it is this diagnosis. After a change of working folder, it may be another."""
 
     def essence(each: Diagnosis) -> Any:

@@ -17,7 +17,7 @@ import numpy
 
 from samerun.record.align.outcome import Outcome
 from samerun.record.align.sketches import Array
-from samerun.record.align.steps import Step, Stored
+from samerun.record.align.steps import AlignStep, StoredArray
 
 _ALIGNMENT = 64
 
@@ -34,15 +34,15 @@ class Arrays:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def put(self, values: Array, over: Stored | None = None) -> Stored:
+    def put(self, values: Array, over: StoredArray | None = None) -> StoredArray:
         """`over` is an earlier version of it, which is no longer needed."""
         with open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             end = -(-file.seek(0, os.SEEK_END) // _ALIGNMENT) * _ALIGNMENT
             offset = file.seek(end if over is None else over.offset)
             file.write(values.reshape(-1).data.cast("B") if values.flags.c_contiguous else values.tobytes())
-        return Stored(offset, values.dtype.str, values.shape, largest(values))
+        return StoredArray(offset, values.dtype.str, values.shape, largest(values))
 
-    def get(self, stored: Stored) -> Array:
+    def get(self, stored: StoredArray) -> Array:
         return numpy.fromfile(self.path, stored.dtype, math.prod(stored.shape), offset=stored.offset).reshape(
             stored.shape
         )
@@ -58,7 +58,7 @@ def _load(path: Path) -> Any:
     return pickle.loads(path.read_bytes()) if path.exists() else None
 
 
-class Tape:
+class StepFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.paused, self.ended = folder / "paused", folder / "ended"
@@ -69,11 +69,11 @@ class Tape:
     def batches(self, side: str) -> Arrays:
         return Arrays(self.folder / f"{side}.batches")
 
-    def write(self, step: Step) -> None:
+    def write(self, step: AlignStep) -> None:
         _dump(step, self.folder / f"{step.index}.step")
 
-    def read(self, index: int) -> Step | None:
-        step: Step | None = _load(self.folder / f"{index}.step")
+    def read(self, index: int) -> AlignStep | None:
+        step: AlignStep | None = _load(self.folder / f"{index}.step")
         return step
 
     def steps(self) -> int:

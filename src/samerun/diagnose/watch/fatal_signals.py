@@ -17,7 +17,7 @@ _FRAMES_SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Death:
+class FatalSignal:
     signal: str
     stream: str
     step: int
@@ -33,7 +33,7 @@ def _unescaped(text: str) -> str:
     return _ESCAPE.sub(lambda found: chr(int(found[found.lastindex or 1], 16)), text)
 
 
-def find(run: Run) -> Death | None:
+def find(run: Run) -> FatalSignal | None:
     """The process that a signal killed, if any. Deletes the empty stack files of the other processes."""
     deaths = []
     for path in sorted(run.folder.glob(STACK_FILES)):
@@ -47,6 +47,6 @@ def find(run: Run) -> Death | None:
         lines = [f"  {short_path(file)}:{line} in {name}" for file, line, name in frames[:_FRAMES_SHOWN]]
         stack = ("Python stack, innermost first:", *lines) if lines else ("The thread was running no Python code.",)
         step = run.manifest.steps.get(stream, run.step_count)
-        deaths.append(Death(_SIGNALS.get(header[1], "a signal"), stream, step, site, stack))
+        deaths.append(FatalSignal(_SIGNALS.get(header[1], "a signal"), stream, step, site, stack))
     # The other ranks abort when they lose their peer.
-    return min(deaths, key=lambda death: (death.signal == "SIGABRT", death.step), default=None)
+    return min(deaths, key=lambda fatal: (fatal.signal == "SIGABRT", fatal.step), default=None)
