@@ -13,7 +13,7 @@ from samerun.record.steps import Part, Step
 
 _STAGES = {Part.BATCH: Stage.DATA, Part.LOSS: Stage.FORWARD, Part.GRADIENTS: Stage.BACKWARD, Part.WEIGHTS: Stage.UPDATE}
 _OVERFLOWS_EXCUSED = 3
-"""A scaler skips the odd overflow. A run that ends in so many non-finite losses has blown up."""
+"""A scaler skips occasional overflows. A run that ends in this many non-finite losses has blown up."""
 _WORDING = {
     Part.INITIAL: "the weights differ before the first update",
     Part.BATCH: "the batch differs",

@@ -66,7 +66,7 @@ def pin_within(outer_file: Path, command: Sequence[str], plan: Plan) -> Recordin
         sources=tuple(dict.fromkeys(theirs.sources + ours.sources)),
         ops=theirs.ops + ours.ops,
         seed=ours.seed if ours.sources else theirs.seed,
-        # What --pin holds, the diagnosis may not release.
+        # The diagnosis must not release a source that --pin holds.
         released=tuple(one for one in theirs.released if one.source not in ours.sources or one.source is Source.CLOCK),
         draws=tuple(one for one in theirs.draws if one.source not in ours.sources),
     )

@@ -32,10 +32,10 @@ class RunRole(str, Enum):
 @dataclass(frozen=True)
 class ListedRun:
     name: str
-    """Of its folder."""
+    """The name of the run's folder."""
     role: RunRole
     start: int = 0
-    """For a resumed run, the step of the unbroken one at which it took up."""
+    """For a resumed run, the step of the unbroken one from which it went on."""
 
 
 def add(run_folder: Path, role: RunRole, start: int = 0) -> None:

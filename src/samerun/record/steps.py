@@ -167,7 +167,7 @@ def _norms(gradients: Any, weights: Any) -> tuple[float | None, float | None]:
 
 def _step(entry: dict[str, Any], layout: Layout) -> Step:
     digests = {part: entry[name] for name, part in _PARTS.items() if name in entry}
-    if "loss" not in entry or set(map(type, digests.values())) != {str}:  # or two gaps would agree
+    if "loss" not in entry or set(map(type, digests.values())) != {str}:  # two missing digests would compare as equal
         raise ValueError("it lacks a digest")
     if type(index := entry["step"]) is not int or not 0 <= index < _MOST_STEPS:
         raise ValueError("it has no number")

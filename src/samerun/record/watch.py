@@ -55,7 +55,7 @@ class TensorStats(NamedTuple):
     shape: tuple[int, ...]
     low: float | None
     high: float | None
-    """Of the finite values."""
+    """The least and the greatest finite value."""
     zeros: int = 0
     nan: int = 0
     plus_inf: int = 0

@@ -50,7 +50,7 @@ def alternatives(outcome: Outcome, choices: dict[str, int], tried: set[str]) -> 
     for ambiguities in groups.values():
         options = {ambiguity.key: ambiguity.options for ambiguity in ambiguities if ambiguity.options > 1}
         doubtful = [ambiguity for ambiguity in ambiguities if not _proved_right(graph, ambiguity)]
-        # The last of a group follows from the others. Nothing after a layer that differs can be borne out.
+        # The last choice of a group follows from the others. After a layer that differs, no choice can prove right.
         if not options or tried.issuperset(options) or len(doubtful) < min(2, len(ambiguities)):
             continue
         first = next(

@@ -68,7 +68,7 @@ def _cuts(graph: SideGraph) -> list[tuple[Node, Node]]:
         if any(use.learning and use.weight in trained for use in node.uses) or any(edge.live for edge in fed):
             flowing.add(node.number)
         for edge in fed:
-            if not edge.live:  # an op that returns a cut tensor shows as such only at the next
+            if not edge.live:  # that an op cut its result shows only at the next op
                 parent = graph.nodes[edge.node]
                 cuts.append((parent, parent if parent.moves else node))
     return cuts

@@ -44,7 +44,7 @@ def in_batch(found: Split) -> PortCause | None:
     own, theirs = _batch_tensor(graphs.port, found.own), _batch_tensor(graphs.ref, found.ref)
     if own not in found.own.constants:
         own = next((node for node in found.own.constants if node.entered), None) if op.uses else None
-    if own is None and theirs is not None and not op.uses:  # it may pass one tensor of the batch in place of another
+    if own is None and theirs is not None and not op.uses:  # the port may pass the wrong tensor of the batch
         given = (node for each in statement_of(found.own) for node in graphs.port.inputs(each) if not node.learned)
         alike = (node for node in given if node.sketch.counts == theirs.sketch.counts and _is_index(node, theirs))
         own = next((node for node in alike if maker(graphs.port, node).entered or node.entered), None)
@@ -81,7 +81,7 @@ def in_mask(found: Split) -> PortCause | None:
         return None
     for graph, op, masks in ((graphs.port, own, ours), (graphs.ref, ref, theirs)):
         if not masks and any(masks_of(graph, node) for node in _before_softmax(graph, op)):
-            return None  # it has a mask too, and the two have parted before it
+            return None  # this side applies its mask later, so the difference is not in the masks
     shares = [node.sketch.counts[1] / node.sketch.counts[0] for node in (own, ref)]
     message = f"The masks differ: the port hides {shares[0]:.0%} of these values, and the reference {shares[1]:.0%}."
     if shares[0] == shares[1]:

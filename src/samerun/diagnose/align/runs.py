@@ -22,7 +22,7 @@ from samerun.record.outline import RunRole
 from samerun.record.plan import AlignPlan, Plan
 from samerun.record.run import Ending, Run
 
-TAPE_BYTES = 2 << 30
+STEP_FILES_BYTES = 2 << 30
 """Beyond this, or a quarter of the free disk, the reference waits for the port to catch up."""
 _TWIN_STEPS = 4
 _ROLES = {"ref": RunRole.REFERENCE, "port": RunRole.PORT}
@@ -94,7 +94,9 @@ class AlignRuns:
         self.dismiss()
         self.step_files.folder.mkdir(exist_ok=True)
         self.step_files.rewind()
-        budget = min(int(os.environ.get("SAMERUN_TAPE_BYTES", TAPE_BYTES)), shutil.disk_usage(self._folder).free // 4)
+        budget = min(
+            int(os.environ.get("SAMERUN_TAPE_BYTES", STEP_FILES_BYTES)), shutil.disk_usage(self._folder).free // 4
+        )
         launch = self._prepare("the reference", self._ref, replace(self._plan, side="ref", budget=budget))
         self._leader, self._used_up = self._thread.submit(self._lead, launch), False
         while not self.step_files.paused.exists() and futures.wait([self._leader], 0.05).not_done:

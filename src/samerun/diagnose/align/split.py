@@ -14,10 +14,10 @@ from samerun.record.align.sketches import SAME
 from samerun.record.align.steps import Node
 
 _SLIGHT = 1e-2
-"""After a layer that is off by less, later tensors may look equal, so the search starts from that layer."""
+"""If a layer's error is below this, later tensors may look equal, so the search starts from that layer."""
 _FINEST = 5e-7
 NEARBY = 6
-"""So many ops further on, the other side may still do the same thing."""
+"""How many ops further on to look for the same op on the other side."""
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Split:
     own: Divergence
     ref: Divergence
     layer: Node | None
-    """The first layer after it."""
+    """The first differing layer after that op."""
 
     def measures(self) -> list[Measure]:
         first = self.layer and self.layer.measure

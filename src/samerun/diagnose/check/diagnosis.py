@@ -20,9 +20,8 @@ from samerun.record.run import Ending, Run
 from samerun.wording import counted, duration
 
 _USUAL_RUNS = 5
-# Leftovers on the heap are often equal by chance, so a rerun gets other contents in memory that the script allocates
-# without initialising. So is the order in which workers finish, so they are held up. A script that depends on neither
-# computes the same bits.
+# Uninitialised memory and the order in which workers finish are often equal in two runs by chance. So a rerun fills
+# such memory with other contents, and pauses its workers. A script that depends on neither computes the same bits.
 _RERUN_PINS = Pins((Source.MEMORY,), released=(Suspect(Source.MEMORY),), pauses=True)
 
 

@@ -101,7 +101,7 @@ class Races:
             try:
                 self._traces[key] = self._experiments.run(_TRACING.format(step), self._tracing(step))
             except ExperimentError:
-                # A kernel crashed on copies of its inputs, or the script does not bear tracing. Both are our doing.
+                # A kernel crashed on copies of its inputs, or tracing broke the script. Neither is the user's fault.
                 if not self._replays:
                     self._traces[key] = None
                 self._replays = False

@@ -24,7 +24,7 @@ from samerun.record.plan import NOWHERE, Source, Suspect
 from samerun.record.run import Run
 
 _VARIANTS = 5
-"""A coin that is tossed once falls the same way half the time, so a fruitless search is repeated with other values."""
+"""How many values a fruitless search tries. One may by chance give the same result, as in a choice between two."""
 _LIKELIEST = 2
 
 
@@ -92,7 +92,7 @@ class Search:
     def _search(self) -> None:
         self._baseline = self._experiments.run("pin everything", Experiment(survey=True, keeps_files=bool(self._left)))
         self._agreements = 0
-        # Files under fixed names as the baseline left them, so that they carry no other cause with them.
+        # Prefer the baseline's version of each file: a natural run's would bring that run's other causes along.
         left_by_baseline = self._experiments.lab.changes[self._baseline.folder]
         self._leftovers = {path: left_by_baseline.get(path, kept) for path, kept in self._left.items()}
         ranked = suspects.rank(self._baseline, self._natural, has_leftovers=bool(self._leftovers))
@@ -135,7 +135,7 @@ class Search:
         while remaining:
             outcomes.clear()
             expects_one = not self.causes and not self._races.pins and self._variant == 1
-            # The natural runs differed, so the likeliest are tried before it is asked whether any suspect matters.
+            # The natural runs differed, so some suspect probably matters. Try the likeliest before releasing them all.
             likeliest = range(1, min(_LIKELIEST, len(remaining) - 1) + 1) if expects_one else range(0)
             if not (count := next(filter(differs, likeliest), 0)):
                 if not differs(len(remaining)):
@@ -161,7 +161,7 @@ class Search:
 
     def _rule_out_a_race(self, released: list[Suspect], run: Run, difference: StepDifference) -> None:
         """Repeat the experiment. A rare race could pass for the released suspect, but would not repeat exactly."""
-        if Suspect(Source.CLOCK) in released:  # the real clock is never alike either
+        if Suspect(Source.CLOCK) in released:  # with the real clock, no run repeats
             self._repeat_baseline()
             return
         experiment = replace(self._releasing(released), limit=difference.step + 1)

@@ -26,7 +26,7 @@ from samerun.record.run import Run
 WHAT_IS_UNDONE = "Files that it changes are put back. What it sends to a database or other server is not undone."
 STANDARD_PINS = causes.pinned(Pinned.ALWAYS)
 _PATIENCE = 20, 120
-"""An experiment is given up as hung after so many times the first run, plus so many seconds."""
+"""A factor and seconds: an experiment counts as hung after the first run's time times the factor, plus the seconds."""
 
 
 class LabProgress(Protocol):

@@ -50,7 +50,7 @@ def _within_epoch(run: Run, steps: int) -> bool:
     passes: dict[int, list[int]] = defaultdict(list)
     for began in run.events(EpochBegan):
         passes[began.loader].append(began.steps)
-    # The loader that training began with is the one that it runs on.
+    # Take the loader that training began with as the training loader.
     return any(starts[0] == 0 and steps not in starts for starts in passes.values())
 
 

@@ -154,7 +154,7 @@ def group(
     losses += [StateLoss(Kind.LOST_OPTIMIZER, [piece]) for piece in _of(lost, StateRole.GRADIENTS)]
     losses += [StateLoss(Kind.LOST_SCALER, [piece]) for piece in _of(lost, StateRole.SCALER)]
     for piece in _of(lost, StateRole.GENERATOR):
-        # One that is restored, or seeded from the epoch, is off only because the run goes on in the wrong place.
+        # A generator that is restored, or seeded from the epoch, differs only because the data position is wrong.
         if position is not None and piece.moves and (piece.key in restored or piece.reseeded):
             position.pieces.append(piece)
         elif piece.moves:

@@ -149,12 +149,12 @@ class ResumeSearch:
         everything = self._losses()
         for loss in everything:
             self._sort(loss, self._differs(_purpose(loss), self._plan(everything, loss)), confirmed=True)
-        if not self.causes:  # each of two pieces makes up for the other, as a scheduler and the rate that it sets
+        if not self.causes:  # restoring either of two pieces is enough, as with a scheduler and its rate
             self._suspect_all()
 
     def _search_in_part(self, remainder: StepDifference) -> None:
         """The runs differ even with all state put back. Find what changes the run, without confirming it."""
-        if Remedy.VARIABLES in self._remedies:  # they have not helped, and some only hold the batch
+        if Remedy.VARIABLES in self._remedies:  # restoring variables did not help, and some only hold the batch
             self._remedies.remove(Remedy.VARIABLES)
         everything = self._losses()
         self.causes += [LossCause(loss, remainder, False) for loss in everything if loss.batches]

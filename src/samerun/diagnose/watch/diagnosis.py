@@ -32,7 +32,7 @@ from samerun.wording import counted, duration
 _ENTROPY = (*GLOBAL_GENERATORS, Source.ENTROPY, Source.HASH)
 """All drawn from one fresh seed. An unseeded script is as random as ever, and a rerun can have the same draws."""
 _PATIENCE = 30, 300
-"""A rerun is given up as hung after so many times the first run, plus so many seconds."""
+"""A factor and seconds: a rerun counts as hung after the first run's time times the factor, plus the seconds."""
 _EXCUSES = {
     Excuse.CLEANED: "The gradients of step {step} were not finite, and the script cleaned them before the update{at}.",
     Excuse.ONLY_READ: "The script read a NaN{at}, after {step} steps. It is no training loss.",
@@ -51,7 +51,7 @@ def _notes(run: Run, *, finite: bool) -> list[str]:
 def _without_fault(run: Run, fatal: fatal_signals.FatalSignal | None) -> Diagnosis:
     steps = run.step_count
     if fatal is not None and fatal.signal == "SIGFPE":
-        found = (finding.of_death(run, fatal),)
+        found = (finding.of_signal(run, fatal),)
         return Diagnosis(Verdict.NON_FINITE, fatal.describe(), steps, first_step=fatal.step, findings=found)
     if fatal is not None:
         story = "\n".join([f"{fatal.describe()}. All was finite until then.", *fatal.stack])

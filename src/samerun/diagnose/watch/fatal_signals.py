@@ -35,7 +35,7 @@ def _unescaped(text: str) -> str:
 
 def find(run: Run) -> FatalSignal | None:
     """The process that a signal killed, if any. Deletes the empty stack files of the other processes."""
-    deaths = []
+    found = []
     for path in sorted(run.folder.glob(STACK_FILES)):
         text, stream = path.read_text(errors="replace"), path.stem.partition("-")[2]
         if not (header := re.search(r"Fatal Python error: (\w+)", text)):
@@ -47,6 +47,6 @@ def find(run: Run) -> FatalSignal | None:
         lines = [f"  {short_path(file)}:{line} in {name}" for file, line, name in frames[:_FRAMES_SHOWN]]
         stack = ("Python stack, innermost first:", *lines) if lines else ("The thread was running no Python code.",)
         step = run.manifest.steps.get(stream, run.step_count)
-        deaths.append(FatalSignal(_SIGNALS.get(header[1], "a signal"), stream, step, site, stack))
+        found.append(FatalSignal(_SIGNALS.get(header[1], "a signal"), stream, step, site, stack))
     # The other ranks abort when they lose their peer.
-    return min(deaths, key=lambda fatal: (fatal.signal == "SIGABRT", fatal.step), default=None)
+    return min(found, key=lambda fatal: (fatal.signal == "SIGABRT", fatal.step), default=None)

@@ -100,7 +100,7 @@ def of_fault(first: Run, fault: Fault, rerun: RerunResult | None, command: Seque
     return _at(finding, (blame and blame.site) or fault.site)
 
 
-def of_death(first: Run, fatal: FatalSignal) -> Finding:
+def of_signal(first: Run, fatal: FatalSignal) -> Finding:
     history = list(collections.deque(first.steps(fatal.stream), _HISTORY))
     finding = Finding(
         Kind.NON_FINITE,

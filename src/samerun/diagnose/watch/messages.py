@@ -23,62 +23,58 @@ _HALF = "float16"
 _DIVERGES = "lower the learning rate or warm up for longer, clip the gradient norm, and bound the activations"
 
 
-class FaultExplanation(NamedTuple):
+class Advice(NamedTuple):
     message: str
     fix: str
 
 
 # By the op's name without its framework: what goes wrong in it, and the cure.
 _FORWARD = {
-    r"log(2|10|1p)?|xlogy|logit": FaultExplanation(
+    r"log(2|10|1p)?|xlogy|logit": Advice(
         "The logarithm is not finite at or below 0.",
         "use log_softmax, logsigmoid or a loss that takes logits; otherwise clamp the argument to at least 1e-12",
     ),
-    r"exp(2|m1)?|cosh|sinh": FaultExplanation(
+    r"exp(2|m1)?|cosh|sinh": Advice(
         "The exponential overflows above 88 in float32, and above 11 in float16.",
         "subtract the maximum first, or use logsumexp, log_softmax or softplus; otherwise clamp the argument",
     ),
-    r"(true|floor)?_?div(ide)?|reciprocal|rsqrt|addcdiv|remainder": FaultExplanation(
+    r"(true|floor)?_?div(ide)?|reciprocal|rsqrt|addcdiv|remainder": Advice(
         "It divides by zero, or by too small a number.",
         "keep the divisor away from 0: clamp a count to at least 1, or add a small epsilon to a norm or deviation",
     ),
-    r"sqrt|(elementwise_)?pow": FaultExplanation(
+    r"sqrt|(elementwise_)?pow": Advice(
         "A root of a negative number is NaN, and a power can overflow.", "clamp the base to a range that is valid"
     ),
-    r"a(cos|sin|tanh|cosh)": FaultExplanation(
-        "Its argument lies outside its domain.", "clamp it to [-1 + 1e-6, 1 - 1e-6]"
-    ),
-    r"nll_loss.*|cross_entropy.*": FaultExplanation(
+    r"a(cos|sin|tanh|cosh)": Advice("Its argument lies outside its domain.", "clamp it to [-1 + 1e-6, 1 - 1e-6]"),
+    r"nll_loss.*|cross_entropy.*": Advice(
         "When every label is ignored or has weight 0, the mean divides 0 by 0.",
         'drop examples that have no label left, or use reduction="sum" and divide by a count clamped to at least 1',
     ),
-    r"(nan)?mean|std.*|var.*": FaultExplanation(
+    r"(nan)?mean|std.*|var.*": Advice(
         "The mean of no values, and the deviation of one, are NaN.",
         "skip the term when the selection is empty, or divide a sum by a count clamped to at least 1",
     ),
-    r"_?ctc_loss|warpctc": FaultExplanation(
+    r"_?ctc_loss|warpctc": Advice(
         "A target is longer than its input allows.", "drop such examples, or pass zero_infinity=True"
     ),
-    r"empty.*|new_empty.*": FaultExplanation("Its memory is not initialised.", "use zeros, or fill every element"),
+    r"empty.*|new_empty.*": Advice("Its memory is not initialised.", "use zeros, or fill every element"),
 }
 _BACKWARD = {
-    r"r?sqrt|(elementwise_)?pow|.*norm|std.*|var.*|.*dist.*|hypot|abs": FaultExplanation(
+    r"r?sqrt|(elementwise_)?pow|.*norm|std.*|var.*|.*dist.*|hypot|abs": Advice(
         "The slope of a root is infinite at 0, as in the distance between equal points or the deviation of a constant.",
         "add a small epsilon under the root, as in sqrt(x + 1e-12) or sqrt(var + 1e-5)",
     ),
-    r"a(cos|sin|tanh|cosh)": FaultExplanation(
+    r"a(cos|sin|tanh|cosh)": Advice(
         "Its slope is infinite at -1 and 1.", "clamp the argument to [-1 + 1e-6, 1 - 1e-6]"
     ),
-    r"atan2|angle": FaultExplanation("Its slope is not defined at the origin.", "add a small epsilon to one argument"),
-    r".*(svd|eig).*": FaultExplanation(
-        "Its gradient divides by the gaps between equal values.", "add a little noise or a ridge"
-    ),
+    r"atan2|angle": Advice("Its slope is not defined at the origin.", "add a small epsilon to one argument"),
+    r".*(svd|eig).*": Advice("Its gradient divides by the gaps between equal values.", "add a little noise or a ridge"),
 }
-_DISCARDED = FaultExplanation(
+_DISCARDED = Advice(
     "The forward pass discards the result, but the backward pass multiplies it by 0, and 0 times inf or NaN is NaN.",
     "make the op's input safe before it runs, as in where(ok, x, 1), instead of only selecting from its result",
 )
-_SUDDEN = FaultExplanation(
+_SUDDEN = Advice(
     "The values have outgrown their type within this step, and no earlier step shows a training that diverges.",
     "look at what sets this step apart: a long input, the scale of a feature, a jump in the rate; keep long products "
     "and sums of exponentials in log space, with logsumexp; otherwise scale or clamp the values",
@@ -99,7 +95,7 @@ def describe(stats: TensorStats) -> str:
     return f"{stats.dtype} {list(stats.shape)}: {', '.join(parts)}"
 
 
-def _by_op(table: dict[str, FaultExplanation], op: str | None) -> FaultExplanation | None:
+def _by_op(table: dict[str, Advice], op: str | None) -> Advice | None:
     name = (op or "").partition(".")[2].removeprefix("_foreach_").rstrip("_")
     return next((words for pattern, words in table.items() if re.fullmatch(pattern, name)), None)
 
@@ -108,59 +104,55 @@ def _largest(blame: Blame) -> float:
     return max((abs(end) for each in blame.operands for end in (each.low, each.high) if end is not None), default=0)
 
 
-def _unmade(blame: Blame) -> FaultExplanation:
+def _unmade(blame: Blame) -> Advice:
     if blame.holder is not None:
         message = f"{blame.holder} held {values(blame.result)} before the step began."
-        return FaultExplanation(
-            message, "mend how it is initialised or computed, or load a checkpoint from before the overflow"
-        )
+        return Advice(message, "mend how it is initialised or computed, or load a checkpoint from before the overflow")
     if blame.stage is Stage.DATA:
         how = "They first appear at this line." if blame.line_found else "This is the first line seen to use them."
-        return FaultExplanation(
+        return Advice(
             f"The data holds {values(blame.result)}. {how}",
             "drop or fill the missing and infinite values where the data is made, and assert that it is finite",
         )
     if blame.stage is Stage.UPDATE:
-        return FaultExplanation(
+        return Advice(
             f"The optimizer's state or rate already held {values(blame.result)}, from an earlier step or a checkpoint.",
             "clip the gradient norm and keep the state in float32, or resume from an earlier checkpoint",
         )
-    return FaultExplanation(
+    return Advice(
         f"This line was given {values(blame.result)} by code that cannot be traced, such as numpy, an extension or "
         "another process.",
         "check the values that this line takes in",
     )
 
 
-def _masked(blame: Blame) -> FaultExplanation:
+def _masked(blame: Blame) -> Advice:
     source = f" in {blame.holder}" if blame.holder else f" from {place(blame.mask_site)}" if blame.mask_site else ""
     by_hand = len(blame.operands) == 2 and all(each.minus_inf for each in blame.operands)  # as in x - x.max()
     if by_hand or re.search("softmax|attention|logsumexp", blame.op or ""):
-        return FaultExplanation(
+        return Advice(
             f"The -inf mask{source} covers a whole row, so nothing is left to normalise over.",
             "leave at least one position of each row unmasked, drop empty rows, or mask with a large finite number",
         )
-    return FaultExplanation(
+    return Advice(
         f"An infinite constant{source} is selected or computed with here.",
         "use a large finite number such as -1e4, or make sure that no label or product meets a forbidden entry",
     )
 
 
-def _in_update(blame: Blame) -> FaultExplanation:
+def _in_update(blame: Blame) -> Advice:
     if re.search(r"lr=-?(nan|inf)", blame.settings):
-        return FaultExplanation(
-            "The learning rate is not finite.", "mend the schedule: look for 0/0 or a root of a negative"
-        )
+        return Advice("The learning rate is not finite.", "mend the schedule: look for 0/0 or a root of a negative")
     if blame.result.dtype == _HALF:
-        return FaultExplanation(
+        return Advice(
             "In float16 an epsilon below 6e-8 and the squares of small gradients round to 0, and 65504 is the limit.",
             "keep the weights in float32 and use autocast, or use bfloat16, or raise the optimizer's eps to 1e-4",
         )
     if re.search(r"eps=0\b(?!\.)", blame.settings):
-        return FaultExplanation("With an epsilon of 0, a gradient of 0 gives 0/0.", "give the optimizer an eps above 0")
+        return Advice("With an epsilon of 0, a gradient of 0 gives 0/0.", "give the optimizer an eps above 0")
     if _largest(blame) > _HUGE:
-        return FaultExplanation("The values have outgrown their type.", _DIVERGES)
-    return FaultExplanation(
+        return Advice("The values have outgrown their type.", _DIVERGES)
+    return Advice(
         "The gradients were finite after the backward pass.",
         "check the clipping, the rate and what else runs before the next step; add an epsilon to any norm divided by",
     )
@@ -184,19 +176,17 @@ def _is_steady(history: Sequence[Step]) -> bool:
     return all(sizes[-1] <= min(_STEADY * statistics.median(sizes), _HUGE) for sizes in columns if sizes)
 
 
-def _cause(blame: Blame, history: Sequence[Step]) -> FaultExplanation:
+def _cause(blame: Blame, history: Sequence[Step]) -> Advice:
     if blame.masked:
         return _masked(blame)
     if blame.stage is Stage.UPDATE:
         return _in_update(blame)
     if any(map(math.isnan, blame.constants)):
-        return FaultExplanation("It is given a plain number that is NaN.", "mend the number where it is computed")
+        return Advice("It is given a plain number that is NaN.", "mend the number where it is computed")
     if blame.constants and blame.result.nan:
-        return FaultExplanation(
-            "0 times an infinite constant is NaN.", "use masked_fill or where, or a large finite number"
-        )
+        return Advice("0 times an infinite constant is NaN.", "use masked_fill or where, or a large finite number")
     if blame.constants and re.search("mul|add|sub", blame.op or ""):
-        return FaultExplanation("It is given a plain number that is infinite.", "mend the number where it is computed")
+        return Advice("It is given a plain number that is infinite.", "mend the number where it is computed")
     known = _by_op(_FORWARD, blame.op)
     if blame.stage is Stage.BACKWARD:
         root = None if blame.discarded else _by_op(_BACKWARD, blame.op)
@@ -204,34 +194,28 @@ def _cause(blame: Blame, history: Sequence[Step]) -> FaultExplanation:
     if _largest(blame) > _HUGE and _is_steady(history):
         return _SUDDEN
     if _largest(blame) > _HUGE or (known is None and _runs_away(history)):
-        return FaultExplanation("The values have outgrown their type: the training diverges.", _DIVERGES)
+        return Advice("The values have outgrown their type: the training diverges.", _DIVERGES)
     if known is None and blame.result.dtype == _HALF:
-        return FaultExplanation(
-            "float16 ends at 65504.", "run this part in float32 or bfloat16, or scale its inputs down"
-        )
-    return known or FaultExplanation(
-        "Its inputs are finite.", "keep its inputs in the range where it is defined, and scale them"
-    )
+        return Advice("float16 ends at 65504.", "run this part in float32 or bfloat16, or scale its inputs down")
+    return known or Advice("Its inputs are finite.", "keep its inputs in the range where it is defined, and scale them")
 
 
-def explain(blame: Blame, history: Sequence[Step]) -> FaultExplanation:
+def explain(blame: Blame, history: Sequence[Step]) -> Advice:
     if not blame.made:
         return _unmade(blame)
     cause = _cause(blame, history)
     subject = f"The gradient of {blame.op}" if blame.stage is Stage.BACKWARD and not blame.discarded else blame.op
-    return FaultExplanation(f"{subject} gave {values(blame.result)}. {cause.message}", cause.fix)
+    return Advice(f"{subject} gave {values(blame.result)}. {cause.message}", cause.fix)
 
 
-def untraced(fault: Fault) -> tuple[Stage, FaultExplanation]:
+def untraced(fault: Fault) -> tuple[Stage, Advice]:
     """What the first run alone shows."""
     again = "; to have the op named, make the run repeat first (`samerun check`), and watch it again"
     if fault.in_batch and fault.symptom is not Symptom.WEIGHTS:
-        return Stage.DATA, FaultExplanation(
-            "The batch held values that are not finite.", "check the saved batch" + again
-        )
+        return Stage.DATA, Advice("The batch held values that are not finite.", "check the saved batch" + again)
     stage = {Symptom.GRADIENTS: Stage.BACKWARD, Symptom.WEIGHTS: Stage.UPDATE}.get(fault.symptom, Stage.FORWARD)
     message = "This is the line at which it showed; the op that made it is not known."
-    return stage, FaultExplanation(message, "run the model on the saved batch and weights" + again)
+    return stage, Advice(message, "run the model on the saved batch and weights" + again)
 
 
 def rows(indices: Sequence[int]) -> str:

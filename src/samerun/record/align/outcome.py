@@ -49,9 +49,9 @@ class Outcome:
     steps: int = 0
     """How many were compared to their end."""
     went_on: bool = False
-    """It had more steps than the reference."""
+    """The port had more steps than the reference."""
     step: AlignStep | None = None
-    """The one that missed, or else the first."""
+    """The step that exceeded a tolerance, or else the first."""
     ref_step: AlignStep | None = None
     first: tuple[AlignStep, AlignStep] | None = None
     """The first step, and the reference's."""

@@ -162,9 +162,9 @@ class AlignStep:
     epsilon: float = 0.0
     """Of the coarsest floating-point type that it used."""
     weights: dict[int, Weight] = field(default_factory=dict)
-    """All that have taken part so far."""
+    """The weights that have been used so far."""
     idle: list[Weight] = field(default_factory=list)
-    """Those that the script has built, and that have not."""
+    """The weights that the script has built and not yet used."""
     carried: bool = False
     """The gradients were not zero when its first backward pass began."""
     update_rules: dict[int, UpdateRule] = field(default_factory=dict)

@@ -18,7 +18,7 @@ from samerun.report.page.content import Chart, Curve, Events, Tone
 SIZE = 2000
 """The width and the height of the square in which paths are drawn."""
 _DOTTED = 48
-"""So few steps get a dot each."""
+"""A curve with no more steps than this gets a dot at each."""
 _COLUMNS_PER_READING = 8
 _CURVES_READ = 4
 _STEPS_NAMED = 6

@@ -35,7 +35,7 @@ def _as_source(line: str) -> Markup:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    # With a context, it is not applied to the template's own constants while that is compiled.
+    # Jinja does not apply a function that takes a context to the template's own constants.
     @jinja2.pass_context
     def finalize(_context: object, value: Any) -> Any:
         return _as_text(value) if isinstance(value, str) and not isinstance(value, Markup) else value

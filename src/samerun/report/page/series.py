@@ -152,7 +152,7 @@ def _exactly(value: float | None, reference: float | None) -> Cell:
 def listing(title: str, curves: Sequence[Curve], step: int, *, compared: bool) -> list[PageTable]:
     """The values around `step`. Where they are `compared`, the first curve is the reference."""
     last = max(step + _LISTED - 3, _LISTED - 1) if compared else step + 1
-    if compared:  # no further than two of them go
+    if compared:  # list only steps that at least two curves reach
         last = min(last, max([step, *sorted(curve.steps[-1] for curve in curves if curve.steps)[:-1]]))
     parts = [_within(curve, last - _LISTED + 1, last) for curve in curves]
     near = [dict(zip(part.steps, part.values, strict=True)) for part in parts]

@@ -12,7 +12,7 @@ from samerun.record.steps import TAG_BYTES, Layout, Part, Step
 from samerun.report.page.content import Spread, SpreadRow
 
 _SINGLE_STEPS = 12
-"""After so many, columns widen: a difference reaches most layers within a few steps."""
+"""After this many steps, columns widen: a difference reaches most layers within a few steps."""
 _MOST_WIDE_COLUMNS = 12
 _FEWEST_ROWS, _MOST_ROWS = 8, 48
 _STOPPED = (
