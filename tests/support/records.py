@@ -9,7 +9,7 @@ from samerun.record import outline
 from samerun.record.events import Training, write_event
 from samerun.record.outline import RunRole
 from samerun.record.plan import Plan, RunPlan
-from samerun.record.run import Ending, Manifest
+from samerun.record.run import Ending, RunManifest
 from samerun.record.steps import Layout, Part, Step, StreamWriter, summarize, tag
 
 NAMES = ("编码器.weight", "编码器.bias", "head.weight")
@@ -60,7 +60,7 @@ def record(folder, losses, *, changed=lambda step, part, name: False, role=None,
         writer.close()
     for event in (Training(1, "main", fields.get("environment", {"torch": "2.0"})), *events):
         write_event(folder, event)
-    manifest = Manifest(fields.get("command", ["python", "train.py"]), "2024-05-06T07:08:09+00:00", {"cores": "2"})
+    manifest = RunManifest(fields.get("command", ["python", "train.py"]), "2024-05-06T07:08:09+00:00", {"cores": "2"})
     manifest.sealed(folder, fields.get("ending", Ending.FINISHED), fields.get("status", 0), 1.0).write(folder)
     return folder
 

@@ -39,16 +39,21 @@ class _Data(ReadOptions):
     text: Columns = ()
 
 
-class _Settings(Section):
+class _PredictSettings(Section):
     data: _Data = _Data()
 
 
 def _likely_columns(card: Card) -> list[tuple[str | int, ...] | None]:
-    """None stands for a file's only column. It goes before numbers, which would split a line of prose at its commas."""
+    """The columns to try, likeliest first. None stands for a file's only column.
+
+    It comes before numbered columns, which would split a line of prose at its commas.
+    """
     trained = card.columns or (("text",), ("tokens",))
     named = [columns for columns in trained if any(isinstance(column, str) for column in columns)]
     numbered = sorted((columns for columns in trained if columns not in named), key=len, reverse=True)
-    return [*named, *[None] * (card.pooling is not None or len(trained[0]) == 1), *numbered]
+    if card.pooling is not None or len(trained[0]) == 1:
+        return [*named, None, *numbered]
+    return [*named, *numbered]
 
 
 def _with_advice(error: DataError, *, columns_given: bool) -> DataError:
@@ -74,7 +79,7 @@ def _open(path: Path, card: Card, columns: Sequence[str | int], given: ReadOptio
     raise _with_advice(errors[0], columns_given=bool(columns))
 
 
-class _Layout:
+class _OutputColumns:
     """The output's columns: the input's, and then the task's under names that those do not have."""
 
     def __init__(self, source: Input, fields: Fields, *, table: bool) -> None:
@@ -107,12 +112,12 @@ def _answers(predictor: Predictor, source: Input) -> Iterator[tuple[Entry, Answe
 def _summary(out: Path, rows: int, counts: Mapping[str, int], lines: Mapping[str, list[int]]) -> str:
     notes = [f"wrote {out}: {counted(rows, 'row')}"]
     for reason, count in counts.items():
-        places = ", ".join(map(str, lines[reason])) + ", ..." * (count > _LINES_SHOWN)
+        places = ", ".join(map(str, lines[reason])) + (", ..." if count > _LINES_SHOWN else "")
         notes.append(f"left {count:,} without a prediction: {reason} ({plural(count, 'line')} {places})")
     return "\n  ".join(notes)
 
 
-def _write(predictor: Predictor, source: Input, layout: _Layout, out: Path) -> None:
+def _write(predictor: Predictor, source: Input, layout: _OutputColumns, out: Path) -> None:
     counts: collections.Counter[str] = collections.Counter()
     lines: dict[str, list[int]] = collections.defaultdict(list)
     rows, said_at = 0, time.monotonic()
@@ -142,7 +147,7 @@ def _predict_rows(
     predictor: Predictor, card: Card, path: Path, out: Path, text: Sequence[str], settings: Mapping[str, Any]
 ) -> None:
     table = outputs.is_table(out)
-    data = validated(_Settings, settings).data
+    data = validated(_PredictSettings, settings).data
     columns = [int(column) if column.isdecimal() else column for column in text] or data.text
     options = ReadOptions(**data.model_dump(exclude={"text"}))
     if len(columns) > predictor.most_columns:
@@ -151,7 +156,7 @@ def _predict_rows(
         )
     source = predictor.open_own(path, columns, options) if predictor.open_own else None
     source = source or _open(path, card, columns, options)
-    layout = _Layout(source, predictor.fields(len(source.text_names)), table=table)
+    layout = _OutputColumns(source, predictor.fields(len(source.text_names)), table=table)
     terminal.say(f"{source.description}\n  the text is in {' and '.join(map(excerpt, source.text_names))}")
     for old, new in itertools.islice(layout.renamed.items(), _LINES_SHOWN):
         terminal.say(f"the input has a column {excerpt(old)}, so the new one is called {excerpt(new)}")

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from samerun.callsite import is_users, place, user_site
-from samerun.causes.base import Definition, Evidence, InTraining, Likelihood, Pinned, Ranked, Seen, Words, sites
+from samerun.causes.base import Definition, Evidence, Explanation, InTraining, Likelihood, Pinned, Ranked, Seen, sites
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace, replace_slot
@@ -33,12 +33,12 @@ def _leaves(value: object) -> Iterator[object]:
 
 
 def _salted(value: object) -> bool:
-    """Its hash is not a plain function of a number."""
+    """Whether the value's hash may vary between runs. Those of numbers do not."""
     return not all(isinstance(leaf, numbers.Number) for leaf in _leaves(value))
 
 
 def _by_address(value: object) -> bool:
-    """Its hash is its place in memory, which no hash seed fixes."""
+    """Whether the value is hashed by its address, which no hash seed fixes."""
     return any(
         type(leaf).__hash__ is object.__hash__ or (type(leaf).__hash__ is not None and hash(leaf) == id(leaf))
         for leaf in _leaves(value)
@@ -50,12 +50,12 @@ def _content(value: object) -> str:
 
 
 def _turns_all(pins: Pins) -> bool:
-    """Another hash seed leaves a small set in the same order half the time, so the second try reverses them all."""
+    """Whether to reverse every set. The second try does, since another seed often leaves a small set's order."""
     return pins.releases(Source.HASH) and pins.variant == 2
 
 
 def _seed_is_the_users() -> bool:
-    """From their shell, or from a wrapper within the command."""
+    """Whether the user set PYTHONHASHSEED, in their shell or in a wrapper within the command."""
     return os.environ.get("PYTHONHASHSEED", "") not in ("", "random", os.environ.get(_OUR_SEED))
 
 
@@ -110,11 +110,11 @@ def _suspects(seen: Seen) -> Ranked:
     yield None, Likelihood.POSSIBLE if seen.baseline else Likelihood.UNLIKELY
 
 
-def _words(found: Evidence) -> Words:
+def _words(found: Evidence) -> Explanation:
     what = found.what("the order of a set, or a string's hash,")
     if what == _BY_ADDRESS:
         message = "The order of a set of objects follows their addresses in memory, which change from run to run."
-        return Words(Kind.HASH_ORDER, message, "keep the objects in a list or a dict, or sort them by name")
+        return Explanation(Kind.HASH_ORDER, message, "keep the objects in a list or a dict, or sort them by name")
     message = (
         f"{what.capitalize()} reaches the training, and Python salts string hashes anew in every process. "
         "Setting PYTHONHASHSEED from within the script comes too late."
@@ -122,7 +122,7 @@ def _words(found: Evidence) -> Words:
     if others := [place(site) for site in sites(found.sightings) if site != found.site]:
         message += f" These lines use hash order too, and may need the same fix: {', '.join(others[:5])}."
     fix = "use a stable hash, such as zlib.crc32(text.encode())" if what.startswith("hash()") else "use sorted(...)"
-    return Words(Kind.HASH_ORDER, message, f"{fix}, or set PYTHONHASHSEED=0 in the shell", "--pin")
+    return Explanation(Kind.HASH_ORDER, message, f"{fix}, or set PYTHONHASHSEED=0 in the shell", "--pin")
 
 
 DEFINITION = Definition(

@@ -59,7 +59,7 @@ _KINDS = {stat.S_IFREG: FileType.FILE, stat.S_IFDIR: FileType.FOLDER, stat.S_IFL
 
 
 @dataclass(frozen=True)
-class State:
+class FileState:
     """What is at a path."""
 
     path: str
@@ -97,11 +97,11 @@ def extended_attributes(path: str) -> dict[str, str]:
     return {}
 
 
-def describe(path: str) -> State:
+def describe(path: str) -> FileState:
     if (status := status_of(path)) is None:
-        return State(path, FileType.ABSENT)
+        return FileState(path, FileType.ABSENT)
     was = _KINDS.get(stat.S_IFMT(status.st_mode), FileType.SPECIAL)
-    return State(
+    return FileState(
         path,
         was,
         mode=stat.S_IMODE(status.st_mode),
@@ -130,9 +130,9 @@ class Mark(str, Enum):
 
 
 @dataclass
-class Entry:
+class JournalEntry:
     file: Path
-    original: State
+    original: FileState
     marks: set[Mark] = field(default_factory=set)
     writers: set[str] = field(default_factory=set)
     """Those that have begun and not ended."""
@@ -163,27 +163,27 @@ class Journal:
         """Without `links`, every original is copied. `branches` is passed on to the `FileStore`."""
         self.folder, self._makes_links = folder, links
         self.store = FileStore(folder, branches=branches)
-        self._read: dict[str, Entry] = {}
+        self._read: dict[str, JournalEntry] = {}
         """A log that is opened at each step gets marks without end, and each is to be read only once."""
 
     def _file(self, path: str) -> Path:
         return self.folder / f"{xxhash.xxh3_128_hexdigest(os.fsencode(path))}.json"
 
-    def entry(self, path: str) -> Entry | None:
+    def entry(self, path: str) -> JournalEntry | None:
         try:
             entry = self._read[path] = _read_entry(self._file(path), self._read.get(path))
         except FileNotFoundError:
             return None
         return entry
 
-    def entries(self, pattern: str = "*.json") -> list[Entry]:
+    def entries(self, pattern: str = "*.json") -> list[JournalEntry]:
         """Each folder comes before what it holds."""
         return sorted(map(_read_entry, self.folder.glob(pattern)), key=lambda entry: entry.path.split(os.sep))
 
-    def link(self, entry: Entry) -> Path | None:
+    def link(self, entry: JournalEntry) -> Path | None:
         return self.folder / entry.original.link if entry.original.link else None
 
-    def content(self, entry: Entry) -> Path | None:
+    def content(self, entry: JournalEntry) -> Path | None:
         """A file that holds the original content."""
         link = self.link(entry)
         candidates = [entry.data] if link is None else [entry.data, link.with_suffix(".copy"), link]
@@ -209,7 +209,7 @@ class Journal:
             _copy_once(path, entry.data)
             _sync(entry.file)
 
-    def _add(self, path: str, *, is_copied: bool = False) -> Entry:
+    def _add(self, path: str, *, is_copied: bool = False) -> JournalEntry:
         original = describe(path)
         # A file that is copied anyway gets no link that it can do without: gzip refuses a file with several names.
         needs_link = original.was not in (FileType.ABSENT, FileType.FOLDER) and not (
@@ -238,7 +238,7 @@ class Journal:
         if with_content:
             _copy_once(link, link.with_suffix(".copy"))
 
-    def changed_files(self) -> list[tuple[Path, State]]:
+    def changed_files(self) -> list[tuple[Path, FileState]]:
         """The links to the files that were themselves changed, each with its earlier state."""
         states = (state for folder in self.store.folders() for state in folder.glob("*.state"))
         return [(state.with_suffix(".link"), _read_entry(state).original) for state in states]
@@ -271,19 +271,19 @@ class Journal:
         names = status.st_nlink - (self.store.find(status) is not None)
         return [kind, status.st_size, status.st_mtime_ns] if kind == stat.S_IFREG and names == 1 else [kind]
 
-    def is_changed_by_others(self, entry: Entry) -> bool:
+    def is_changed_by_others(self, entry: JournalEntry) -> bool:
         if Mark.OTHERS in entry.marks:
             return True
         # Another of the command's processes may have begun a change, and said so, since the entry was read.
         return self.has_other_version(entry) and entry.file.stat().st_size == entry.bytes_read
 
-    def has_other_version(self, entry: Entry) -> bool:
+    def has_other_version(self, entry: JournalEntry) -> bool:
         """Whether the path no longer holds what the command left there, as far as that is known."""
         if entry.writers or entry.last_version is None:
             return False
         return any(then != now for then, now in zip(entry.last_version, self.version(entry.path), strict=False))
 
-    def set_aside(self, entry: Entry) -> None:
+    def set_aside(self, entry: JournalEntry) -> None:
         """Leave the path as it is now, and keep the original for the user."""
         names = (entry.file.with_suffix(f".{number}.aside") for number in itertools.count())
         aside = next(name for name in names if not name.exists())
@@ -295,7 +295,7 @@ class Journal:
             content.rename(aside.with_suffix(".data"))
         entry.file.rename(aside)
 
-    def move(self, entry: Entry, path: str) -> None:
+    def move(self, entry: JournalEntry, path: str) -> None:
         """Make it the entry of another path."""
         file, marks = self._file(path), entry.file.read_bytes().split(b"\n")[1:]
         with contextlib.suppress(FileNotFoundError):
@@ -327,22 +327,22 @@ def _copy_once(source: str | Path, target: Path) -> None:
             _sync(draft)
 
 
-def _encode(state: State) -> bytes:
+def _encode(state: FileState) -> bytes:
     return json.dumps({"format": FORMAT, "id": _random_bytes(8).hex(), **vars(state)}).encode()
 
 
-def _write_state(file: Path, state: State) -> None:
+def _write_state(file: Path, state: FileState) -> None:
     with file_store.drafting(file) as draft:
         draft.write_bytes(_encode(state))
 
 
-def _read_original(file: Path, line: bytes) -> State:
+def _read_original(file: Path, line: bytes) -> FileState:
     try:
         fields = json.loads(line)
         fields.pop("id", None)
         if fields.pop("format") > FORMAT:
             raise ValueError("it is from a newer release")
-        state = typed.built(State, fields, checked=False)
+        state = typed.built(FileState, fields, checked=False)
     except typed.MALFORMED as error:
         raise RecordError(
             f"The journal entry {file} cannot be read: {error}. The .link, .copy and .data files beside it hold your "
@@ -352,12 +352,12 @@ def _read_original(file: Path, line: bytes) -> State:
     return dataclasses.replace(state, path=path, target=target, link=link)
 
 
-def _read_entry(file: Path, entry: Entry | None = None) -> Entry:
+def _read_entry(file: Path, entry: JournalEntry | None = None) -> JournalEntry:
     """`entry` is what an earlier reading gave. It is brought up to date, unless the file is a new one."""
     with file.open("rb") as opened:
         first = opened.readline().rstrip(b"\n")
         if entry is None or entry.first_line != first:
-            entry = Entry(file, _read_original(file, first), first_line=first, bytes_read=len(first))
+            entry = JournalEntry(file, _read_original(file, first), first_line=first, bytes_read=len(first))
         opened.seek(entry.bytes_read)
         marks = opened.read()
     entry.bytes_read += len(marks)

@@ -48,14 +48,14 @@ class Symptom(str, Enum):
     EVALUATION = "evaluation"
 
 
-class Census(NamedTuple):
+class TensorStats(NamedTuple):
     """What a floating-point tensor holds."""
 
     dtype: str
     shape: tuple[int, ...]
     low: float | None
     high: float | None
-    """Of the finite values."""
+    """The least and the greatest finite value."""
     zeros: int = 0
     nan: int = 0
     plus_inf: int = 0
@@ -132,8 +132,8 @@ class Blame:
     """For a backward op, its forward one."""
     site: Site | None
     module: str | None
-    operands: list[Census]
-    result: Census
+    operands: list[TensorStats]
+    result: TensorStats
     constants: list[float]
     """The op's arguments that are plain numbers and not finite."""
     rows: list[int]

@@ -16,7 +16,7 @@ from samerun.diagnose.check.experiments import Experiment, Experiments
 from samerun.diagnose.check.explain import Cause
 from samerun.diagnose.check.races import Races
 from samerun.diagnose.check.suspects import shortest_prefix
-from samerun.diagnose.compare import Difference, compare
+from samerun.diagnose.compare import StepDifference, compare
 from samerun.diagnose.lab.files.workspace import Changes
 from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.findings import Stage
@@ -24,7 +24,7 @@ from samerun.record.plan import NOWHERE, Source, Suspect
 from samerun.record.run import Run
 
 _VARIANTS = 5
-"""A coin that is tossed once falls the same way half the time, so a fruitless search is repeated with other values."""
+"""How many values a fruitless search tries. One may by chance give the same result, as in a choice between two."""
 _LIKELIEST = 2
 
 
@@ -37,12 +37,14 @@ def _describe(group: Sequence[Suspect]) -> str:
 class _UnsettledError(Exception):
     """Two runs under the same plan differed: something is not pinned yet."""
 
-    def __init__(self, difference: Difference) -> None:
+    def __init__(self, difference: StepDifference) -> None:
         self.difference = difference
 
 
 class Search:
-    def __init__(self, experiments: Experiments, natural: Sequence[Run], difference: Difference, left: Changes) -> None:
+    def __init__(
+        self, experiments: Experiments, natural: Sequence[Run], difference: StepDifference, left: Changes
+    ) -> None:
         """`natural` are the runs in which the user saw `difference`, and `left` is what they left on disk."""
         self.causes: list[Cause] = []
         """Grows as the search goes, so that an interrupted one has something to show."""
@@ -75,7 +77,7 @@ class Search:
         if not self.causes:
             self.causes.append(self._races.too_rare(self._difference))
 
-    def _give_up_at(self, difference: Difference) -> None:
+    def _give_up_at(self, difference: StepDifference) -> None:
         unexplained = self._races.unexplained(difference)
         self.searched_to = difference.step
         try:
@@ -90,7 +92,7 @@ class Search:
     def _search(self) -> None:
         self._baseline = self._experiments.run("pin everything", Experiment(survey=True, keeps_files=bool(self._left)))
         self._agreements = 0
-        # Files under fixed names as the baseline left them, so that they carry no other cause with them.
+        # Prefer the baseline's version of each file: a natural run's would bring that run's other causes along.
         left_by_baseline = self._experiments.lab.changes[self._baseline.folder]
         self._leftovers = {path: left_by_baseline.get(path, kept) for path, kept in self._left.items()}
         ranked = suspects.rank(self._baseline, self._natural, has_leftovers=bool(self._leftovers))
@@ -116,9 +118,9 @@ class Search:
         return Experiment(tuple(released), self._variant, draws, files=files)
 
     def _clear(self, remaining: list[Suspect]) -> None:
-        """Sort the suspects into causes and innocents. Innocents stay released, as they are in the user's own runs."""
+        """Find which suspects are causes. The others stay released, as they are in the user's own runs."""
         innocent: list[Suspect] = []
-        outcomes: dict[int, tuple[Run, Difference]] = {}
+        outcomes: dict[int, tuple[Run, StepDifference]] = {}
 
         def differs(count: int) -> bool:
             purpose = "release all other suspects" if count == len(remaining) else _describe(remaining[:count])
@@ -133,7 +135,7 @@ class Search:
         while remaining:
             outcomes.clear()
             expects_one = not self.causes and not self._races.pins and self._variant == 1
-            # The natural runs differed, so the likeliest are tried before it is asked whether any suspect matters.
+            # The natural runs differed, so some suspect probably matters. Try the likeliest before releasing them all.
             likeliest = range(1, min(_LIKELIEST, len(remaining) - 1) + 1) if expects_one else range(0)
             if not (count := next(filter(differs, likeliest), 0)):
                 if not differs(len(remaining)):
@@ -144,7 +146,7 @@ class Search:
             self._convict(innocent + remaining[:count], *outcomes[count])
             innocent, remaining = innocent + remaining[: count - 1], remaining[count:]
 
-    def _convict(self, released: list[Suspect], run: Run, difference: Difference) -> None:
+    def _convict(self, released: list[Suspect], run: Run, difference: StepDifference) -> None:
         source, site = released[-1]
         if not difference.precedes_kernels or self._races.may_lurk(self._baseline):
             self._rule_out_a_race(released, run, difference)
@@ -157,9 +159,9 @@ class Search:
             site = locate.line_of(self._experiments, source, self._baseline, run, difference, self._releasing(released))
             self.causes[-1] = replace(self.causes[-1], site=site)
 
-    def _rule_out_a_race(self, released: list[Suspect], run: Run, difference: Difference) -> None:
-        """A rare race would frame whichever suspect was released, but it would not strike alike twice."""
-        if Suspect(Source.CLOCK) in released:  # the real clock is never alike either
+    def _rule_out_a_race(self, released: list[Suspect], run: Run, difference: StepDifference) -> None:
+        """Repeat the experiment. A rare race could pass for the released suspect, but would not repeat exactly."""
+        if Suspect(Source.CLOCK) in released:  # with the real clock, no run repeats
             self._repeat_baseline()
             return
         experiment = replace(self._releasing(released), limit=difference.step + 1)

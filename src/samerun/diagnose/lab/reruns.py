@@ -26,10 +26,10 @@ from samerun.record.run import Run
 WHAT_IS_UNDONE = "Files that it changes are put back. What it sends to a database or other server is not undone."
 STANDARD_PINS = causes.pinned(Pinned.ALWAYS)
 _PATIENCE = 20, 120
-"""An experiment is given up as hung after so many times the first run, plus so many seconds."""
+"""A factor and seconds: an experiment counts as hung after the first run's time times the factor, plus the seconds."""
 
 
-class Progress(Protocol):
+class LabProgress(Protocol):
     def begin(self, run: int, purpose: str) -> None: ...
 
     def advance(self, steps: int) -> None: ...
@@ -53,7 +53,7 @@ class Lab:
         folder: Path,
         workspace: Workspace,
         supervisor: Supervisor,
-        progress: Progress,
+        progress: LabProgress,
         timeout: float | None,
     ) -> None:
         self.runs = 0
@@ -88,7 +88,7 @@ class Lab:
         return run
 
     def observed(self, run: Run) -> Run:
-        """Keep what a run did beside training."""
+        """Note the run's side effects and wrong optimizer loads, and return the run."""
         for effect in run.events(SideEffect):
             self.side_effects.setdefault(effect.what, effect)
         self.wrong_loads |= dict.fromkeys(load.message for load in run.events(WrongOptimizer))
@@ -135,7 +135,7 @@ def _interrupt(_number: int, _frame: object) -> None:
 
 
 @contextlib.contextmanager
-def open_lab(command: Sequence[str], folder: Path, progress: Progress, timeout: float | None) -> Iterator[Lab]:
+def open_lab(command: Sequence[str], folder: Path, progress: LabProgress, timeout: float | None) -> Iterator[Lab]:
     """A lab whose signals end the diagnosis, and whose files are put back whatever happens."""
     # SIGINT too, which a shell's background jobs inherit as ignored. Under nohup, SIGHUP stays ignored.
     hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]

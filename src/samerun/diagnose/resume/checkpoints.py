@@ -15,7 +15,7 @@ from samerun.record.run import Run
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ResumePoint:
     """What a resumed run has read of a stopped run's files."""
 
     steps: int
@@ -29,7 +29,7 @@ class Checkpoint:
 
 
 def saves(run: Run) -> list[Saved]:
-    """Under their final names. A file that rotation renames later is as old as its content."""
+    """The files that the run saved, under their final names. A renamed file keeps the step at which it was written."""
     found: list[Saved] = []
     for event in run.events(Saved):
         moved = [each for each in found if each.path == event.renamed_from]
@@ -50,7 +50,7 @@ def _within_epoch(run: Run, steps: int) -> bool:
     passes: dict[int, list[int]] = defaultdict(list)
     for began in run.events(EpochBegan):
         passes[began.loader].append(began.steps)
-    # The loader that training began with is the one that it runs on.
+    # Take the loader that training began with as the training loader.
     return any(starts[0] == 0 and steps not in starts for starts in passes.values())
 
 
@@ -83,7 +83,7 @@ def has_all_series(unbroken: Run, cut: int) -> bool:
     return {_series(each.path) for each in usable} == {_series(each.path) for each in usable if each.steps <= cut}
 
 
-def taken_up(unbroken: Run, stopped: Run, cut: int, resumed: Run) -> Checkpoint:
+def taken_up(unbroken: Run, stopped: Run, cut: int, resumed: Run) -> ResumePoint:
     """The checkpoint from which `resumed` went on, after `stopped` had taken `cut` steps."""
     checkpoint = _newest_read(stopped, resumed, cut, unbroken.step_count)
     # A script may well go on from an older checkpoint than the newest that it has looked at.
@@ -98,8 +98,11 @@ def same_steps_so_far(unbroken: Run, resumed: Run, cut: int) -> list[int]:
     return [step for step in matching.same_steps(unbroken, resumed) if step <= cut]
 
 
-def _newest_read(stopped: Run, resumed: Run, cut: int, total: int) -> Checkpoint:
-    """Of a `best` and a `last` that are both read, the one counts that leaves the steps which the resumed run took."""
+def _newest_read(stopped: Run, resumed: Run, cut: int, total: int) -> ResumePoint:
+    """The checkpoint that the resumed run went on from.
+
+    If it read both a `best` and a `last`, prefer the one whose steps and the resumed run's add up to `total`.
+    """
     written = {each.path: each for each in saves(stopped)}
     read = [each for each in resumed.events(Loaded) if each.path in written]
     used = [written[each.path] for each in read] or [each for each in written.values() if each.steps == cut]
@@ -110,7 +113,7 @@ def _newest_read(stopped: Run, resumed: Run, cut: int, total: int) -> Checkpoint
     )
     read.sort(key=lambda each: written[each.path].steps != newest.steps)
     files = tuple(dict.fromkeys(each.path for each in read))
-    return Checkpoint(newest.steps, files, newest.site, read[0].site if read else None, newest.library)
+    return ResumePoint(newest.steps, files, newest.site, read[0].site if read else None, newest.library)
 
 
 def foreign(stopped: Run, resumed: Run) -> list[str]:

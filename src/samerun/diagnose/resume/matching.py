@@ -7,7 +7,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from samerun.diagnose.compare import Comparison, compare
+from samerun.diagnose.compare import RunComparison, compare
+from samerun.patching import override
 from samerun.record.resume import result_difference
 from samerun.record.run import Ending, Run
 from samerun.record.steps import Part, Step
@@ -17,6 +18,7 @@ from samerun.record.steps import Part, Step
 class _Rest(Run):
     start: int = 0
 
+    @override
     def steps(self, stream: str) -> Iterator[Step]:
         rest = itertools.islice(super().steps(stream), self.start, None)
         return (dataclasses.replace(step, index=step.index - self.start) for step in rest)
@@ -27,7 +29,7 @@ def _rest(run: Run, start: int) -> Run:
     return _Rest(run.folder, dataclasses.replace(run.manifest, steps=counts), start=start)
 
 
-def compare_from(reference: Run, start: int, resumed: Run) -> Comparison:
+def compare_from(reference: Run, start: int, resumed: Run) -> RunComparison:
     """The first step of `resumed` stands for step `start`. The result counts steps as `resumed` does."""
     return compare(_rest(reference, start), resumed, result_difference)
 

@@ -24,7 +24,7 @@ _ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
-class Rerun:
+class RerunResult:
     run: Run
     fault: Fault | None
     blame: Blame | None
@@ -32,14 +32,14 @@ class Rerun:
     """The first step whose loss or gradient norms are not those of the first run."""
 
     def repeats(self, fault: Fault) -> bool:
-        """It took the same path to the same harm. Screening every weight, it may see that harm sooner."""
+        """Whether the rerun took the same steps to the same fault. It screens every weight, so may see it sooner."""
         own = self.fault
         same = own is not None and own.symptom is fault.symptom and own.stream == fault.stream
         return same and self.parted_at is None and own is not None and fault.since <= own.seen <= fault.seen
 
 
 def _agree(ours: Step, theirs: Step, *, traced: bool) -> bool:
-    """Compiled code is traced uncompiled, and may then round differently."""
+    """Whether two steps agree. A traced step may round differently, since compiled code is traced uncompiled."""
     if ours.digests == theirs.digests or not traced:
         return ours.digests == theirs.digests
     pairs = zip(*((step.loss, step.norms and step.norms[0]) for step in (ours, theirs)), strict=True)
@@ -75,17 +75,17 @@ def _blame(run: Run, fault: Fault) -> Blame | None:
 class Reruns:
     def __init__(self, lab: Lab, first: Run, plan: Plan, before: Journal) -> None:
         self._lab, self._first, self._plan, self._before = lab, first, plan, before
-        self.latest: Rerun | None = None
+        self.latest: RerunResult | None = None
         """The one that has shown most."""
 
-    def _once(self, purpose: str, fault: Fault, watching: WatchPlan) -> Rerun:
+    def _once(self, purpose: str, fault: Fault, watching: WatchPlan) -> RerunResult:
         rewind(self._before, self._lab.workspace)
         run = self._lab.trial(purpose, Plan(watching, self._plan.pins, limit=fault.seen + _SLACK))
         own = first_fault(run.events(Fault))
         if own is not None and own.symptom is Symptom.EVALUATION and not watching.in_evaluation:
             own = None
         parted_at = parting(self._first, run, fault.step, watching.trace_from)
-        return Rerun(run, own, _blame(run, own) if own else None, parted_at)
+        return RerunResult(run, own, _blame(run, own) if own else None, parted_at)
 
     def trace(self, fault: Fault) -> None:
         # From one step earlier, which may have fetched the batch or left a hidden state.

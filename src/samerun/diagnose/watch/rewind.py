@@ -8,10 +8,10 @@ from samerun.diagnose.lab.files.restore import apply_attributes
 from samerun.diagnose.lab.files.workspace import Workspace
 from samerun.record import file_store
 from samerun.record.file_changes import Effect
-from samerun.record.journal import Entry, FileType, Journal, describe
+from samerun.record.journal import FileType, Journal, JournalEntry, describe
 
 
-def _has_earlier_version(before: Journal, entry: Entry) -> bool:
+def _has_earlier_version(before: Journal, entry: JournalEntry) -> bool:
     if entry.original.was is not FileType.FILE:
         return entry.original.was is not FileType.SPECIAL
     content = before.content(entry)

@@ -14,7 +14,7 @@ from samerun.findings import Diagnosis, Verdict
 from samerun.record.plan import PLAN_FILE
 from samerun.record.run import MANIFEST_FILE, Ending, Run
 from samerun.report.page import series, settings, spread
-from samerun.report.page.content import Cell, Chart, Figure, Section, Table, Tone, tone_of
+from samerun.report.page.content import Cell, Chart, Figure, PageSection, PageTable, Tone, tone_of
 from samerun.report.page.series import Series
 from samerun.wording import counted, duration
 
@@ -54,7 +54,7 @@ def norms(read: Sequence[Series]) -> list[Chart]:
     )
 
 
-def _alone(label: str, run: Run, numbers: Series, trained: Trained | None) -> Section:
+def _alone(label: str, run: Run, numbers: Series, trained: Trained | None) -> PageSection:
     steps, loss = counted(run.step_count, "step"), numbers.loss
     skipped = {step for events in numbers.events if events.name != "clip" for step in events.steps}
     pairs = zip(loss.steps, loss.values, strict=True)
@@ -72,40 +72,48 @@ def _alone(label: str, run: Run, numbers: Series, trained: Trained | None) -> Se
     if harm is not None:
         tone, summary = Tone.BAD, f"non-finite at step {harm}: the loss is NaN or infinite\n{summary}"
     facts = [("steps", f"{run.step_count:,}"), *(trained.facts if trained else ())]
-    facts += [("took", duration(run.manifest.seconds))] * (not trained and run.manifest.seconds > 0)
+    if not trained and run.manifest.seconds > 0:
+        facts.append(("took", duration(run.manifest.seconds)))
     facts.append(("started", settings.started(run)))
-    return Section("", label, tone, summary, facts=facts, commands=[("command", settings.command(run))])
+    return PageSection("", label, tone, summary, facts=facts, commands=[("command", settings.command(run))])
 
 
-def _together(runs: Mapping[str, Run], results: Mapping[str, Diagnosis]) -> Section:
+def _together(runs: Mapping[str, Run], results: Mapping[str, Diagnosis]) -> PageSection:
     (first, *_), name = runs, ", ".join(runs)
     if len(results) == 1:
         (result,) = results.values()
-        return dataclasses.replace(Section.of(result, "", name), notes=())
+        return dataclasses.replace(PageSection.of(result, "", name), notes=())
     steps = [result.first_step or 0 for result in results.values() if result.verdict is Verdict.DIVERGED]
     doubtful = sum(result.verdict is Verdict.INCONCLUSIVE for result in results.values())
     others = f"of the {len(results)} other runs"
     if steps:
-        return Section("", name, Tone.BAD, f"diverged at step {min(steps)}: {len(steps)} {others} differ from {first}")
+        return PageSection(
+            "", name, Tone.BAD, f"diverged at step {min(steps)}: {len(steps)} {others} differ from {first}"
+        )
     if doubtful:
-        return Section("", name, Tone.DOUBTFUL, f"inconclusive: {doubtful} {others} cannot be judged against {first}")
+        return PageSection(
+            "", name, Tone.DOUBTFUL, f"inconclusive: {doubtful} {others} cannot be judged against {first}"
+        )
     so_far = "" if all(result.complete for result in results.values()) else " so far"
-    return Section("", name, Tone.GOOD, f"identical{so_far}: {len(runs)} runs agree bit for bit")
+    return PageSection("", name, Tone.GOOD, f"identical{so_far}: {len(runs)} runs agree bit for bit")
 
 
-def _overview(runs: Mapping[str, Run], results: Mapping[str, Diagnosis]) -> Table:
+def _overview(runs: Mapping[str, Run], results: Mapping[str, Diagnosis]) -> PageTable:
     rows = []
     for label, run in runs.items():
         result = results.get(label)
         verdict = Cell(result.summary.partition("\n")[0], tone_of(result)) if result else Cell("")
         rows.append([Cell(label), Cell(f"{run.step_count:,}"), Cell(run.ending.value), Cell(settings.started(run))])
-        rows[-1] += [verdict] * (len(runs) > 2)
-    head = ["run", "steps", "ending", "started"] + [f"against {next(iter(runs))}"] * (len(runs) > 2)
-    return Table("Runs", head, rows, numbers=range(1, 2))
+        if len(runs) > 2:
+            rows[-1].append(verdict)
+    head = ["run", "steps", "ending", "started"]
+    if len(runs) > 2:
+        head.append(f"against {next(iter(runs))}")
+    return PageTable("Runs", head, rows, numbers=range(1, 2))
 
 
 def _is_trainers(folder: Path) -> bool:
-    """A probe's run has a plan, and a record that is kept beside a test has nothing but its own files."""
+    """Whether `samerun train` wrote the folder: it has no plan, and holds more than a record."""
     return not (folder / PLAN_FILE).exists() and any(
         path.is_dir() or path.suffix == ".json" for path in folder.iterdir() if path.name != MANIFEST_FILE
     )
@@ -122,7 +130,7 @@ def _of_trainers(runs: Mapping[str, Run]) -> tuple[list[Trained], list[Figure], 
     return results, trained.scores(results), trained.curves(results)
 
 
-def section(folders: Sequence[Path]) -> Section:
+def section(folders: Sequence[Path]) -> PageSection:
     runs = {label: series.NotedRun.load(folder) for label, folder in zip(labels(folders), folders, strict=True)}
     (name, first), *others = runs.items()
     results = {label: diff.diff(first, run) for label, run in others}
@@ -132,7 +140,7 @@ def section(folders: Sequence[Path]) -> Section:
     spreads = [
         figure
         for step, label in parted[:_MOST_SPREADS]
-        for figure in spread.picture(first, runs[label], streams[label], step, which=label * (len(others) > 1))
+        for figure in spread.picture(first, runs[label], streams[label], step, which=label if len(others) > 1 else "")
     ]
     read = [series.read(run, stream, label, colour) for colour, (label, run) in enumerate(runs.items())]
     trainers, scores, curves = _of_trainers(runs)
@@ -142,7 +150,7 @@ def section(folders: Sequence[Path]) -> Section:
     figures += series.losses([each.loss for each in read], step, events=events, note=note)
     figures += [*spreads, *norms(read), *curves, *settings.figures(runs, commands=bool(others))]
     top = _together(runs, results) if others else _alone(name, first, read[0], trainers[0] if trainers else None)
-    notes = [f"{each.label}: " * bool(others) + warning for each in trainers for warning in each.warnings]
+    notes = [f"{each.label}: {warning}" if others else warning for each in trainers for warning in each.warnings]
     notes += [note for each in trainers for note in each.notes]
     command = "train" if len(trainers) == len(runs) else "run"
     return dataclasses.replace(top, command=command, notes=notes, figures=figures)

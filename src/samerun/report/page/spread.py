@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from samerun.record.run import Ending, Run
 from samerun.record.steps import TAG_BYTES, Layout, Part, Step
-from samerun.report.page.content import Row, Spread
+from samerun.report.page.content import Spread, SpreadRow
 
 _SINGLE_STEPS = 12
-"""After so many, columns widen: a difference reaches most layers within a few steps."""
+"""After this many steps, columns widen: a difference reaches most layers within a few steps."""
 _MOST_WIDE_COLUMNS = 12
 _FEWEST_ROWS, _MOST_ROWS = 8, 48
 _STOPPED = (
@@ -104,11 +104,11 @@ def _layers(names: Sequence[str]) -> dict[str, list[str]]:
     return {" to ".join(dict.fromkeys([part[0], part[-1]])): [n for at in part for n in finer[at]] for part in parts}
 
 
-def _row(name: str, cells: Sequence[str], columns: Sequence[_Column]) -> Row:
+def _row(name: str, cells: Sequence[str], columns: Sequence[_Column]) -> SpreadRow:
     first = next((column for column, cell in zip(columns, cells, strict=True) if cell not in ("same", "unknown")), None)
     if first is None:
-        return Row(name, cells, "")
-    return Row(name, cells, "from the start" if first.last < 0 else f"from step {first.label}")
+        return SpreadRow(name, cells, "")
+    return SpreadRow(name, cells, "from the start" if first.last < 0 else f"from step {first.label}")
 
 
 def picture(first: Run, other: Run, stream: str, step: int, *, start: int = 0, which: str = "") -> list[Spread]:
@@ -139,10 +139,13 @@ def picture(first: Run, other: Run, stream: str, step: int, *, start: int = 0, w
         cells = [_STATES[gradients, weights] if seen else "unknown" for seen, gradients, weights in found]
         rows.append(_row(label, cells, columns))
     caption = ["A cell is coloured if anything in it differs in any bit."]
-    caption += [f"The {len(names):,} tensors are shown by layer."] * (len(layers) < len(names))
-    caption += ["So many are recorded in groups, so a tensor's neighbours show with it."] * (len(names) > TAG_BYTES)
-    caption += ["The runs have other numbers of tensors, so these cannot be paired."] * (not names)
+    if len(layers) < len(names):
+        caption.append(f"The {len(names):,} tensors are shown by layer.")
+    if len(names) > TAG_BYTES:
+        caption.append("So many are recorded in groups, so a tensor's neighbours show with it.")
+    if not names:
+        caption.append("The runs have other numbers of tensors, so these cannot be paired.")
     if other.ending is Ending.STOPPED and end == step + 1 < ours:
         caption.append(_STOPPED)
-    title = "How the difference spreads" + f", in {which}" * bool(which)
+    title = "How the difference spreads" + (f", in {which}" if which else "")
     return [Spread(title, [column.label for column in columns], rows, " ".join(caption))]

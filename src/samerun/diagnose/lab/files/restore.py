@@ -13,7 +13,16 @@ from pathlib import Path
 
 from samerun.errors import is_disk_full
 from samerun.record import file_store
-from samerun.record.journal import Entry, FileType, Journal, Mark, State, describe, extended_attributes, status_of
+from samerun.record.journal import (
+    FileState,
+    FileType,
+    Journal,
+    JournalEntry,
+    Mark,
+    describe,
+    extended_attributes,
+    status_of,
+)
 
 _WRITER = "restore"
 
@@ -36,7 +45,7 @@ def rescue_place(rescue: Path, path: str) -> Path:
     return target
 
 
-def apply_attributes(state: State, path: str | Path) -> None:
+def apply_attributes(state: FileState, path: str | Path) -> None:
     """As far as the user may, and the file system has them."""
     with contextlib.suppress(OSError):
         if (status := os.lstat(path)).st_uid != state.owner or status.st_gid != state.group:
@@ -54,7 +63,7 @@ def apply_attributes(state: State, path: str | Path) -> None:
     _apply_times(state, path)
 
 
-def _apply_times(state: State, path: str | Path) -> None:
+def _apply_times(state: FileState, path: str | Path) -> None:
     with contextlib.suppress(OSError):
         os.utime(path, ns=(state.atime_ns or state.mtime_ns, state.mtime_ns), follow_symlinks=False)
 
@@ -76,7 +85,7 @@ class Restore:
         self._failures: dict[str, str] = {}
         self._cleared: set[str] = set()
         self._left_to_others: set[str] = set()
-        self.entries: list[Entry] = []
+        self.entries: list[JournalEntry] = []
         """Those whose paths nobody else has changed."""
         for entry in journal.entries():
             self._make_folder_writable(entry)
@@ -86,7 +95,7 @@ class Restore:
                 self.entries.append(entry)
 
     @staticmethod
-    def _make_folder_writable(entry: Entry) -> None:
+    def _make_folder_writable(entry: JournalEntry) -> None:
         """The command may have made a folder read-only."""
         with contextlib.suppress(OSError):
             now = describe(entry.path)
@@ -130,13 +139,13 @@ class Restore:
             entry.file.unlink()
         self._journal.store.empty()
 
-    def _is_still_the_commands(self, entry: Entry) -> bool:
+    def _is_still_the_commands(self, entry: JournalEntry) -> bool:
         if entry.path not in self._left_to_others and self._journal.has_other_version(entry):
             self._journal.set_aside(entry)
             self._left_to_others.add(entry.path)
         return entry.path not in self._left_to_others
 
-    def _move_back_folders_of_others(self, entries: list[Entry]) -> None:
+    def _move_back_folders_of_others(self, entries: list[JournalEntry]) -> None:
         """The user may rename a folder that belongs to another, as Docker leaves them, but may not empty it."""
         if not self._failures:
             return
@@ -151,7 +160,7 @@ class Restore:
                         del self._failures[path]
 
     @contextlib.contextmanager
-    def _noting_failure(self, entry: Entry) -> Iterator[None]:
+    def _noting_failure(self, entry: JournalEntry) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -159,7 +168,7 @@ class Restore:
                 raise  # the journal stays whole, for when there is room again
             self._failures.setdefault(entry.path, error.strerror or str(error))
 
-    def _is_in_place(self, entry: Entry, status: os.stat_result) -> bool:
+    def _is_in_place(self, entry: JournalEntry, status: os.stat_result) -> bool:
         """Whether the path still leads to the original, whose content may have changed."""
         original = entry.original
         if (link := self._journal.link(entry)) is not None:
@@ -169,7 +178,7 @@ class Restore:
             original.was is not FileType.FILE or status.st_ino == original.inode
         )
 
-    def _clear(self, entry: Entry) -> None:
+    def _clear(self, entry: JournalEntry) -> None:
         """Remove what the command has put at the path."""
         path = entry.path
         if (status := status_of(path)) is not None and self._is_in_place(entry, status):
@@ -189,7 +198,7 @@ class Restore:
             if error.errno != errno.ENOTEMPTY or entry.original.was is not FileType.ABSENT:
                 raise
 
-    def _put_back(self, entry: Entry) -> None:
+    def _put_back(self, entry: JournalEntry) -> None:
         path, original = entry.path, entry.original
         if original.was is FileType.ABSENT or path in self._failures:
             return
@@ -210,7 +219,7 @@ class Restore:
             apply_attributes(original, path)
 
     @staticmethod
-    def _put_back_without_link(entry: Entry, *, is_there: bool) -> None:
+    def _put_back_without_link(entry: JournalEntry, *, is_there: bool) -> None:
         if entry.data.exists():
             if not is_there:
                 Path(entry.path).touch(0o600)
@@ -221,14 +230,14 @@ class Restore:
             raise OSError(errno.ENOENT, "it could not be saved")
 
     @staticmethod
-    def _finish_folder(entry: Entry) -> None:
+    def _finish_folder(entry: JournalEntry) -> None:
         if entry.original.was is not FileType.FOLDER or (now := describe(entry.path)).was is not FileType.FOLDER:
             return
         if entry.is_touched:
             apply_attributes(entry.original, entry.path)
         _apply_times(now if Mark.OTHERS_IN_FOLDER in entry.marks else entry.original, entry.path)
 
-    def _give_to_user(self, entry: Entry, what_happened: str) -> None:
+    def _give_to_user(self, entry: JournalEntry, what_happened: str) -> None:
         note = f"{os.path.relpath(entry.path)} {what_happened}."
         content, status = self._journal.content(entry), status_of(entry.path)
         if content is not None and not (status is not None and os.path.samestat(content.lstat(), status)):
@@ -242,7 +251,7 @@ class Restore:
         self.notes.append(note)
 
 
-def _link_back(link: Path, original: State, target: Path | None = None) -> None:
+def _link_back(link: Path, original: FileState, target: Path | None = None) -> None:
     path = target or Path(original.path)
     try:
         os.link(link, path, follow_symlinks=False)

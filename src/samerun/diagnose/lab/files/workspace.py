@@ -19,7 +19,7 @@ from samerun.errors import SamerunError, explain
 from samerun.record import file_store, supervision
 from samerun.record.file_changes import Change, Effect
 from samerun.record.file_store import FileStore
-from samerun.record.journal import Entry, FileType, Journal, Mark, describe
+from samerun.record.journal import FileType, Journal, JournalEntry, Mark, describe
 
 Changes = dict[str, Path | None]
 """What a run left: for each path, where its version is now kept, or None if the run deleted it."""
@@ -47,7 +47,7 @@ class Workspace:
         return [entry.path for entry in entries if describe(entry.path).was in (FileType.FILE, FileType.LINK)]
 
     @staticmethod
-    def _is_changed(entry: Entry) -> bool:
+    def _is_changed(entry: JournalEntry) -> bool:
         before, now = entry.original, describe(entry.path)
         if before.was is FileType.FOLDER and now.was in (FileType.FOLDER, FileType.ABSENT):
             return False
@@ -67,7 +67,7 @@ class Workspace:
                 restore.run()
                 self.notes += restore.notes
 
-    def _keep(self, entries: list[Entry]) -> Changes:
+    def _keep(self, entries: list[JournalEntry]) -> Changes:
         self._kept.folder.mkdir(exist_ok=True)
         changes: Changes = {}
         for path in (entry.path for entry in entries if self._is_changed(entry)):
@@ -157,7 +157,7 @@ class Workspace:
         if entries:
             self.notes.insert(0, "An earlier check was killed in this folder. The files that it changed are put back.")
 
-    def _keep_possible_later_work(self, entry: Entry, ended: float) -> None:
+    def _keep_possible_later_work(self, entry: JournalEntry, ended: float) -> None:
         """The journal does not say how the run left this path, so what is there now may be the user's later work."""
         now = describe(entry.path)
         if now.was is not FileType.FILE:
