@@ -26,7 +26,7 @@ from samerun.report import terminal
 from samerun.tasks import config_file
 from samerun.tasks.config import Columns
 from samerun.tasks.predictor import Answer, Fields, FilePredictor, Predictor
-from samerun.tasks.saved import Card, Saved, reading
+from samerun.tasks.saved import Card, SavedModel, reading
 from samerun.training.sections import Section, validated
 from samerun.wording import counted, plural
 
@@ -165,7 +165,7 @@ def _predict_rows(
 
 def predict(folder: Path, path: Path, out: Path, text: Sequence[str] = (), overrides: Sequence[str] = ()) -> None:
     _refuse_to_overwrite(path, out)
-    saved, settings = Saved.open(folder), config_file.overridden({}, overrides)
+    saved, settings = SavedModel.open(folder), config_file.overridden({}, overrides)
     if saved.is_outdated:
         terminal.say(f"warning: {saved.folder} is from before its run was made longer, and that has not finished")
     with reading(saved.folder):

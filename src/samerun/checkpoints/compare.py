@@ -19,7 +19,7 @@ from samerun.checkpoints import contents, convert, layout, matching, moments, op
 from samerun.checkpoints.contents import Role
 from samerun.checkpoints.layout import Route, Weights
 from samerun.checkpoints.moments import Keys, OptimizerState, Slots
-from samerun.checkpoints.saved import Saved
+from samerun.checkpoints.saved import SavedCheckpoint
 from samerun.checkpoints.stored import Array, Stored, UnknownObject, same_bits, shape_text, some
 from samerun.errors import CheckpointError
 from samerun.findings import Verdict
@@ -210,7 +210,9 @@ def _named_slots(state: OptimizerState, weights: Weights) -> dict[str, Slots]:
     return {owned[key]: held for key, held in state.slots.items()}
 
 
-def _by_weights(first: Saved, second: Saved, a: OptimizerState, b: OptimizerState) -> tuple[dict[str, Slots], ...]:
+def _by_weights(
+    first: SavedCheckpoint, second: SavedCheckpoint, a: OptimizerState, b: OptimizerState
+) -> tuple[dict[str, Slots], ...]:
     """Both optimizer states, keyed by the first checkpoint's weight names.
 
     States of different frameworks are both converted to Paddle's form, since that direction needs no guess.
@@ -235,7 +237,9 @@ def _by_weights(first: Saved, second: Saved, a: OptimizerState, b: OptimizerStat
     )
 
 
-def _optimizers(collected: _Differences, first: Saved, second: Saved, a: OptimizerState, b: OptimizerState) -> None:
+def _optimizers(
+    collected: _Differences, first: SavedCheckpoint, second: SavedCheckpoint, a: OptimizerState, b: OptimizerState
+) -> None:
     if a.family != b.family:
         kinds = (state.family or ("an unknown kind" if state.slots or state.odd else "sgd") for state in (a, b))
         collected.value("optimizer", *map(optimizers.title, kinds))
@@ -269,7 +273,7 @@ def _by_key(state: OptimizerState) -> dict[str, Slots]:
     return {f"parameter {index}": state.slots[key] for index, key in enumerate(keys) if key in state.slots}
 
 
-def _rest(side: Saved, *, by_file: bool) -> dict[str, dict[str, Any]]:
+def _rest(side: SavedCheckpoint, *, by_file: bool) -> dict[str, dict[str, Any]]:
     """The values outside the weights and optimizers, by key and then by label.
 
     Where several files have a key, the label includes the file's suffix, or else its name.
@@ -298,7 +302,7 @@ def _shared_key(collected: _Differences, key: str, ours: dict[str, Any], theirs:
     return []
 
 
-def _others(collected: _Differences, first: Saved, second: Saved) -> None:
+def _others(collected: _Differences, first: SavedCheckpoint, second: SavedCheckpoint) -> None:
     """Compare everything else: epochs, metrics, schedulers, generators and further tensors."""
     names = [{member.path.name for member in side.members} for side in (first, second)]
     by_file = len(names[0] & names[1]) > 1 and (names[0] <= names[1] or names[1] <= names[0])

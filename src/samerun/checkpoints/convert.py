@@ -15,7 +15,7 @@ import numpy
 from samerun.checkpoints import layout, matching, moments, optimizers, owners, powers, saved, slots, translating
 from samerun.checkpoints.layout import Route, Weights
 from samerun.checkpoints.moments import Group, Keys, OptimizerState, Slots
-from samerun.checkpoints.saved import Saved
+from samerun.checkpoints.saved import SavedCheckpoint
 from samerun.checkpoints.stored import Stored, shape_text, some
 from samerun.errors import CheckpointError
 
@@ -180,7 +180,7 @@ def implied_weights(state: OptimizerState, *, ordered: bool = True) -> Weights |
     return Weights(tensors, state.framework, ordered)
 
 
-def port_optimizer(source: Saved, ported: PortedWeights, hints: Hints) -> tuple[OptimizerState, list[str]]:
+def port_optimizer(source: SavedCheckpoint, ported: PortedWeights, hints: Hints) -> tuple[OptimizerState, list[str]]:
     """The state by the names of the ported weights, with torch's groups in the order that `parameters()` gives."""
     state = source.optimizer
     assert state is not None
@@ -231,7 +231,7 @@ def _settings_text(settings: Mapping[str, Any], keys: Mapping[str, Any]) -> str:
 
 
 def _groups(
-    source: Saved,
+    source: SavedCheckpoint,
     state: OptimizerState,
     owned: Mapping[str, str],
     ported: PortedWeights,

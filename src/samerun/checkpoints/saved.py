@@ -25,7 +25,7 @@ _NUMBERED_FOLDER = re.compile(r"(?:step|checkpoint)-([0-9]+)")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
     """One checkpoint, in one file or several."""
 
     path: Path
@@ -112,14 +112,14 @@ def _with_suffixes(prefix: Path) -> list[Path]:
     return [file for file in files if file.is_file()]
 
 
-def _with_siblings(first: Contents) -> Saved:
+def _with_siblings(first: Contents) -> SavedCheckpoint:
     """A file together with the files beside it that complete it.
 
     A sibling is used only if it adds weights, an optimizer or metadata. If several offer the same, or one cannot be
     read, a note says so.
     """
     if first.role is Role.BUNDLE and first.optimizers:
-        return Saved(first.path, (first,))
+        return SavedCheckpoint(first.path, (first,))
     siblings, notes = [], []
     for path in _siblings(first.path):
         try:
@@ -138,22 +138,22 @@ def _with_siblings(first: Contents) -> Saved:
         else:
             members += rivals
     members += [sibling for sibling in siblings if sibling.role is Role.METADATA]
-    return Saved(first.path, tuple(members), tuple(notes))
+    return SavedCheckpoint(first.path, tuple(members), tuple(notes))
 
 
-def _together(path: Path, files: Iterable[Path], key: str | None) -> Saved:
+def _together(path: Path, files: Iterable[Path], key: str | None) -> SavedCheckpoint:
     members = [contents.read(file, key) for file in files]
     holders = [member for member in members if member.weights]
     if [member.path.name.partition(".")[0] for member in holders] == ["model", "pytorch_model"]:
         members.remove(holders.pop())
     if len(holders) > 1 or sum(bool(member.optimizers) for member in members) > 1:
         raise SeveralCheckpoints(path, [member.path for member in members if member.role is not Role.METADATA])
-    return Saved(path, tuple(sorted(members, key=lambda member: list(Role).index(member.role))))
+    return SavedCheckpoint(path, tuple(sorted(members, key=lambda member: list(Role).index(member.role))))
 
 
-def _in_folder(folder: Path, key: str | None, weights_only: bool) -> Saved:
+def _in_folder(folder: Path, key: str | None, weights_only: bool) -> SavedCheckpoint:
     if formats.is_whole(folder):
-        return Saved(folder, (contents.read(folder, key),))
+        return SavedCheckpoint(folder, (contents.read(folder, key),))
     stems = _candidates(folder)
     if len(stems) > 1:
         raise SeveralCheckpoints(folder, [_name_of(files) for files in stems.values()])
@@ -165,7 +165,7 @@ def _in_folder(folder: Path, key: str | None, weights_only: bool) -> Saved:
         if numbered := sorted(inner, key=lambda path: int(path.name.rpartition("-")[2])):
             latest = _in_folder(numbered[-1], key, weights_only)
             note = f"{numbered[-1].name} is the latest of {len(numbered)} checkpoints in {parent}."
-            return Saved(latest.path, latest.members, (note,) if len(numbered) > 1 else ())
+            return SavedCheckpoint(latest.path, latest.members, (note,) if len(numbered) > 1 else ())
     for name in ("model", own.FOLDER):
         if (folder / name).is_dir() and not (folder / name).is_symlink():
             return _in_folder(folder / name, key, weights_only)
@@ -181,7 +181,7 @@ def _weights_among(files: list[Path]) -> list[Path]:
     return [file for file in files if not beside.search(file.name)] or files
 
 
-def find(path: Path, key: str | None = None, *, weights_only: bool = False) -> Saved:
+def find(path: Path, key: str | None = None, *, weights_only: bool = False) -> SavedCheckpoint:
     """The checkpoint that a file, folder or prefix names.
 
     With `weights_only`, a damaged optimizer's file does not stand in the way of the weights beside it.
@@ -194,10 +194,10 @@ def find(path: Path, key: str | None = None, *, weights_only: bool = False) -> S
         return _in_folder(path, key, weights_only)
     first = contents.read(path, key)
     if first.document.format == trainer.FORMAT or (weights_only and first.weights):
-        return Saved(path, (first,))
+        return SavedCheckpoint(path, (first,))
     return _with_siblings(first)
 
 
-def named(saved: Saved) -> Saved:
+def named(saved: SavedCheckpoint) -> SavedCheckpoint:
     """If the user named one file, the checkpoint without that file's siblings."""
-    return Saved(saved.path, saved.members[:1], saved.notes) if saved.members[0].path == saved.path else saved
+    return SavedCheckpoint(saved.path, saved.members[:1], saved.notes) if saved.members[0].path == saved.path else saved

@@ -12,7 +12,7 @@ from typing import Any
 from samerun.checkpoints import layout, moments, owners, powers, saved
 from samerun.checkpoints.contents import Contents, Role
 from samerun.checkpoints.formats import trainer
-from samerun.checkpoints.saved import Saved
+from samerun.checkpoints.saved import SavedCheckpoint
 from samerun.checkpoints.stored import Shape, Stored, some
 
 _MOST_VALUES = 40
@@ -73,7 +73,7 @@ class Summary:
     notes: tuple[str, ...]
 
 
-def _tensors(checkpoint: Saved) -> Mapping[str, Stored]:
+def _tensors(checkpoint: SavedCheckpoint) -> Mapping[str, Stored]:
     if checkpoint.weights:
         return checkpoint.weights.tensors
     slots = checkpoint.optimizer.slots if checkpoint.optimizer else {}
@@ -101,7 +101,7 @@ def _values(member: Contents) -> dict[str, Any]:
     return {key: v for key, v in shallow.items() if not key.startswith(noise) and not key.rpartition(".")[2].isdigit()}
 
 
-def _fitness(checkpoint: Saved, generators: tuple[str, ...]) -> tuple[Use, tuple[str, ...]]:
+def _fitness(checkpoint: SavedCheckpoint, generators: tuple[str, ...]) -> tuple[Use, tuple[str, ...]]:
     if checkpoint.members[0].document.format == trainer.FORMAT:
         return Use.EXACT_RESUME, ()
     held = {
@@ -121,7 +121,7 @@ def _fitness(checkpoint: Saved, generators: tuple[str, ...]) -> tuple[Use, tuple
     return Use.RESUME if missing else Use.EXACT_RESUME, missing
 
 
-def _holdings(checkpoint: Saved) -> Inventory:
+def _holdings(checkpoint: SavedCheckpoint) -> Inventory:
     members, weights, state = checkpoint.members, checkpoint.weights, checkpoint.optimizer
     main = checkpoint.weights_file or checkpoint.optimizer_file or members[0]
     tensors = _tensors(checkpoint)
@@ -160,7 +160,7 @@ def _holdings(checkpoint: Saved) -> Inventory:
     )
 
 
-def _optimizer_notes(checkpoint: Saved) -> list[str]:
+def _optimizer_notes(checkpoint: SavedCheckpoint) -> list[str]:
     state, holder, notes = checkpoint.optimizer, checkpoint.optimizer_file, []
     if state is None or holder is None:
         return []
@@ -183,7 +183,7 @@ def _optimizer_notes(checkpoint: Saved) -> list[str]:
     return notes
 
 
-def _further_tensors(checkpoint: Saved) -> list[str]:
+def _further_tensors(checkpoint: SavedCheckpoint) -> list[str]:
     holders = collections.Counter(
         key.partition(".")[0]
         for member in checkpoint.members

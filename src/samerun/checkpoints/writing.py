@@ -16,7 +16,7 @@ from samerun.checkpoints.convert import Hints
 from samerun.checkpoints.formats import paddle_pickle, safe_tensors, torch_zip
 from samerun.checkpoints.layout import Weights
 from samerun.checkpoints.moments import OptimizerState
-from samerun.checkpoints.saved import Saved
+from samerun.checkpoints.saved import SavedCheckpoint
 from samerun.checkpoints.stored import Stored, some
 from samerun.errors import CheckpointError
 from samerun.record import drafts
@@ -152,7 +152,7 @@ def write(outputs: list[Output], *, keep: tuple[Path, ...] = (), force: bool = F
                 raise CheckpointError(f"{output.path} exists. Choose another name, or replace it with --force.")
 
 
-def _weights_of(source: Saved, hints: Hints) -> tuple[Weights, tuple[Path, ...]]:
+def _weights_of(source: SavedCheckpoint, hints: Hints) -> tuple[Weights, tuple[Path, ...]]:
     """The weights that the conversion uses, and the files that they come from."""
     holder = saved.find(hints.weights, hints.key, weights_only=True) if hints.weights else source
     weights = holder.weights
@@ -217,7 +217,7 @@ def convert_file(src: Path, dst: Path, hints: Hints, *, force: bool = False) -> 
     return Converted({output.path: output.holds for output in outputs}, tuple(notes))
 
 
-def _left_behind(source: Saved, content: TargetContent, demanded: str | None) -> list[str]:
+def _left_behind(source: SavedCheckpoint, content: TargetContent, demanded: str | None) -> list[str]:
     carried = list(content.counts) if content.optimizer and demanded == "torch" else []
     with_scheduler = next((member for member in source.members if member.scheduler), None)
     if with_scheduler and _carries_scheduler(content.optimizer, demanded):
@@ -236,7 +236,7 @@ def _left_behind(source: Saved, content: TargetContent, demanded: str | None) ->
 
 
 def _optimizer(
-    source: Saved, ported: convert.PortedWeights, hints: Hints, demanded: str | None
+    source: SavedCheckpoint, ported: convert.PortedWeights, hints: Hints, demanded: str | None
 ) -> tuple[OptimizerState, list[str]]:
     assert source.optimizer_file is not None
     if (count := len(source.optimizer_file.optimizers)) > 1:

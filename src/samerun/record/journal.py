@@ -288,7 +288,8 @@ class Journal:
         names = (entry.file.with_suffix(f".{number}.aside") for number in itertools.count())
         aside = next(name for name in names if not name.exists())
         content, link = entry.data, self.link(entry)
-        if link is not None and link.lstat().st_nlink > 1:  # their change may be in this very file, under any name
+        # Their change may be in the original file itself, under any name.
+        if link is not None and os.path.lexists(link) and link.lstat().st_nlink > 1:
             link.with_suffix(".state").unlink(missing_ok=True)
             content = link.with_suffix(".copy")
         with contextlib.suppress(FileNotFoundError):

@@ -13,7 +13,7 @@ from typing import Any, Protocol, cast
 from samerun.errors import ConfigError
 from samerun.tasks.config import TaskConfig
 from samerun.tasks.predictor import FilePredictor, Predictor
-from samerun.tasks.saved import Saved
+from samerun.tasks.saved import SavedModel
 from samerun.training.job import Job
 
 NAMES = ("mlm", "pair", "simcse", "classify", "tag", "detect")
@@ -29,7 +29,7 @@ class Task(Protocol):
 
     def prepare(self, config: Any, say: Callable[[str], None]) -> Job: ...
 
-    def predictor(self, saved: Saved) -> Predictor | FilePredictor: ...
+    def predictor(self, saved: SavedModel) -> Predictor | FilePredictor: ...
 
 
 def named(name: object) -> Task:

@@ -23,7 +23,7 @@ from samerun.tasks.config import Column, SentenceData
 from samerun.tasks.encoders import Encoder, EncoderConfig
 from samerun.tasks.labels import Classes
 from samerun.tasks.predictor import Answer, Predictor, Texts, label_answer, label_fields
-from samerun.tasks.saved import Card, Saved
+from samerun.tasks.saved import Card, SavedModel
 from samerun.tasks.tokens import Batch
 from samerun.training.job import Job, Metrics, Sum
 
@@ -148,7 +148,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
     )
 
 
-def predictor(saved: Saved) -> Predictor:
+def predictor(saved: SavedModel) -> Predictor:
     encoder, model = Encoder.load(saved.folder, transformers.AutoModelForSequenceClassification)
     names = [model.config.id2label[number] for number in range(model.config.num_labels)]
 

@@ -13,14 +13,14 @@ from samerun.checkpoints.own import WEIGHTS_FILE
 from samerun.tasks import tokens
 from samerun.tasks.encoders import Encoder
 from samerun.tasks.predictor import Answer, Fields, Predictor, Texts, label_answer, label_fields, number
-from samerun.tasks.saved import Saved
+from samerun.tasks.saved import SavedModel
 from samerun.tasks.sentences import HEAD, Embedder, cosines, features
 
 
 class _Predicting:
     """One column gives embeddings. Two give a similarity, and a label or score if the model has learnt those."""
 
-    def __init__(self, saved: Saved) -> None:
+    def __init__(self, saved: SavedModel) -> None:
         encoder, self._model = Encoder.load(saved.folder, transformers.AutoModel)
         self._card, self._embedder = saved.card, Embedder(encoder, saved.card.pooling or "mean", saved.card.max_length)
         with safetensors.safe_open(saved.folder / WEIGHTS_FILE, "pt") as file:
@@ -58,6 +58,6 @@ class _Predicting:
         ]
 
 
-def predictor(saved: Saved) -> Predictor:
+def predictor(saved: SavedModel) -> Predictor:
     predicting = _Predicting(saved)
     return Predictor(predicting.fields, predicting.predict)

@@ -21,7 +21,7 @@ from samerun.tasks.encoders import Encoder, EncoderConfig
 from samerun.tasks.fill_mask import MaskFiller
 from samerun.tasks.masking import Masking, word_starts
 from samerun.tasks.predictor import Predictor
-from samerun.tasks.saved import Card, Saved
+from samerun.tasks.saved import Card, SavedModel
 from samerun.training.job import Job, Metrics, Sum
 from samerun.training.sections import Positive, Section
 
@@ -149,7 +149,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
     )
 
 
-def predictor(saved: Saved) -> Predictor:
+def predictor(saved: SavedModel) -> Predictor:
     encoder, model = Encoder.load(saved.folder, transformers.AutoModelForMaskedLM)
     filler = MaskFiller(encoder, functools.partial(logits_at, model), model.device, saved.card.max_length)
     return Predictor(filler.fields, filler.fill)

@@ -76,12 +76,12 @@ def card_in(path: Path) -> Path | None:
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedModel:
     folder: Path
     card: Card
 
     @classmethod
-    def open(cls, path: Path) -> Saved:
+    def open(cls, path: Path) -> SavedModel:
         """Open a run's folder, or its `model` or `best` folder. Reads no weights."""
         if (file := card_in(path)) is None:
             raise _not_a_model(path)
@@ -98,7 +98,7 @@ class Saved:
         run = self.folder.parent
         return self.folder.name == MODEL_FOLDER and (run / own.FOLDER).is_dir() and not (run / RESULT_FILE).exists()
 
-    def of_task(self, task: str) -> Saved:
+    def of_task(self, task: str) -> SavedModel:
         if self.card.task != task:
             raise CheckpointError(f"{self.folder} holds a model of the task {self.card.task}, and not of {task}.")
         return self

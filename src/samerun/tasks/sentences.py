@@ -20,7 +20,7 @@ from samerun.models import packing
 from samerun.tasks import cache, scoring, tokens
 from samerun.tasks.config import SentenceData
 from samerun.tasks.encoders import Encoder, EncoderConfig
-from samerun.tasks.saved import Card, Pooling, Saved
+from samerun.tasks.saved import Card, Pooling, SavedModel
 from samerun.tasks.tokens import Batch
 
 HEAD = "pair_head"
@@ -82,7 +82,7 @@ class Embedder:
         if getattr(encoder.config, "is_encoder_decoder", False):
             raise ConfigError(f"model: {config.model} has a decoder. Choose an encoder of BERT's family.")
         with contextlib.suppress(CheckpointError):
-            earlier = Saved.open(Path(encoder.source)).card.pooling
+            earlier = SavedModel.open(Path(encoder.source)).card.pooling
         return cls(encoder, config.pooling or earlier or "mean", data.max_length)
 
     def facts(self) -> dict[str, Any]:

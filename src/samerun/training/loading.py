@@ -13,7 +13,7 @@ import numpy
 
 from samerun.checkpoints import contents, layout, matching, saved, slots
 from samerun.checkpoints.layout import Route, Weights
-from samerun.checkpoints.saved import Saved
+from samerun.checkpoints.saved import SavedCheckpoint
 from samerun.checkpoints.stored import Array, same_bits, shape_text, some
 from samerun.errors import CheckpointError
 from samerun.training import optimizer_loading
@@ -135,7 +135,7 @@ def _plan(holder: contents.Contents, live: LiveModel) -> _Plan:
     return _Plan(arrays | parts, found.routes, Loaded(holder.path, loaded, skipped, drawn_names, tuple(notes)))
 
 
-def _holder(checkpoint: Saved) -> contents.Contents:
+def _holder(checkpoint: SavedCheckpoint) -> contents.Contents:
     if checkpoint.weights_file is None:
         held = "optimizer state, but " if checkpoint.optimizer else ""
         raise CheckpointError(
@@ -176,7 +176,7 @@ def _require_all(outcome: Loaded) -> None:
 
 
 def with_slots(
-    checkpoint: Saved, model: Any, settings: Mapping[str, Any]
+    checkpoint: SavedCheckpoint, model: Any, settings: Mapping[str, Any]
 ) -> tuple[Loaded, dict[str, dict[str, Array]]]:
     """Load every weight, and return each parameter's optimizer state for an optimizer with these settings."""
     live = LiveModel(model)

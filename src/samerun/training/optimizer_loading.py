@@ -11,7 +11,7 @@ from typing import Any
 from samerun.checkpoints import moments, optimizers, owners, powers, slots
 from samerun.checkpoints.layout import Route, Weights
 from samerun.checkpoints.moments import Keys, OptimizerState, Slots
-from samerun.checkpoints.saved import Saved
+from samerun.checkpoints.saved import SavedCheckpoint
 from samerun.checkpoints.stored import Array, UnknownObject, some
 from samerun.errors import CheckpointError
 from samerun.training.live import LiveModel
@@ -19,7 +19,7 @@ from samerun.training.live import LiveModel
 _SHAPED_AS_THE_WEIGHT = {slot for names in slots.PADDLE_SLOTS.values() for slot in names}
 
 
-def require_kind(checkpoint: Saved, live: LiveModel, optimizer: Any) -> None:
+def require_kind(checkpoint: SavedCheckpoint, live: LiveModel, optimizer: Any) -> None:
     """Refuse the state of another kind of optimizer, which the frameworks accept and then trip over."""
     if not live.adapter.is_optimizer(optimizer):
         raise TypeError(f"The model is {live.framework}'s, and a {type(optimizer).__name__} is not its optimizer.")
@@ -136,7 +136,7 @@ def _require_betas(state: OptimizerState, settings: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _loading_from(checkpoint: Saved) -> Iterator[None]:
+def _loading_from(checkpoint: SavedCheckpoint) -> Iterator[None]:
     assert checkpoint.optimizer_file is not None
     try:
         yield
@@ -157,7 +157,7 @@ def _with_internal_names(weights: Weights, routes: Mapping[str, Route], live: Li
 
 
 def read_slots(
-    checkpoint: Saved, routes: Mapping[str, Route], live: LiveModel, settings: Mapping[str, Any]
+    checkpoint: SavedCheckpoint, routes: Mapping[str, Route], live: LiveModel, settings: Mapping[str, Any]
 ) -> dict[str, dict[str, Array]]:
     """The saved optimizer state, keyed by the model's parameter names and converted for the model's framework."""
     state, weights = checkpoint.optimizer, checkpoint.weights
@@ -173,7 +173,11 @@ def read_slots(
 
 
 def restore(
-    checkpoint: Saved, routes: Mapping[str, Route], arrays: Mapping[str, Array], live: LiveModel, optimizer: Any
+    checkpoint: SavedCheckpoint,
+    routes: Mapping[str, Route],
+    arrays: Mapping[str, Array],
+    live: LiveModel,
+    optimizer: Any,
 ) -> list[str]:
     """Restore the optimizer's state, and return notes for the user. Any error is raised before anything changes.
 
@@ -184,7 +188,11 @@ def restore(
 
 
 def _restore(
-    checkpoint: Saved, routes: Mapping[str, Route], arrays: Mapping[str, Array], live: LiveModel, optimizer: Any
+    checkpoint: SavedCheckpoint,
+    routes: Mapping[str, Route],
+    arrays: Mapping[str, Array],
+    live: LiveModel,
+    optimizer: Any,
 ) -> list[str]:
     state, weights, groups = checkpoint.optimizer, checkpoint.weights, _groups(live, optimizer)
     assert state is not None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from samerun.checkpoints import optimizers, own, saved
-from samerun.checkpoints.saved import Saved
+from samerun.checkpoints.saved import SavedCheckpoint
 from samerun.checkpoints.stored import some
 from samerun.errors import CheckpointError
 from samerun.training import history, loading
@@ -57,7 +57,7 @@ def copy_results(source: Path, out: RunFolder, step: int) -> None:
         out.write_model(lambda draft: shutil.copytree(run / BEST_FOLDER, draft, dirs_exist_ok=True), best)
 
 
-def _require_family(checkpoint: Saved, settings: OptimizerSettings) -> None:
+def _require_family(checkpoint: SavedCheckpoint, settings: OptimizerSettings) -> None:
     holder, state = checkpoint.optimizer_file, checkpoint.optimizer
     if holder is None or state is None:
         fact = f"{checkpoint.path} has no optimizer state, so it cannot be resumed."
@@ -74,7 +74,7 @@ def _require_family(checkpoint: Saved, settings: OptimizerSettings) -> None:
     raise CheckpointError(optimizers.wrong_optimizer(str(holder.path), held, asked, setting=_SETTING))
 
 
-def _position(checkpoint: Saved, setup: Setup) -> tuple[int, str]:
+def _position(checkpoint: SavedCheckpoint, setup: Setup) -> tuple[int, str]:
     """The step to go on from, and its description.
 
     The saved epoch is preferred: unlike a step, it means the same with other data or another batch size.

@@ -65,7 +65,7 @@ class Detector:
 
 def load(path: str | os.PathLike[str]) -> Detector:
     """Load a detector from a run's folder, or from its `model` or `best` folder."""
-    found = saved.Saved.open(Path(path)).of_task("detect")
+    found = saved.SavedModel.open(Path(path)).of_task("detect")
     with saved.reading(found.folder):
         card = _Card.model_validate_json((found.folder / saved.CARD_FILE).read_bytes())
         model, weights = SAST(card.architecture), safetensors.torch.load_file(found.folder / own.WEIGHTS_FILE)

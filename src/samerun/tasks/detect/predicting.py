@@ -26,7 +26,7 @@ from samerun.tasks import config_file
 from samerun.tasks.detect import detector, scores
 from samerun.tasks.detect.config import Detection, ImageSource
 from samerun.tasks.predictor import FilePredictor
-from samerun.tasks.saved import Saved
+from samerun.tasks.saved import SavedModel
 from samerun.training.sections import Section, validated
 
 _MARK = ".samerun-pictures"
@@ -160,5 +160,5 @@ def _predict(
     say(f"wrote {out}: {polygons:,} polygons in {len(done):,} images, drawn in {pictures}{os.sep}{score}")
 
 
-def predictor(saved: Saved) -> FilePredictor:
+def predictor(saved: SavedModel) -> FilePredictor:
     return FilePredictor("images", functools.partial(_predict, detector.load(saved.folder)))

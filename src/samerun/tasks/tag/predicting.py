@@ -10,7 +10,7 @@ from samerun.data import schemes
 from samerun.data.inputs import Words
 from samerun.data.untagged import open_untagged
 from samerun.tasks.predictor import Answer, Predictor, Texts
-from samerun.tasks.saved import Saved
+from samerun.tasks.saved import SavedModel
 from samerun.tasks.tag import tagger
 
 _HAN = re.compile(r"[\u3400-\u9fff]{2}")
@@ -48,7 +48,7 @@ def _entities(text: str, spans: Sequence[Span], tags: Sequence[str]) -> list[dic
     return [{"text": text[start:end], "type": kind, "start": start, "end": end} for start, end, kind in found]
 
 
-def predictor(saved: Saved) -> Predictor:
+def predictor(saved: SavedModel) -> Predictor:
     model = tagger.load(saved.folder)
 
     def predict(rows: Sequence[Texts]) -> list[Answer]:

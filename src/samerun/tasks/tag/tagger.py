@@ -79,7 +79,7 @@ class Tagger:
 
 def load(path: str | os.PathLike[str]) -> Tagger:
     """Load a tagger from a run's folder, or from its `model` or `best` folder."""
-    folder = saved.Saved.open(Path(path)).of_task("tag").folder
+    folder = saved.SavedModel.open(Path(path)).of_task("tag").folder
     with saved.reading(folder):
         settings = json.loads((folder / saved.TAGGER_FILE).read_bytes())
         tags = tuple(settings["tags"])

@@ -378,6 +378,15 @@ def test_rewinding_shows_the_old_files_and_is_undone(project, reruns):
     assert reruns.tree("work") == after
 
 
+def test_without_hard_links_a_file_whose_mode_alone_changed_is_never_deleted(project, reruns):
+    path = project.write("best.pt", "original")
+    with workspace.protecting(project / "../records") as space:
+        Journal(space.journal.folder, links=False).save(Change(str(path), Effect.ATTRIBUTES))
+        os.replace(shutil.copy2(path, "copy"), path)  # some network file systems change a file's inode number
+        path.chmod(0o600)
+    assert (path.read_text(), path.stat().st_mode & 0o044) == ("original", 0o044)
+
+
 def test_only_the_caches_own_folders_are_left_out_of_the_journal():
     assert is_exempt("/tmp/torchinductor_me/ab/kernel.py")
     assert not is_exempt("/home/me/torchinductor_bench/best.pt")

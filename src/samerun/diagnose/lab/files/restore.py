@@ -174,9 +174,10 @@ class Restore:
         if (link := self._journal.link(entry)) is not None:
             return os.path.samestat(link.lstat(), status)
         now = describe(entry.path)
-        return (now.was, now.target) == (original.was, original.target) and (
-            original.was is not FileType.FILE or status.st_ino == original.inode
-        )
+        if (now.was, now.target) != (original.was, original.target):
+            return False
+        # With neither a link nor a copy, only the file's attributes were to change, and it is the only one there is.
+        return original.was is not FileType.FILE or now.inode == original.inode or not entry.data.exists()
 
     def _clear(self, entry: JournalEntry) -> None:
         """Remove what the command has put at the path."""
