@@ -184,7 +184,7 @@ class Encoder:
         self.tokenizer.save_pretrained(folder)
 
     def limited_to(self, max_length: int) -> Encoder:
-        """SavedModel like this, the tokenizer makes other libraries cut a text where the training did."""
+        """Saved like this, the tokenizer makes other libraries cut a text where the training did."""
         tokenizer = copy.copy(self.tokenizer)
         tokenizer.model_max_length = max_length
         return dataclasses.replace(self, tokenizer=tokenizer)

@@ -22,7 +22,7 @@ def _apply(patch: Callable[[Any], None], module: str) -> None:
 
 def install(plan: dict[str, Any]) -> None:
     """Takes the plan as plain JSON and needs only the standard library: it also serves a Python without the probe."""
-    if plan["supervisor"] is None:  # the user's real training
+    if plan.get("supervisor") is None:  # the user's real training
         return
     for client in (hub, wandb, mlflow, comet, clearml, modes):
         for module, patch in client.PATCHES.items():

@@ -18,8 +18,8 @@ from strikes import apart, on_a_disk
 from samerun.diagnose.lab.files import backup, claim, seccomp, workspace
 from samerun.diagnose.watch.rewind import rewind
 from samerun.errors import SamerunError
-from samerun.record.file_changes import Change, Effect, is_exempt
-from samerun.record.journal import Journal
+from samerun.record.file_changes import Change, Effect, is_exempt, of_rename
+from samerun.record.journal import Journal, Mark
 from samerun.record.plan import CheckPlan, Plan
 
 LARGE = "w" * (2 << 20)
@@ -385,6 +385,28 @@ def test_without_hard_links_a_file_whose_mode_alone_changed_is_never_deleted(pro
         os.replace(shutil.copy2(path, "copy"), path)  # some network file systems change a file's inode number
         path.chmod(0o600)
     assert (path.read_text(), path.stat().st_mode & 0o044) == ("original", 0o044)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs two users")
+def test_a_renamed_folder_of_another_user_is_renamed_back(reruns, other_disk):
+    def work():
+        os.chdir(other_disk)
+        os.setuid(65534)
+        old, new = str(other_disk / "out"), str(other_disk / "out.old")
+        with workspace.protecting(other_disk) as space:
+            for change in of_rename(old, new):
+                space.journal.save(change)
+                space.journal.mark(change.path, Mark.BEGUN, "command")
+            os.rename(old, new)
+        print(*space.notes, end="")
+
+    (other_disk / "out/private").mkdir(0o700, parents=True)
+    for name in ("out/weights", "out/private/weights"):
+        (other_disk / name).write_text("trained")
+    os.chown(other_disk, 65534, 65534)
+    before = reruns.tree(other_disk / "out")
+    assert apart(work) == ("done", "")
+    assert (reruns.tree(other_disk / "out"), os.listdir(other_disk)) == (before, ["out"])
 
 
 def test_only_the_caches_own_folders_are_left_out_of_the_journal():
