@@ -12,6 +12,7 @@ from unittest import mock
 from urllib.parse import unquote
 
 from samerun.diagnose.lab.launch import environment_for
+from samerun.record import supervision
 from samerun.record.plan import CheckPlan, Plan
 
 
@@ -95,6 +96,7 @@ class Service(ThreadingHTTPServer):
         record.mkdir(exist_ok=True)
         plan = Plan(CheckPlan(), supervisor=os.getpid())
         (record / "plan.json").write_text(plan.to_json())
+        (record / supervision.RUNNING_FILE).write_text(supervision.machine())
         users = self.project.environment
         with mock.patch.dict(os.environ, users, clear=True):
             self.project.environment = environment_for(plan, record / "plan.json")

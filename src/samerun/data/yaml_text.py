@@ -17,7 +17,7 @@ _DEEPEST = 64
 _WIDE_COLON_OR_SPACE = re.compile(r"：|:[\u00a0\u3000]|^ *[\u00a0\u3000]", re.MULTILINE)
 
 
-def compose(text: str, most_values: float = math.inf) -> Any:
+def compose(text: str, most_values: float = math.inf, longest_list: float = math.inf) -> Any:
     """The root node, or None for an empty document. Raises YAMLError or ValueError."""
     count = itertools.count(1)
 
@@ -26,6 +26,9 @@ def compose(text: str, most_values: float = math.inf) -> Any:
         def compose_node(self, parent: Any, index: Any) -> Any:
             if next(count) > most_values:
                 raise ValueError(f"it has over {most_values:,} values")
+            if isinstance(index, int) and index >= longest_list:
+                problem = f"this list has over {longest_list:,} items"
+                raise MarkedYAMLError(problem=problem, problem_mark=parent.start_mark)
             return super().compose_node(parent, index)
 
     yaml = YAML(typ="safe", pure=True)

@@ -21,8 +21,6 @@ from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import can_return_tuple
 
-from samerun.patching import override
-
 
 class NezhaConfig(transformers.BertConfig):
     """BERT's settings, and the distance `max_relative_position` beyond which all positions look alike."""
@@ -346,7 +344,6 @@ class NezhaForMaskedLM(_WithHead):
         self.cls.predictions.decoder = new_embeddings
         self.cls.predictions.bias = new_embeddings.bias
 
-    @override
     def logits(self, encoded: Any) -> Tensor:
         return self.cls(encoded[0])
 
@@ -363,7 +360,6 @@ class _Classifier(_WithHead):
         self.classifier = nn.Linear(config.hidden_size, config.num_labels)
         self.post_init()
 
-    @override
     def logits(self, encoded: Any) -> Tensor:
         return self.classifier(self.dropout(encoded.pooler_output if self.pooled else encoded[0]))
 

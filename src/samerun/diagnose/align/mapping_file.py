@@ -12,6 +12,8 @@ from samerun.data.text import read_lines
 from samerun.record.align.mapping import MappingError
 
 _LARGEST = 4 << 20
+_MOST_NAMES = 10_000
+"""For one parameter. YAML is parsed slowly, so a list that no model needs is refused before it is read whole."""
 _FORM = "Each line gives a parameter of the port, then the reference's, as in: head.weight: classifier.weight"
 
 
@@ -30,7 +32,7 @@ def read(path: Path) -> dict[str, list[str]]:
         raise MappingError(f"{path} is too large for a mapping file. {_FORM}")
     text = "".join(f"{line}\n" for _, line in read_lines(path))
     try:
-        root = yaml_text.compose(text)
+        root = yaml_text.compose(text, longest_list=_MOST_NAMES)
     except MarkedYAMLError as error:
         raise MappingError(f"{yaml_text.explain(error, str(path), text)} {_FORM}") from None
     except (YAMLError, ValueError, OverflowError, AssertionError):  # the last is for an unknown %YAML version
