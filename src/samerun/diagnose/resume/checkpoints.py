@@ -95,6 +95,8 @@ def taken_up(unbroken: Run, stopped: Run, cut: int, resumed: Run) -> ResumePoint
 
 def same_steps_so_far(unbroken: Run, resumed: Run, cut: int) -> list[int]:
     """The steps of the unbroken run, up to the stop, that equal the resumed run's first."""
+    if not resumed.step_count:
+        return []
     return [step for step in matching.same_steps(unbroken, resumed) if step <= cut]
 
 
