@@ -70,7 +70,8 @@ def _watch(plan: WatchPlan, variables: VariableTrace | None, tracker: Tracker) -
     from samerun.frameworks import watch
     from samerun.probe.watch import evidence
     from samerun.probe.watch.rerun import Rerun
-    from samerun.probe.watch.screener import FirstRun, Screener
+    from samerun.probe.watch.response import FirstRun
+    from samerun.probe.watch.screener import Screener
     from samerun.probe.watch.weights import WeightScreen
 
     framework, adapter = tracker.framework, watch.adapter(tracker.framework.name)

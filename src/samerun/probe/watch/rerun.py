@@ -14,7 +14,7 @@ from samerun.probe.core import lineage
 from samerun.probe.core.events import ByHand, Listener, Update
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.watch import evidence
-from samerun.probe.watch.screener import Suspicion
+from samerun.probe.watch.response import Suspicion
 from samerun.probe.watch.taint import Origin, Taints, first
 from samerun.probe.watch.variables import VariableTrace
 from samerun.probe.watch.weights import WeightScreen

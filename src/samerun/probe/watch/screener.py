@@ -9,7 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from samerun import frameworks
 from samerun.callsite import Site, user_site
@@ -21,23 +21,15 @@ from samerun.probe.core.events import ByHand, Listener, Update
 from samerun.probe.core.listeners import LiveOptimizers
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.watch import evidence
+from samerun.probe.watch.response import Response, Suspicion
 from samerun.probe.watch.weights import NonFiniteWeights, WeightScreen
 from samerun.record.steps import Layout, Part, Step
-from samerun.record.watch import WEIGHTS_FILE, Blame, Excuse, Excused, Fault, Symptom, WatchPlan, batch_file
+from samerun.record.watch import Excuse, Excused, Fault, Symptom
 
 _LAYOUT = Layout((), ("the norms of watch",))
 _CALLS_KEPT = 16
 _MOST_SKIPS = 32
 """A scaler halves its scale at each skip. After so many in a row, the scale is not the cause."""
-
-
-@dataclass(frozen=True)
-class Suspicion:
-    fault: Fault
-    batch: dict[str, Tensor]
-    blame: Blame | None
-    weights: dict[str, Any] | None = None
-    """Copies from before the harm, if the weights have been spoilt since."""
 
 
 @dataclass
@@ -48,56 +40,6 @@ class _Step:
     norm: float | None = None
     skipped: bool = False
     models: dict[int, weakref.ref[Module]] = field(default_factory=dict)
-
-
-class Response(Protocol):
-    """What the first run and a rerun do differently."""
-
-    def screens_before_forward(self) -> bool:
-        """Whether to screen all weights before the model call that is beginning."""
-
-    def entered(self, batch: object, *, leading: bool) -> None:
-        """Part of the batch enters a module or a loss. A `leading` part tells the batch's size."""
-
-    def before_update(self, update: Update) -> None:
-        """The gradients have passed the screening."""
-
-    def blame(self, symptom: Symptom, tensors: list[Tensor]) -> Blame | None: ...
-
-    def conclude(self, suspicion: Suspicion) -> None:
-        """The fault is certain, and has been reported."""
-
-
-class FirstRun:
-    """The response in the user's real training: keep the evidence, tell the user, and stop if asked to."""
-
-    def __init__(self, tracker: Tracker, watching: WatchPlan, weights: WeightScreen) -> None:
-        self._tracker, self._stop, self._weights = tracker, watching.stop, weights
-
-    def screens_before_forward(self) -> bool:
-        return False
-
-    def entered(self, batch: object, *, leading: bool) -> None: ...
-
-    def before_update(self, update: Update) -> None: ...
-
-    def blame(self, symptom: Symptom, tensors: list[Tensor]) -> Blame | None:
-        return None
-
-    def conclude(self, suspicion: Suspicion) -> None:
-        fault, session, framework = suspicion.fault, self._tracker.session, self._tracker.framework
-        if fault.symptom is Symptom.EVALUATION:  # it may be a sign of a fault in the training, which comes first
-            return
-        if fault.step == fault.seen or fault.skips:
-            evidence.save(framework, suspicion.batch, session.folder / batch_file(fault.stream))
-        if fault.symptom is not Symptom.WEIGHTS:
-            weights = suspicion.weights or evidence.arrays(framework, self._weights.named())
-            evidence.write(weights, session.folder / WEIGHTS_FILE)
-        later = "" if self._stop else ". The cause is traced when the run ends; Ctrl-C ends it now."
-        session.tell(fault.describe() + later)
-        if self._stop:
-            self._tracker.stream.open()
-            session.halt(differed=False)
 
 
 class Screener(Listener):
@@ -281,9 +223,8 @@ class Screener(Listener):
         self._weights.meet_optimizer(update, self._tracker.steps)
         had_doubt = self._suspect_gradients is not None
         self._screen_gradients(update.parameters, lambda parameter: gradients[id(parameter)])
-        if (
-            self._suspect_gradients is not None and not had_doubt
-        ):  # by the time that it is certain, the weights are spoilt
+        # By the time that the fault is certain, the update has spoilt the weights, so they are copied now.
+        if self._suspect_gradients is not None and not had_doubt:
             self._sound_weights = evidence.arrays(self._framework, self._weights.named())
         self._response.before_update(Update(update))
 
