@@ -40,7 +40,8 @@ def flaw(run: Run, name: str) -> str | None:
     problems = list(dict.fromkeys(problem.message for problem in run.events(Problem)))
     steps = counted(run.step_count, "step")
     if run.ending is Ending.BROKEN:
-        cause = problems[0] if problems else "The disk may be full."
+        guess = "The disk may be full, or the command may have deleted the record, as `git clean -x` does."
+        cause = problems[0] if problems else guess
         return f"{name} could not be recorded to its end. {cause}{last_output(run)}"
     if run.ending is Ending.FAILED:
         return f"{name} {_exit(run.manifest.exit_status)} after {steps}.{last_output(run)}"
