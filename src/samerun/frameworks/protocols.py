@@ -57,6 +57,9 @@ class State(Protocol):
 class HookReceiver(Protocol):
     """What a framework's hooks call. The probe's step tracker is the one implementation."""
 
+    def after_import(self, name: str, patch: Callable[[], None]) -> None:
+        """Call `patch` once the script has imported the module of this name."""
+
     def module_built(self, module: Module) -> None: ...
 
     def optimizer_created(self, optimizer: Any) -> None:
@@ -105,6 +108,9 @@ class HookReceiver(Protocol):
 
     def scaler_updating(self, optimizer: Any) -> AbstractContextManager[None]:
         """Entered around each call of a gradient scaler's `step`, which may or may not call the optimizer's."""
+
+    def preparing_optimizers(self) -> AbstractContextManager[None]:
+        """Entered while a library steps optimizers only to make them allocate their state. Those are no updates."""
 
 
 class Hooks(Protocol):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -123,6 +124,22 @@ def install(receiver: HookReceiver) -> None:
     # Every optimizer class has its `step` passed through this method when its first instance is made.
     hook_step = torch.optim.Optimizer.profile_hook_step
     torch.optim.Optimizer.profile_hook_step = staticmethod(lambda step: _within(update, hook_step(step)))
+    _ignore_dummy_steps(receiver)
+
+
+def _ignore_dummy_steps(receiver: HookReceiver) -> None:
+    """Before it saves or loads a new optimizer, torch.distributed steps it on zeros to give its state a shape."""
+    preparing = functools.partial(_within, lambda *_, **__: receiver.preparing_optimizers())
+
+    def patch_state_dicts() -> None:
+        # The public functions that call this private one are many, and other modules import them by name.
+        replace(sys.modules["torch.distributed.checkpoint.state_dict"], "_init_optim_state", preparing)
+
+    def patch_named_optimizer() -> None:
+        replace(sys.modules["torch.distributed.optim.named_optimizer"]._NamedOptimizer, "init_state", preparing)
+
+    receiver.after_import("torch.distributed.checkpoint.state_dict", patch_state_dicts)
+    receiver.after_import("torch.distributed.optim.named_optimizer", patch_named_optimizer)
 
 
 def _within(context: Function, original: Function) -> Function:

@@ -18,6 +18,7 @@ from typing import Any, Concatenate, NoReturn, ParamSpec
 from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Framework, Module, Tensor
 from samerun.patching import Function, replace
+from samerun.probe import imports
 from samerun.probe.core.by_hand import HandUpdates
 from samerun.probe.core.events import Listener, Update
 from samerun.probe.core.models import Models
@@ -32,7 +33,7 @@ P = ParamSpec("P")
 class _Updates(threading.local):
     def __init__(self) -> None:
         self.running: Update | None = None
-        self.within_scaler = False
+        self.within_scaler = self.preparing = False
         self.count = 0
 
 
@@ -126,6 +127,9 @@ class Tracker:
 
     # What the hooks call. `HookReceiver` describes each.
 
+    def after_import(self, name: str, patch: Callable[[], None]) -> None:
+        imports.after_import(name, self.session.guard(patch))
+
     def module_built(self, module: Module) -> None:
         if not own_work.active:
             with self.lock:
@@ -207,7 +211,7 @@ class Tracker:
     @contextmanager
     def updating(self, optimizer: Any, *, with_closure: bool) -> Iterator[None]:
         updates = self._updates
-        if updates.running is not None:  # subclasses and wrappers call `step` within `step`
+        if updates.preparing or updates.running is not None:  # subclasses and wrappers call `step` within `step`
             yield
             return
         update = Update(optimizer, with_closure, scaled=updates.within_scaler)
@@ -232,6 +236,14 @@ class Tracker:
             update = Update(optimizer, scaled=True, skipped=True)
             self._begin_update(update)
             self._end_update(update)
+
+    @contextmanager
+    def preparing_optimizers(self) -> Iterator[None]:
+        before, self._updates.preparing = self._updates.preparing, True
+        try:
+            yield
+        finally:
+            self._updates.preparing = before
 
     def _begin_update(self, update: Update) -> None:
         if self._by_hand is not None and not update.with_closure:
