@@ -42,6 +42,8 @@ class Stage(str, Enum):
     FORWARD = "forward"
     BACKWARD = "backward"
     UPDATE = "update"
+    EVALUATION = "evaluation"
+    SAVE = "save"
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class Diagnosis:
     runs: int = 0
     """How many times the command was started."""
     folder: str | None = None
+    evaluations: int = 0
+    """How many calls of a model in evaluation or inference were compared or screened."""
 
     @property
     def exit_status(self) -> int:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from samerun.callsite import place
 from samerun.diagnose.compare import RunComparison
 from samerun.findings import Diagnosis, Verdict
-from samerun.record.events import Entered, Landmark, Passed, Problem
+from samerun.record.events import Entered, Landmark, NotFollowed, Passed, Problem
 from samerun.record.run import Ending, Run
 from samerun.wording import counted
 
@@ -70,6 +72,19 @@ def inconclusive(reason: str, steps: int = 0) -> Diagnosis:
     return Diagnosis(Verdict.INCONCLUSIVE, f"inconclusive: {reason}", steps)
 
 
+def passing(diagnosis: Diagnosis, runs: Iterable[Run]) -> Diagnosis:
+    """Every pass of every command goes through here. It stands only if the probe followed all that it met."""
+    gaps = {gap.what: gap for run in runs for gap in run.events(NotFollowed)}
+    if not gaps:
+        return diagnosis
+    reasons = [
+        (f"at {place(gap.site)}, " if gap.site else "") + f"samerun could not follow {gap.what.removesuffix('.')}."
+        for gap in gaps.values()
+    ]
+    summary = f"inconclusive: nothing was wrong in what was seen, but {' Also, '.join(reasons)}"
+    return dataclasses.replace(diagnosis, verdict=Verdict.INCONCLUSIVE, summary=summary)
+
+
 def without_difference(runs: Sequence[tuple[str, Run]], comparison: RunComparison, more: str) -> Diagnosis:
     """The verdict on runs in which no difference was found. `more` says how to look further."""
     steps = comparison.steps
@@ -91,12 +106,11 @@ def without_difference(runs: Sequence[tuple[str, Run]], comparison: RunCompariso
         return inconclusive("the gradient scaler skipped every update, so no training was compared.", steps)
     what = f"{counted(len(runs), 'run')} agree bit for bit in batch, loss, gradients and weights"
     if all(run.ending is Ending.FINISHED for _, run in runs):
-        return Diagnosis(
-            Verdict.IDENTICAL, f"identical: {what}, over all {counted(steps, 'step')}", steps, complete=True
-        )
+        summary = f"identical: {what}, over all {counted(steps, 'step')}"
+        return passing(Diagnosis(Verdict.IDENTICAL, summary, steps, complete=True), (run for _, run in runs))
     passed = {event.landmark for event in runs[0][1].events(Passed) if event.steps < steps}
     epoch = "crossed the end of an epoch" if Landmark.EPOCH in passed else "crossed no end of an epoch that was seen"
     evaluation = "an evaluation" if Landmark.EVALUATION in passed else "no evaluation"
     reach = f"The runs were stopped there. They {epoch}, and {evaluation}. {more}"
     summary = f"identical so far: {what}, over the first {counted(steps, 'step')}. {reach}"
-    return Diagnosis(Verdict.IDENTICAL, summary.strip(), steps)
+    return passing(Diagnosis(Verdict.IDENTICAL, summary.strip(), steps), (run for _, run in runs))

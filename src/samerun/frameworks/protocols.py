@@ -24,6 +24,14 @@ class Fingerprints(Protocol):
     def digests(self, tensors: Sequence[Tensor | None]) -> list[int]:
         """64 bits per tensor over its type, shape and values, computed on its own device. 0 for None."""
 
+    def is_floating(self, tensor: Tensor) -> bool: ...
+
+    def is_byte_string(self, tensor: Tensor) -> bool:
+        """A flat tensor of bytes, which is how a generator's state or a pickled object is held."""
+
+    def from_array(self, array: Any) -> Tensor:
+        """A copy of a numpy array, in main memory."""
+
     def hash_name(self, tensor: Tensor) -> str: ...
 
     def all_finite(self, tensors: Sequence[Tensor]) -> bool: ...
@@ -84,6 +92,9 @@ class HookReceiver(Protocol):
     def evaluated(self, module: Module, inputs: object, outputs: object) -> None:
         """Such a call has returned, of a module in evaluation mode or without gradients."""
 
+    def saving(self, thing: object, paths: Sequence[Any] = ()) -> None:
+        """`thing` is about to be saved. Native code may write the `paths`, unseen by Python's audit hook."""
+
     def targets_given(self, targets: object) -> None:
         """To a loss function outside any module."""
 
@@ -117,7 +128,7 @@ class Hooks(Protocol):
     """Each function of the framework is patched by one of these methods only."""
 
     def install(self, receiver: HookReceiver) -> None:
-        """The hooks that every command needs: modules, `backward`, optimizers and epochs."""
+        """The hooks that every command needs: modules, `backward`, optimizers, epochs and saves."""
 
     def follow_grad(self, receiver: HookReceiver) -> None: ...
 
@@ -127,9 +138,6 @@ class Hooks(Protocol):
     def follow_fetches(self, receiver: HookReceiver) -> None: ...
 
     def follow_reads(self, receiver: HookReceiver) -> None: ...
-
-    def guard_saves(self, before_write: Callable[[Any], None]) -> None:
-        """Call back with the path before each write that bypasses Python's audit hook."""
 
 
 class Graphs(Protocol):

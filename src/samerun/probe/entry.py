@@ -85,7 +85,7 @@ def _install(session: Session) -> None:
         tracker = Tracker(session, framework)
         tracker.install()  # before the pins, which import torch's compiler: it notes what `Module.__call__` is
         if guard is not None:
-            framework.hooks.guard_saves(guard.before_write)
+            tracker.before_write = guard.before_write
         if values is not None:
             values.frameworks.append(framework)
         pins(framework)

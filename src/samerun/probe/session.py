@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from samerun.callsite import Site
+from samerun.callsite import Site, user_site
 from samerun.errors import SamerunError
 from samerun.record import supervision
-from samerun.record.events import INTACT_FILE, Event, Halted, Problem, Sighting, write_event
+from samerun.record.events import INTACT_FILE, Event, Halted, NotFollowed, Problem, Sighting, write_event
 from samerun.record.plan import Plan, Source
 from samerun.record.watch import WatchPlan
 
@@ -65,6 +65,12 @@ class Session:
         self._reported.add(key)
         self.report(event)
         return True
+
+    def cannot_follow(self, what: str) -> None:
+        """Keep the run from passing. `what` completes "samerun could not follow", and advice may come after it."""
+        if what not in self._reported:
+            self._reported.add(what)
+            self.report(NotFollowed(what, user_site()))
 
     def sight(self, source: Source, site: Site | None, what: str, *, direct: bool = True, pinned: bool = True) -> None:
         self.report_once(Sighting(source, site, what, direct, pinned))

@@ -65,9 +65,17 @@ class Exited:
 
 @dataclass(frozen=True)
 class Bystanders:
-    """Models that took part in no step, and so were not compared."""
+    """Models that took part in no step. Stored records may hold this event, and nothing reads it."""
 
     names: list[str]
+
+
+@dataclass(frozen=True)
+class NotFollowed:
+    """A listener met something that it could not follow, so the run cannot pass."""
+
+    what: str
+    site: Site | None
 
 
 class Landmark(str, Enum):
@@ -230,7 +238,7 @@ class Restored:
 
 
 Event = (
-    Entered | Problem | Training | Halted | Exited | Bystanders | Passed
+    Entered | Problem | Training | Halted | Exited | Bystanders | NotFollowed | Passed
     | Sighting | GpuHazard | OpPinned | SideEffect | Spawned | OpTraced | ValueTraced
     | WrongOptimizer | Saved | Loaded | EpochBegan | Holding | Restored
     | Fault | Blame | MadeInWorker | Excused | ClockRead | GuardActed

@@ -14,7 +14,7 @@ from samerun.diagnose.check.search import Search
 from samerun.diagnose.compare import RunComparison, StepDifference, compare
 from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, ExperimentError, Lab, LabProgress, open_lab, remarks
 from samerun.findings import Diagnosis, Verdict
-from samerun.record.events import Bystanders, GpuHazard
+from samerun.record.events import GpuHazard
 from samerun.record.plan import CheckPlan, Pins, Plan, Source, Suspect
 from samerun.record.run import Ending, Run
 from samerun.wording import counted, duration
@@ -118,11 +118,6 @@ class _Check:
         first = self._natural[0] if self._natural else None
         if first is not None and first.step_count and first.ending is not Ending.BROKEN:
             notes += verdicts.unwatched(first)
-            if idle := sorted({name for event in first.events(Bystanders) for name in event.names}):
-                notes.append(
-                    "Not compared: the weights of models that no optimizer updates and no loss is computed through, "
-                    f"such as a moving average or a frozen teacher ({', '.join(idle[:5])})."
-                )
             hazards = sorted({op for event in first.events(GpuHazard) for op in event.ops})
             if hazards and not any(cause.op for cause in (self._search.causes if self._search else ())):
                 notes.append(

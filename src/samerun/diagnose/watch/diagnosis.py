@@ -65,7 +65,7 @@ def _without_fault(run: Run, fatal: fatal_signals.FatalSignal | None) -> Diagnos
     reach = f"all {counted(steps, 'step')}" if complete else f"the first {counted(steps, 'step')}"
     summary = f"finite{'' if complete else ' so far'}: the loss, gradients, weights and buffers of {reach}"
     notes = [f"The gradient scaler skipped {counted(skipped, 'update')}, as it is meant to."] if skipped else []
-    return Diagnosis(Verdict.FINITE, summary, steps, complete, notes=tuple(notes))
+    return verdicts.passing(Diagnosis(Verdict.FINITE, summary, steps, complete, notes=tuple(notes)), [run])
 
 
 def _announce(progress: LabProgress, first: Run, fault: Fault) -> None:

@@ -19,6 +19,18 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, paddle.Tensor)
 
 
+def is_floating(tensor: Tensor) -> bool:
+    return tensor.dtype in (*_FLOATING, paddle.complex64, paddle.complex128)
+
+
+def is_byte_string(tensor: Tensor) -> bool:
+    return tensor.dtype == paddle.uint8 and len(tensor.shape) == 1
+
+
+def from_array(array: Any) -> Tensor:
+    return paddle.to_tensor(array.astype(array.dtype.name, order="C"), place=paddle.CPUPlace())
+
+
 def hash_name(tensor: Tensor) -> str:
     return hashing.DEVICE_HASH if tensor.place.is_gpu_place() else hashing.HOST_HASH
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -15,7 +14,7 @@ from samerun.frameworks.paddle import graphs, threads
 from samerun.frameworks.paddle.fingerprint import all_finite, is_tensor
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import HookReceiver, Module
-from samerun.patching import Function, after_init, announce, before, replace
+from samerun.patching import Function, Wrap, after_init, announce, before, replace
 from samerun.record.resume import StateRole
 
 
@@ -102,6 +101,18 @@ def install(receiver: HookReceiver) -> None:
 
         return set_state_dict
 
+    def saving(keyword: str, suffixes: tuple[str, ...]) -> Wrap:
+        def wrap(original: Function) -> Function:
+            def save(*args: Any, **kwargs: Any) -> Any:
+                given = dict(zip((keyword, "path"), args, strict=False)) | kwargs
+                path = given.get("path")
+                receiver.saving(given.get(keyword), [f"{path}{suffix}" for suffix in suffixes] or [path])
+                return original(*args, **kwargs)
+
+            return save
+
+        return wrap
+
     def optimizer_built(optimizer: Any) -> None:
         receiver.optimizer_created(optimizer)
         receiver.object_built(StateRole.OPTIMIZER, optimizer)
@@ -127,6 +138,8 @@ def install(receiver: HookReceiver) -> None:
         replace(paddle.amp.GradScaler, name, scaling)
     for name in ("set_state_dict", "load_state_dict"):
         replace(paddle.optimizer.Optimizer, name, loading)
+    replace(paddle, "save", saving("obj", ()))
+    replace(paddle.jit, "save", saving("layer", (".pdmodel", ".json", ".pdiparams")))
     after_init(paddle.optimizer.Optimizer, optimizer_built)
     watch_optimizer(paddle.optimizer.Optimizer)
     paddle.optimizer.Optimizer.__init_subclass__ = classmethod(watch_optimizer)
@@ -189,12 +202,3 @@ def follow_reads(receiver: HookReceiver) -> None:
         replace(paddle.Tensor, name, reading)
         if name.startswith("is"):
             replace(paddle, name, reading)
-
-
-def guard_saves(before_write: Callable[[Any], None]) -> None:
-    def before_export(prefix: Any) -> None:
-        for suffix in (".pdmodel", ".json", ".pdiparams"):
-            before_write(f"{prefix}{suffix}")
-
-    announce(paddle, "save", 1, ("path",), before_write)
-    announce(paddle.jit, "save", 1, ("path",), before_export)

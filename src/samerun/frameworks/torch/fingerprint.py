@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -16,6 +17,18 @@ _ORDINARY_TYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64}
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor)
+
+
+def is_floating(tensor: Tensor) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
+
+
+def is_byte_string(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.uint8 and tensor.dim() == 1
+
+
+def from_array(array: Any) -> Tensor:
+    return torch.from_numpy(array.astype(array.dtype.name, order="C"))
 
 
 def hash_name(tensor: Tensor) -> str:

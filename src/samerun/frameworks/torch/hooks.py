@@ -106,6 +106,14 @@ def install(receiver: HookReceiver) -> None:
 
         return load_state_dict
 
+    def saving(original: Function) -> Function:
+        def save(*args: Any, **kwargs: Any) -> Any:
+            given = dict(zip(("obj", "f"), args, strict=False)) | kwargs
+            receiver.saving(given.get("obj"), [given.get("f", given.get("filename"))])
+            return original(*args, **kwargs)
+
+        return save
+
     def update(optimizer: Any, closure: Any = None, *_: Any, **__: Any) -> Any:
         return receiver.updating(optimizer, with_closure=callable(closure))
 
@@ -118,6 +126,9 @@ def install(receiver: HookReceiver) -> None:
     replace(torch.autograd, "backward", differentiating)
     announce(torch.utils.data.DataLoader, "__iter__", 0, (), receiver.epoch_begins)
     replace(torch.optim.Optimizer, "load_state_dict", loading)
+    scripted = (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule, torch.jit.ScriptFunction)
+    for owner in (torch, torch.serialization, *scripted):
+        replace(owner, "save", saving)
     # An optimizer calls this private method when it is built, and when it is unpickled.
     before(torch.optim.Optimizer, "_patch_step_function", receiver.optimizer_created)
     torch.amp.GradScaler.step = _within(scaled_update, torch.amp.GradScaler.step)
@@ -279,9 +290,3 @@ def follow_reads(receiver: HookReceiver) -> None:
     for name in ("isnan", "isinf", "isfinite"):
         replace(torch.Tensor, name, testing)
         replace_for_user(torch, name, testing)
-
-
-def guard_saves(before_write: Callable[[Any], None]) -> None:
-    scripted = (torch.jit.ScriptModule, torch.jit.RecursiveScriptModule, torch.jit.ScriptFunction)
-    for owner in (torch, torch.serialization, *scripted):
-        announce(owner, "save", 1, ("f", "filename"), before_write)

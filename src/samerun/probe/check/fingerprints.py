@@ -13,7 +13,7 @@ from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.core.events import ByHand, Listener, Update
 from samerun.probe.core.tracker import Tracker
-from samerun.record.events import Bystanders, GpuHazard, Landmark, Passed
+from samerun.record.events import GpuHazard, Landmark, Passed
 from samerun.record.resume import ResumePlan
 from samerun.record.steps import Layout, Part, Step, combine, summarize, tag
 
@@ -54,7 +54,6 @@ class StepFingerprints(Listener):
 
     def _begin_process(self) -> None:
         self._thread = _PerThread()
-        self._compared: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._layout = Layout((), ())
         self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._landmarks: set[Landmark] = set()
@@ -130,7 +129,6 @@ class StepFingerprints(Listener):
         roots = [*self._models.owning(parameters), *called]
         if [id(reference()) for reference in self._last_models] != list(map(id, roots)):
             self._last_models = list(map(weakref.ref, roots))
-            self._compared.update({id(root): root for root in roots})
         return self._models.tensors(roots, parameters)
 
     def _gradients(self, parameters: list[Tensor]) -> dict[int, int]:
@@ -221,6 +219,3 @@ class StepFingerprints(Listener):
         roots = [root for reference in self._last_models if (root := reference()) is not None]
         named, buffers = self._models.tensors(roots, [])
         self.last_weights([tensor for tensor in named.values() if id(tensor) not in buffers])
-        plan = self._session.plan
-        if plan.is_rerun and not plan.pins.experiment and (others := self._models.others(self._compared.values())):
-            self._session.report(Bystanders([type(model).__name__ for model in others]))

@@ -22,6 +22,16 @@ class Update:
     """The weights were left alone. A listener that makes it so sets this, for the listeners after it."""
 
 
+@dataclass(frozen=True)
+class Save:
+    """What a script is about to save, by a framework or by safetensors."""
+
+    tensors: dict[str, Tensor]
+    """By their paths in the saved object. Generator states and single logged numbers are not among them."""
+    is_model: bool
+    """They include weights. Otherwise they are an optimizer's state, predictions, or cached data."""
+
+
 class ByHand:
     """An update that the script writes itself. It lists its parameters as an optimizer of either framework does."""
 
@@ -77,6 +87,9 @@ class Listener:
 
     def evaluated(self, module: Module, inputs: object, outputs: object) -> None:
         """An outermost call has returned, of a module in evaluation mode or without gradients."""
+
+    def saving(self, save: Save) -> None:
+        """Tensors are about to be written to a file or a buffer."""
 
     def targets_given(self, targets: object) -> None:
         """A loss outside any module was given these targets."""

@@ -19,6 +19,7 @@ from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Framework, Module, Tensor
 from samerun.patching import Function, replace
 from samerun.probe import imports
+from samerun.probe.core import saves
 from samerun.probe.core.by_hand import HandUpdates
 from samerun.probe.core.events import Listener, Update
 from samerun.probe.core.models import Models
@@ -46,6 +47,8 @@ class Tracker:
         """For each method of `Listener`: the methods that override it, and whether their listener is essential."""
         self._updates = _Updates()
         self._by_hand: HandUpdates | None = None
+        self.before_write: Callable[[Any], None] = lambda _path: None
+        """Told of each file that a framework writes without Python's audit hook."""
         self._begin_process()
 
     def _begin_process(self) -> None:
@@ -67,6 +70,7 @@ class Tracker:
             return exit_now
 
         self.framework.hooks.install(self)
+        saves.follow_libraries(self.framework.name, self.saving)
         os.register_at_fork(after_in_child=self.forked)
         atexit.register(self.exiting)
         replace(os, "_exit", exiting)
@@ -169,6 +173,19 @@ class Tracker:
 
     def evaluated(self, module: Module, inputs: object, outputs: object) -> None:
         self.emit(Listener.evaluated, module, inputs, outputs)
+
+    def saving(self, thing: object, paths: Sequence[Any] = ()) -> None:
+        for path in paths:
+            self.before_write(path)
+        if own_work.active or self.session.broken or not self._handlers[Listener.saving]:
+            return
+        with self.session.guarded():
+            with own_work():
+                save = saves.SavedTensors(self.framework, self.models).of(thing)
+            if save.tensors:
+                for catch_up in self.session.catch_up:
+                    catch_up()
+                self.emit(Listener.saving, save)
 
     def targets_given(self, targets: object) -> None:
         self.emit(Listener.targets_given, targets)
