@@ -12,6 +12,8 @@ import sys
 from pathlib import Path
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+_ZERO = Path(__file__).parents[2] / "tests/checkpoints/zero"
+_SAVE_SHARDED = Path(__file__).parents[2] / "tests/scripts/save_sharded.py"
 _SCRIPT = """
 import os, sys, torch
 fault = sys.argv[1]
@@ -76,6 +78,16 @@ def _train(out: Path) -> None:
     ).fit(out, procs=1)
 
 
+def _sharded(folder: Path) -> None:
+    (made := folder / "made").mkdir()
+    subprocess.run([sys.executable, _SAVE_SHARDED], cwd=made, check=True, capture_output=True)
+    for name in ("sharded", "flat-optimizer", "accelerate"):
+        (made / name).rename(folder / name)
+    shutil.rmtree(made)
+    for name in ("stage2", "stage3"):
+        shutil.copytree(_ZERO / name, folder / name)
+
+
 def checkpoints(folder: Path) -> None:
     import numpy
     import paddle
@@ -116,6 +128,7 @@ def checkpoints(folder: Path) -> None:
     _train(run := folder / "run")
     max((run / "checkpoints").iterdir()).rename(folder / "trainer")
     shutil.rmtree(run)
+    _sharded(folder)
 
 
 def records(folder: Path) -> None:

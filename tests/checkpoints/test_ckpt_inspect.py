@@ -146,7 +146,7 @@ def test_a_folder_of_several_checkpoints_has_each_described(tmp_path):
     for name in ("best", "latest"):
         save_paddle(tmp_path / "out" / name, *in_paddle(steps=1))
     assert [one["optimizer"] for one in inspect(tmp_path / "out").checkpoints] == ["adam", "adam"]
-    assert "2 checkpoints: best, latest" in refusal("diff", tmp_path / "out", tmp_path / "out")
+    assert "2 checkpoints: best, latest" in refusal("diff", tmp_path / "out", tmp_path / "out" / "best")
 
 
 @pytest.mark.parametrize("zipped", [True, False])

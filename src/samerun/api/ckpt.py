@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,17 +51,19 @@ def _run(work: Callable[[], _Outcome], on_failure: Mapping[str, Any], json_file:
 def inspect(path: Path, *, tensors: bool = False, json_file: Path | None = None) -> int:
     """Say what a file, a folder or a prefix holds. A folder of several checkpoints has each described."""
 
+    def describe_each(paths: Iterable[Path]) -> tuple[int, list[Mapping[str, Any]]]:
+        each = [_attempt(functools.partial(describe, one), {"path": one, **_UNDESCRIBED}) for one in paths]
+        return max((status for status, _ in each), default=0), [fields for _, fields in each]
+
     def describe(path: Path) -> _Outcome:
         try:
             found = summary.summarise(path)
         except saved.SeveralCheckpoints as several:
-            each = [
-                _attempt(functools.partial(describe, one), {"path": one, **_UNDESCRIBED}) for one in several.choices
-            ]
-            fields = {"path": path, **_UNDESCRIBED, "checkpoints": [fields for _, fields in each]}
-            return max(status for status, _ in each), fields
+            status, each = describe_each(several.choices)
+            return status, {"path": path, **_UNDESCRIBED, "checkpoints": each}
         report.show_summary(found, tensors=tensors)
-        return 0, report.summary_fields(found)
+        _, each = describe_each(found.subfolders)  # one that cannot be read has its error in its own entry
+        return 0, {**report.summary_fields(found), "subfolders": each}
 
     return _run(lambda: describe(path), {"path": path, **_UNDESCRIBED}, json_file)
 

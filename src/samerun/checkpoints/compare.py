@@ -5,17 +5,18 @@ from __future__ import annotations
 import collections
 import dataclasses
 import enum
+import filecmp
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy
 
-from samerun.checkpoints import contents, convert, layout, matching, moments, optimizers, owners, saved, slots
+from samerun.checkpoints import contents, convert, folders, layout, matching, moments, optimizers, owners, saved, slots
 from samerun.checkpoints.contents import Role
 from samerun.checkpoints.layout import Route, Weights
 from samerun.checkpoints.moments import Keys, OptimizerState, Slots
@@ -52,8 +53,10 @@ class Comparison:
     compared: int
     differences: tuple[Difference, ...]
     skipped: tuple[str, ...]
-    """Why something that both hold could not be compared."""
+    """What was met and could not be compared, and why."""
     notes: tuple[str, ...]
+    part: Role | None
+    """The part that was compared, if one side holds only weights or only optimizer state, and the other holds more."""
 
     @property
     def verdict(self) -> Verdict:
@@ -113,6 +116,19 @@ class _Differences:
     differences: list[Difference] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    part: Role | None = None
+    odd_tensors: list[str] = field(default_factory=list)
+    objects: list[str] = field(default_factory=list)
+    """The entries that are objects of unknown classes."""
+
+    def result(self, first: Path, second: Path) -> Comparison:
+        differences = sorted(self.differences, key=lambda difference: list(DifferenceKind).index(difference.kind))
+        skipped, notes = list(self.skipped), list(self.notes)
+        if self.odd_tensors:
+            skipped.append(f"sparse, quantized or sharded tensors: {some(self.odd_tensors)}")
+        if self.objects:
+            notes.append(f"compared by their classes and the values that they hold: {some(self.objects, 2)}")
+        return Comparison(first, second, self.compared, tuple(differences), tuple(skipped), tuple(notes), self.part)
 
     def missing(self, name: str, *, in_first: bool) -> None:
         self.differences.append(
@@ -124,26 +140,37 @@ class _Differences:
         self.differences.append(Difference(name, DifferenceKind.RESHAPED, detail))
 
     def value(self, name: str, first: Any, second: Any) -> None:
+        if contents.is_odd_tensor(first) or contents.is_odd_tensor(second):
+            self.odd_tensors.append(name)
+            return
         self.compared += 1
         if isinstance(first, Stored) and isinstance(second, Stored):
             if first.shape != second.shape:
                 self.reshaped(name, first, second)
             elif difference := _measure(name, first, second, self.tolerance):
                 self.differences.append(difference)
-        elif contents.is_odd_tensor(first) or contents.is_odd_tensor(second):
-            self.skipped.append(f"{name} is a sparse, quantized or sharded tensor")
         elif (a := _brief(first)) != (b := _brief(second)):
             self.differences.append(Difference(name, DifferenceKind.CHANGED, f"{str(a)[:60]} against {str(b)[:60]}"))
         elif a == "nan" and not isinstance(first, str):
             self.differences.append(Difference(name, DifferenceKind.NON_FINITE, "NaN on both sides"))
         elif isinstance(first, UnknownObject):
             self._objects(name, list(first.inside()), list(second.inside()))
-            self.notes.append(f"{name} ({first.name}) was compared only by its class and the values that it holds")
+            self.objects.append(f"{name} ({first.name})")
+
+    def tensors_among(self, name: str, first: Iterable[Any], second: Iterable[Any]) -> None:
+        tensors = ([value for value in side if isinstance(value, Stored)] for side in (first, second))
+        self.values(*({f"{name}[{at}]": tensor for at, tensor in enumerate(side)} for side in tensors))
+
+    def include(self, file: str, other: _Differences) -> None:
+        """Add what was found in one file of two folders."""
+        self.compared += other.compared
+        self.differences += [dataclasses.replace(each, name=f"{file}: {each.name}") for each in other.differences]
+        self.skipped += [f"{file}: {reason}" for reason in other.skipped]
+        self.odd_tensors += [f"{file}: {name}" for name in other.odd_tensors]
 
     def _objects(self, name: str, first: list[Any], second: list[Any]) -> None:
         """Compare two objects of unknown classes by the values that their pickles hold, in order."""
-        tensors = ([value for value in side if isinstance(value, Stored)] for side in (first, second))
-        self.values(*({f"{name}[{at}]": tensor for at, tensor in enumerate(side)} for side in tensors))
+        self.tensors_among(name, first, second)
         plain = ([repr(value) for value in side if not isinstance(value, Stored)] for side in (first, second))
         for ours, theirs in itertools.zip_longest(*plain, fillvalue="nothing more"):
             if ours != theirs:
@@ -184,12 +211,20 @@ def _pair(collected: _Differences, first: Weights, second: Weights) -> matching.
         sizes = [gap.max_abs or 0 if gap else -1 for gap in gaps]
         routes[name] = ways[sizes.index(min(sizes))]
     if found.undecided:
-        collected.notes.append(f"square, and compared transposed or not, whichever is closer: {some(found.undecided)}")
+        collected.skipped.append(
+            f"whether these square matrices lie the right way round, which neither file shows: {some(found.undecided)}."
+            " Convert one side first, with --linear or --embedding"
+        )
     return dataclasses.replace(found, routes=routes)
 
 
 def _weights(collected: _Differences, first: Weights, second: Weights, found: matching.Match) -> None:
     collected.notes += found.notes
+    if empty := [name for name, tensor in first.tensors.items() if tensor.shape == (0,) and name.endswith("weight")]:
+        collected.skipped.append(
+            f"{some(empty)}: saved without values, as ZeRO-3 and FSDP leave the weights that other files or ranks hold."
+            " Name the folder of the whole checkpoint"
+        )
     for name, route in {**found.routes, **found.misfits}.items():
         if name in found.routes:
             collected.value(name, first.tensors[name], route.carry(second.tensors))
@@ -255,14 +290,20 @@ def _optimizers(
     if not ours and not theirs:
         collected.compared += 1
     collected.values(_flat(ours), _flat(theirs))
+    if not a.groups and not b.groups:
+        _settings(collected, "", a.settings, b.settings)
     if a.groups and b.groups:
         collected.value("optimizer: number of groups", len(a.groups), len(b.groups))
         for number, (one, other) in enumerate(zip(a.groups, b.groups, strict=False)):
-            for key in (key for key in one.settings if key in other.settings):
-                values = (slots.materialised(group.settings[key]) for group in (one, other))
-                collected.value(
-                    f"optimizer: {key} of group {number}", *(list(v) if type(v) is tuple else v for v in values)
-                )
+            collected.value(f"optimizer: size of group {number}", len(one.members), len(other.members))
+            _settings(collected, f" of group {number}", one.settings, other.settings)
+
+
+def _settings(collected: _Differences, where: str, first: Mapping[str, Any], second: Mapping[str, Any]) -> None:
+    """Only the settings that both have are compared, since each version of torch adds some."""
+    for key in (key for key in first if key in second):
+        values = (slots.materialised(settings[key]) for settings in (first, second))
+        collected.value(f"optimizer: {key}{where}", *(list(v) if type(v) is tuple else v for v in values))
 
 
 def _by_key(state: OptimizerState) -> dict[str, Slots]:
@@ -302,29 +343,44 @@ def _shared_key(collected: _Differences, key: str, ours: dict[str, Any], theirs:
     return []
 
 
-def _others(collected: _Differences, first: SavedCheckpoint, second: SavedCheckpoint) -> None:
-    """Compare everything else: epochs, metrics, schedulers, generators and further tensors."""
+def _may_be_weights(value: Any) -> bool:
+    if isinstance(value, UnknownObject):
+        return value.is_tensor or any(map(_may_be_weights, value.inside()))
+    return isinstance(value, Stored) and value.count > 1 and ("float" in value.dtype or len(value.shape) > 1)
+
+
+def _others(collected: _Differences, first: SavedCheckpoint, second: SavedCheckpoint) -> list[str]:
+    """Compare everything else: epochs, metrics, schedulers, generators and further tensors.
+
+    Returns the keys of the further weights that only one side holds.
+    """
     names = [{member.path.name for member in side.members} for side in (first, second)]
     by_file = len(names[0] & names[1]) > 1 and (names[0] <= names[1] or names[1] <= names[0])
     ours, theirs = (_rest(side, by_file=by_file) for side in (first, second))
     kinds = [{(member.document.framework, member.role) for member in side.members} for side in (first, second)]
-    alone: list[str] = []
+    alone: dict[str, None] = {}
+    further_weights: dict[str, None] = {}
     for key in ours | theirs:
+        held = ours.get(key, {}) | theirs.get(key, {})
         if kinds[0] == kinds[1]:
             collected.values(ours.get(key, {}), theirs.get(key, {}))
-        elif key in ours and key in theirs:
-            alone += _shared_key(collected, key, ours[key], theirs[key])
-        else:
-            alone.append(key.partition(".")[0])
+            continue
+        shared = key in ours and key in theirs
+        for label in _shared_key(collected, key, ours[key], theirs[key]) if shared else held:
+            (further_weights if _may_be_weights(held[label]) else alone)[label if shared else key.split(".")[0]] = None
     if alone:
-        collected.notes.append(f"held by one side only, and not compared: {some(dict.fromkeys(alone), 8)}")
+        collected.notes.append(f"further values without a counterpart on the other side: {some(alone, 8)}")
+        if first.scheduler and second.scheduler:  # which may be among them, under different keys
+            positions = (moments.count(each.get("last_epoch")) for each in (first.scheduler, second.scheduler))
+            collected.value("the scheduler's step", *positions)
+    return list(further_weights)
 
 
-def compare(first_path: Path, second_path: Path, tolerance: float = 0.0) -> Comparison:
-    """Tensors that differ by no more than `tolerance` in any value count as equal."""
-    first, second = saved.find(first_path), saved.find(second_path)
+def _checkpoints(
+    collected: _Differences, first: SavedCheckpoint, second: SavedCheckpoint, *, in_folders: bool = False
+) -> None:
     a, b = saved.named(first), saved.named(second)
-    collected = _Differences(tolerance, notes=[*a.notes, *b.notes])
+    collected.notes += [*a.notes, *b.notes]
     held = [[member.optimizers for member in side.members if member.optimizers] for side in (a, b)]
     only_metadata = all(member.role is Role.METADATA for side in (a, b) for member in side.members)
     if not (a.weights and b.weights) and not all(held) and not only_metadata:
@@ -337,11 +393,90 @@ def compare(first_path: Path, second_path: Path, tolerance: float = 0.0) -> Comp
             collected.value("number of optimizers", len(held[0][0]), len(held[1][0]))
         for ours, theirs in zip(held[0][0], held[1][0], strict=False):
             _optimizers(collected, first, second, ours, theirs)
-    for what, sides in (("weights", (a.weights, b.weights)), ("optimizer state", held)):
-        if any(sides) and not all(sides):
-            collected.notes.append(f"only {a.path if sides[0] else b.path} holds {what}: not compared")
-    _others(collected, a, b)
-    differences = sorted(collected.differences, key=lambda difference: list(DifferenceKind).index(difference.kind))
-    return Comparison(
-        a.path, b.path, collected.compared, tuple(differences), tuple(collected.skipped), tuple(collected.notes)
-    )
+    modules = [[m.document.attributes for m in side.members if m.document.attributes] for side in (a, b)]
+    for one, other in zip(*modules, strict=False):
+        collected.tensors_among("a tensor outside the state dict", one.inside(), other.inside())
+    one_sided = [
+        f"only {a.path if sides[0] else b.path} holds {what}"
+        for what, sides in (("weights", (a.weights, b.weights)), ("optimizer state", held))
+        if any(sides) and not all(sides)
+    ]
+    if further_weights := _others(collected, a, b):
+        one_sided.append(f"only one side holds the tensors under {some(further_weights, 8)}")
+    # To name a file of weights alone, or of optimizer state alone, is to ask about that part.
+    parts = [side.members[0].role for side in (a, b) if len(side.members) == 1]
+    asked = next((role for role in parts if role in (Role.WEIGHTS, Role.OPTIMIZER)), None)
+    if asked and not in_folders and one_sided:
+        collected.part = asked
+        collected.notes += one_sided
+    else:
+        collected.skipped += [f"{fact}. To compare one part alone, name its file" for fact in one_sided]
+
+
+def _file_pair(collected: _Differences, name: str, first: Path, second: Path) -> None:
+    """Compare two files of one name in two folders."""
+    found = _Differences(collected.tolerance)
+    try:
+        sides = (SavedCheckpoint(path, (contents.read(path),)) for path in (first, second))
+        _checkpoints(found, *sides, in_folders=True)
+    except CheckpointError as error:
+        collected.skipped.append(str(error))
+    collected.include(name, found)
+
+
+def _rest_of_folders(collected: _Differences, roots: Sequence[Path], found: Sequence[SavedCheckpoint]) -> None:
+    """Compare all that two folders hold besides the checkpoints `found`, pairing the files by their paths."""
+    listings = [folders.listing(root) for root in roots]
+    done = {path for side in found for path in (*side.files, *(member.path for member in side.members))}
+    earlier = {path for side in found for path in side.earlier}
+    ours, theirs = (each.checkpoints | each.unknown for each in listings)
+    alone = []
+    for name in ours | theirs:
+        paths = [side[name] for side in (ours, theirs) if name in side]
+        if done.issuperset(paths):
+            continue
+        if len(paths) == 1:
+            if earlier.isdisjoint((paths[0], *paths[0].parents)):
+                alone.append(str(paths[0]))
+        elif name in listings[0].unknown and filecmp.cmp(paths[0], paths[1], shallow=False):
+            collected.compared += 1
+        else:
+            _file_pair(collected, name, *paths)
+    if alone:
+        collected.skipped.append(f"what the other folder lacks: {some(alone, 8)}")
+    ours, theirs = (each.texts for each in listings)
+    if changed := [name for name in ours if name in theirs and not filecmp.cmp(ours[name], theirs[name], False)]:
+        collected.notes.append(f"these text files differ, and are no part of the verdict: {some(changed, 8)}")
+
+
+def _folders(collected: _Differences, first: Path, second: Path) -> Sequence[Path]:
+    """Returns the folders that were compared."""
+    try:
+        found = [saved.find(first), saved.find(second)]
+    except saved.SeveralCheckpoints:
+        _rest_of_folders(collected, (first, second), ())
+        if not collected.compared and not collected.odd_tensors:
+            raise
+        return first, second
+    _checkpoints(collected, *found, in_folders=True)
+    # Against a single checkpoint, a run's folder stands for its latest.
+    roots = [first, second]
+    is_run = [saved.is_numbered(side.path) and side.path != root for side, root in zip(found, roots, strict=True)]
+    if is_run[0] != is_run[1]:
+        roots[is_run.index(True)] = found[is_run.index(True)].path
+    _rest_of_folders(collected, roots, found)
+    return roots
+
+
+def compare(first: Path, second: Path, tolerance: float = 0.0) -> Comparison:
+    """Tensors that differ by no more than `tolerance` in any value count as equal."""
+    collected = _Differences(tolerance)
+    if first.is_dir() and second.is_dir():
+        first, second = _folders(collected, first, second)
+    else:
+        found = [saved.find(first), saved.find(second)]
+        _checkpoints(collected, *found, in_folders=not first.is_file() and not second.is_file())
+        if further := [str(path) for side in found for path in saved.further(side)]:
+            collected.skipped.append(f"the further weights in {some(further, 8)}. Name two files, or two folders")
+        first, second = (side.path for side in found)
+    return collected.result(first, second)

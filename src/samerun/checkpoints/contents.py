@@ -106,9 +106,7 @@ class _TreeScan:
             if state := moments.recognise(node, self.framework, expected=expected):
                 self.optimizers.append(state)
                 self.schedulers += [state.scheduler] if state.scheduler else []
-                known = ("state", "param_groups", "master_weights", moments.SETTINGS)
-                node = {name: value for name, value in node.items() if name not in known and type(value) is not Stored}
-                self._members(key, node, plain=True)
+                self._members(key, moments.unclaimed(node, state), plain=True)
                 return
             if "last_epoch" in node and ("last_lr" in node or "base_lrs" in node or "_last_lr" in node):
                 self.schedulers.append(node)

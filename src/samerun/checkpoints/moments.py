@@ -98,11 +98,17 @@ def _step(slots: Mapping[str, Slots]) -> int | None:
     return max(counts) if counts else powers.steps_from(smallest_powers(slots))
 
 
+def _as_tensor(value: float) -> Stored:
+    """In float32, as torch has its counters, unless that would round the value."""
+    single = numpy.array(value, numpy.float32)
+    return Stored.of(single if single.item() == value else numpy.array(value, numpy.float64))
+
+
 def _tensors(slots: Any) -> dict[str, Stored]:
     """Older torch keeps the step as a plain number."""
     pairs = slots.items() if isinstance(slots, Mapping) else ()
     return {
-        str(slot): value if isinstance(value, Stored) else Stored.of(numpy.array(value, numpy.float32))
+        str(slot): value if isinstance(value, Stored) else _as_tensor(value)
         for slot, value in pairs
         if isinstance(value, Stored) or (isinstance(value, int | float) and not abs(value) > 1e38)
     }
@@ -111,37 +117,59 @@ def _tensors(slots: Any) -> dict[str, Stored]:
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping | list | tuple):
         for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(f"{name}.{key!s:.60}", member)
+            yield from _leaves(f"{name}.{key!s:.200}", member)
     elif value is not None:
         yield name, value
 
 
-def _odd(tree: Mapping[Any, Any]) -> dict[str, Any]:
-    positions = (position for group in tree["param_groups"] for position in group["params"])
+def _odd(tree: Mapping[Any, Any], states: Mapping[str, Any]) -> dict[str, Any]:
+    positions = dict.fromkeys(str(position) for group in tree["param_groups"] for position in group["params"])
     odd: dict[str, Any] = {}
-    for index, position in enumerate(dict.fromkeys(positions)):
-        state = tree["state"].get(position)
+    for index, position in enumerate(positions):
+        state = states.get(position)
         usual = _tensors(state)
         rest = {slot: v for slot, v in state.items() if str(slot) not in usual} if isinstance(state, Mapping) else state
         odd.update(_leaves(f"parameter {index}", rest))
     return odd
 
 
+def _states(tree: Mapping[Any, Any]) -> dict[str, Any]:
+    """torch's state by its keys as text, since torch.distributed.checkpoint turns positions into text."""
+    return {str(key): state for key, state in tree["state"].items()}
+
+
+def unclaimed(tree: Mapping[Any, Any], state: OptimizerState) -> dict[Any, Any]:
+    """The members of an optimizer's node that `state` does not stand for, such as a wrapper's own tensors."""
+    if optimizers.is_torch_state(tree):
+        listed = {str(position) for group in tree["param_groups"] for position in group["params"]}
+        stray = {key: held for key, held in _states(tree).items() if key not in listed}
+        return {key: value for key, value in tree.items() if key != "param_groups"} | {"state": stray}
+    if state.keys is Keys.NAME:
+        return {}
+    return {
+        key: value
+        for key, value in tree.items()
+        if key != "master_weights" and not (isinstance(value, Stored) and optimizers.paddle_key(key))
+    }
+
+
 def _from_torch(tree: Mapping[Any, Any]) -> OptimizerState:
     named = all("param_names" in group for group in tree["param_groups"])
+    states = _states(tree)
     groups, slots = [], {}
     for group in tree["param_groups"]:
         members: list[str] = []
         for index, position in enumerate(group["params"]):
             members.append(str(group["param_names"][index] if named else position))
-            if held := _tensors(tree["state"].get(position)):
+            if held := _tensors(states.get(str(position))):
                 slots[members[-1]] = held
         settings = {str(key): value for key, value in group.items() if key not in ("params", "param_names")}
         groups.append(Group(tuple(members), settings))
-    named = named or any(isinstance(key, str) for key in tree["state"])  # as FSDP writes them
+    # FSDP writes names in place of positions.
+    named = named or any(isinstance(key, str) for group in tree["param_groups"] for key in group["params"])
     keys, first = Keys.NAME if named else Keys.POSITION, groups[0].settings if groups else {}
     family = optimizers.family_of(tree)
-    return OptimizerState("torch", family, keys, slots, tuple(groups), first, _step(slots), odd=_odd(tree))
+    return OptimizerState("torch", family, keys, slots, tuple(groups), first, _step(slots), odd=_odd(tree, states))
 
 
 def _from_paddle(tree: Mapping[Any, Any]) -> OptimizerState:

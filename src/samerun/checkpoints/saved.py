@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samerun.checkpoints import contents, formats, own
+from samerun.checkpoints import contents, folders, formats, own
 from samerun.checkpoints.contents import Contents, Role
 from samerun.checkpoints.formats import paddle_pickle, trainer
 from samerun.checkpoints.layout import Weights
@@ -18,10 +19,12 @@ from samerun.errors import CheckpointError
 
 _SHARD = re.compile(r"-[0-9]+-of-[0-9]+\.")
 _PART = re.compile(
-    r"(?<![a-z])(pytorch_model|model_state|model|weights|net|optimizer|optim|opt|scheduler|scaler|training_args"
-    r"|trainer_state|rng_state(_[0-9]+)?|random_states_[0-9]+|adapter_model)(?![a-z])"
+    r"(?<![a-z])(pytorch_model(_fsdp)?|model_state|model|weights|net|optimizer|optim|opt|scheduler|scaler"
+    r"|training_args|trainer_state|rng_state(_[0-9]+)?|random_states_[0-9]+|adapter_model"
+    r"|sampler(_[0-9]+)?|dl_state_dict(_[0-9]+)?|custom_checkpoint_[0-9]+)(?![a-z])"
 )
-_NUMBERED_FOLDER = re.compile(r"(?:step|checkpoint)-([0-9]+)")
+_NUMBERED_FOLDER = re.compile(r"(?:step-|checkpoint-|global_step_?)([0-9]+)")
+_DEEPSPEED_TAG = "latest"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class SavedCheckpoint:
     members: tuple[Contents, ...]
     """A file that was named comes first."""
     notes: tuple[str, ...] = ()
+    earlier: tuple[Path, ...] = ()
+    """The other checkpoints of a numbered series, if this was taken as its latest."""
 
     @property
     def weights_file(self) -> Contents | None:
@@ -151,25 +156,63 @@ def _together(path: Path, files: Iterable[Path], key: str | None) -> SavedCheckp
     return SavedCheckpoint(path, tuple(sorted(members, key=lambda member: list(Role).index(member.role))))
 
 
+def is_numbered(folder: Path) -> bool:
+    return _NUMBERED_FOLDER.fullmatch(folder.name) is not None
+
+
+def _series(folder: Path) -> list[Path]:
+    """The numbered checkpoints in a folder, from the earliest."""
+    inner = folders.subfolders(folder) if folder.is_dir() else []
+    numbers = {path: int(found[1]) for path in inner if (found := _NUMBERED_FOLDER.fullmatch(path.name))}
+    return sorted(numbers, key=numbers.__getitem__)
+
+
+def _sharded(folder: Path) -> list[Path]:
+    """The sharded subfolders that belong to the files beside them: Accelerate's, or DeepSpeed's latest."""
+    inner, pointer = folders.subfolders(folder), folder / _DEEPSPEED_TAG
+    if not pointer.is_file():
+        return [path for path in inner if _PART.match(path.name) and formats.is_whole(path)]
+    with guarded(pointer), pointer.open(encoding="utf-8", errors="replace") as file:
+        tag = file.read(256).strip()
+    if _NUMBERED_FOLDER.fullmatch(tag) and folder / tag not in inner:
+        raise Unreadable(f"{pointer} names {tag}, which is not there. Fetch it, or name another.", Damage.MISSING)
+    return [path for path in inner if path.name == tag and formats.is_whole(path)]
+
+
 def _in_folder(folder: Path, key: str | None, weights_only: bool) -> SavedCheckpoint:
+    def together(files: list[Path]) -> SavedCheckpoint:
+        return _together(folder, _weights_among(files) if weights_only else files, key)
+
     if formats.is_whole(folder):
         return SavedCheckpoint(folder, (contents.read(folder, key),))
     stems = _candidates(folder)
     if len(stems) > 1:
-        raise SeveralCheckpoints(folder, [_name_of(files) for files in stems.values()])
-    if stems:
-        files = next(iter(stems.values()))
-        return _together(folder, _weights_among(files) if weights_only else files, key)
+        raise SeveralCheckpoints(folder, [*map(_name_of, stems.values()), *_sharded(folder)])
+    files = next(iter(stems.values()), [])
+    found = together(files)
+    if found.weights:
+        return found
+    if sharded := _sharded(folder):
+        earlier = tuple(path for path in _series(folder) if path not in sharded and is_numbered(sharded[0]))
+        return dataclasses.replace(together([*sharded, *files]), earlier=earlier)
+    if not found.optimizer and (inner := _in_subfolder(folder, key, weights_only)):
+        return inner
+    if not files:
+        raise Unreadable(f"{folder} holds no checkpoint. Name the file, or the folder that it is in.", Damage.MISSING)
+    return found
+
+
+def _in_subfolder(folder: Path, key: str | None, weights_only: bool) -> SavedCheckpoint | None:
     for parent in (folder / own.FOLDER, folder):
-        inner = (path for path in parent.glob("*-*") if _NUMBERED_FOLDER.fullmatch(path.name) and path.is_dir())
-        if numbered := sorted(inner, key=lambda path: int(path.name.rpartition("-")[2])):
-            latest = _in_folder(numbered[-1], key, weights_only)
-            note = f"{numbered[-1].name} is the latest of {len(numbered)} checkpoints in {parent}."
-            return SavedCheckpoint(latest.path, latest.members, (note,) if len(numbered) > 1 else ())
-    for name in ("model", own.FOLDER):
-        if (folder / name).is_dir() and not (folder / name).is_symlink():
-            return _in_folder(folder / name, key, weights_only)
-    raise Unreadable(f"{folder} holds no checkpoint. Name the file, or the folder that it is in.", Damage.MISSING)
+        if series := _series(parent):
+            latest = _in_folder(series[-1], key, weights_only)
+            notes = [f"{series[-1].name} is the latest of {len(series)} checkpoints in {parent}."] if series[1:] else []
+            return SavedCheckpoint(latest.path, latest.members, tuple(notes), (*latest.earlier, *series[:-1]))
+    inner = [path for path in folders.subfolders(folder) if folders.holds_checkpoint(path)]
+    usual = [folder / name for name in ("model", own.FOLDER) if folder / name in inner]
+    if len(inner) > 1 and not usual:
+        raise SeveralCheckpoints(folder, inner)
+    return _in_folder((usual or inner)[0], key, weights_only) if inner else None
 
 
 def _name_of(files: list[Path]) -> Path:
@@ -200,4 +243,14 @@ def find(path: Path, key: str | None = None, *, weights_only: bool = False) -> S
 
 def named(saved: SavedCheckpoint) -> SavedCheckpoint:
     """If the user named one file, the checkpoint without that file's siblings."""
-    return SavedCheckpoint(saved.path, saved.members[:1], saved.notes) if saved.members[0].path == saved.path else saved
+    return dataclasses.replace(saved, members=saved.members[:1]) if saved.path.is_file() else saved
+
+
+def further(saved: SavedCheckpoint) -> list[Path]:
+    """The subfolders of a checkpoint that hold more than it does, such as the modules of sentence-transformers."""
+    if not saved.path.is_dir():
+        return []
+    known = {*saved.earlier, *(member.path for member in saved.members)}
+    inner = (path for path in folders.subfolders(saved.path) if path not in known)
+    series = ("checkpoint-", "step-", own.FOLDER)
+    return [path for path in inner if not path.name.startswith(series) and folders.holds_checkpoint(path)]

@@ -47,10 +47,19 @@ class Stored:
     """Identifies the tensor's memory, so it is equal for tied tensors. None where the format cannot tie tensors."""
     layer: str | None = None
     """`linear` or `embedding`, where the class of its layer is known."""
+    read_part: Callable[[int, int], Array] | None = None
+    """Reads so many values of a vector from a start, without reading the rest. Only torch's files offer it."""
 
     @classmethod
     def of(cls, array: Array) -> Stored:
         return cls(array.dtype.name, array.shape, lambda: array)
+
+    def cut(self, start: int, count: int) -> Stored:
+        """A part of a vector."""
+        read_part = self.read_part
+        if read_part is None or sum(sizes([start, count])) > self.count:
+            raise ValueError("a part of a tensor reaches beyond it")
+        return Stored(self.dtype, (count,), lambda: read_part(start, count))
 
     @property
     def count(self) -> int:
@@ -92,6 +101,8 @@ class Document:
     """The unknown classes and functions that it names."""
     parts: tuple[Path, ...] = ()
     """Further files that it consists of."""
+    attributes: UnknownObject | None = None
+    """What modules that were pickled whole hold outside their state dicts. None if the file has no such module."""
 
 
 class Damage(enum.Enum):
@@ -164,6 +175,11 @@ def at(path: Path, start: int, dtype: str, shape: Shape) -> Stored:
 
     tensor = Stored(dtype, shape, read)
     return tensor
+
+
+def as_bytes(path: Path, fetch: Callable[[int, int], bytes], start: int, length: int) -> Stored:
+    """Bytes of no known meaning, as a tensor, so that they can be compared."""
+    return Stored("uint8", (length,), guarded(path)(lambda: numpy.frombuffer(fetch(start, length), numpy.uint8)))
 
 
 def raw(array: Array) -> memoryview:

@@ -71,6 +71,8 @@ class Summary:
     shapes: Mapping[str, tuple[str, Shape]]
     """Each tensor's dtype and shape."""
     notes: tuple[str, ...]
+    subfolders: tuple[Path, ...]
+    """Those that hold further checkpoints."""
 
 
 def _tensors(checkpoint: SavedCheckpoint) -> Mapping[str, Stored]:
@@ -202,4 +204,4 @@ def summarise(path: Path) -> Summary:
         notes.append(f"It is part of a samerun checkpoint, which resumes exactly: inspect {path.parent}.")
     shapes = {name: (tensor.dtype, tensor.shape) for name, tensor in _tensors(own).items()}
     with_siblings = _holdings(whole) if len(whole.members) > len(own.members) else None
-    return Summary(whole.path, _holdings(own), with_siblings, shapes, tuple(notes))
+    return Summary(whole.path, _holdings(own), with_siblings, shapes, tuple(notes), tuple(saved.further(whole)))

@@ -210,6 +210,8 @@ def convert_file(src: Path, dst: Path, hints: Hints, *, force: bool = False) -> 
         notes.append(f"the optimizer state in {source.optimizer_file.path} is converted by a command of its own")
     if with_weights and (left := _left_behind(own, content, demanded)):
         notes.append(f"left out: {some(left, 8)}")
+    if further := saved.further(source):
+        notes.append(f"NOT converted, as each takes a command of its own: {some(map(str, further), 8)}")
 
     outputs = files(dst, content)
     like = saved.find(hints.like, weights_only=True).files if hints.like else ()

@@ -109,7 +109,8 @@ def show_summary(summary: Summary, *, tensors: bool = False) -> None:
                 screen.line((f"  {label:<11}", "cyan"), text)
 
     screen.line((f"{summary.path}: ", "bold"), f"{own.role.value}, {own.format}, {_size(own.size)}")
-    rows({"files": some((file.name for file in own.files), 8) if len(own.files) > 1 else None, **_rows(own)})
+    names = (str(file.relative_to(summary.path)) if summary.path in file.parents else file.name for file in own.files)
+    rows({"files": some(names, 8) if len(own.files) > 1 else None, **_rows(own)})
     if whole is not own:
         screen.line(f"beside it, {some((file.name for file in whole.files if file not in own.files), 8)}:")
         rows({label: text for label, text in _rows(whole).items() if text != _rows(own)[label]})
@@ -124,8 +125,9 @@ def show_summary(summary: Summary, *, tensors: bool = False) -> None:
 def show_comparison(comparison: Comparison) -> None:
     screen, differences = _Lines(), comparison.differences
     kinds = [difference.kind.value for difference in differences]
+    part = f" in the {comparison.part.value}" if comparison.part else ""
     headline = {
-        Verdict.IDENTICAL: f"identical: all {comparison.compared} entries agree",
+        Verdict.IDENTICAL: f"identical{part}: all {comparison.compared} entries agree",
         Verdict.DIVERGED: f"different: {', '.join(f'{kinds.count(kind)} {kind}' for kind in dict.fromkeys(kinds))}"
         f" ({comparison.compared} entries compared)",
         Verdict.INCONCLUSIVE: f"inconclusive: {comparison.compared} entries agree, but not all could be compared",

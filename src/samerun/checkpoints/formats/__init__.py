@@ -23,6 +23,8 @@ class FormatReader(Protocol):
 # The first that recognises a file reads it. The length that opens a safetensors file can look like a pickle's start.
 _MODULES = (
     "trainer",
+    "torch_distributed",
+    "deepspeed",
     "safe_tensors",
     "torch_zip",
     "torch_legacy",
@@ -31,8 +33,6 @@ _MODULES = (
     "json_files",
 )
 READERS = tuple(cast(FormatReader, importlib.import_module(f"{__name__}.{name}")) for name in _MODULES)
-_SHARD_OF_DCP = "__0_0.distcp"
-"""A shard of torch's distributed checkpoint. No reader takes it, but it is found so that the error can name it."""
 
 _HEAD = 512
 _FOREIGN = {
@@ -58,7 +58,7 @@ def _head(path: Path) -> bytes:
 
 def may_be_one(path: Path) -> bool:
     """Whether a file may be a checkpoint, judged by its name alone."""
-    return path.name.endswith(_SHARD_OF_DCP) or any(path.name.endswith(reader.ENDINGS) for reader in READERS)
+    return any(path.name.endswith(reader.ENDINGS) for reader in READERS)
 
 
 def is_whole(folder: Path) -> bool:
@@ -90,7 +90,5 @@ def _what_else(path: Path, head: bytes) -> str:
         return "a tar archive. Unpack it; or, if torch 0.1 wrote it, load it with torch and save it again"
     if path.suffix in (".pdmodel", ".onnx") or path.name == "__model__":
         return "the graph of an exported model, not a checkpoint. Use the checkpoint that it was exported from"
-    if path.suffix == ".distcp":
-        return "a shard of torch.distributed.checkpoint. Join the shards with its format_utils.dcp_to_torch_save"
     unknown = "not a torch, Paddle or safetensors checkpoint, or its first bytes are damaged. Check the path"
     return next((what for magic, what in _FOREIGN.items() if head.startswith(magic)), unknown)

@@ -50,6 +50,8 @@ def _shards(path: Path, where: dict[str, Any], read_shard: Callable[[Path], Docu
     tree = {key: shards[name].tree.get(key) for key, name in where.items()}
     if lost := [key for key, tensor in tree.items() if not isinstance(tensor, Stored)]:
         raise ValueError(f"its shards lack {some(lost)}")
+    for name, shard in shards.items():  # loaders take all that a shard holds, whether or not the index lists it
+        tree |= {f"{name}.{key}" if key in tree else key: v for key, v in shard.tree.items() if where.get(key) != name}
     first = shards[names[0]]
     return dataclasses.replace(
         first,

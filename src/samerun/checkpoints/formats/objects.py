@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 
 from samerun.checkpoints.formats.pickles import PERSISTENT, Call, Global, Parsed, Span, as_key
-from samerun.checkpoints.stored import Array, OverLimit, Stored, UnknownObject, guarded, sizes
+from samerun.checkpoints.stored import Array, OverLimit, Stored, UnknownObject, as_bytes, guarded, sizes
 
 Meaning = Callable[["Interpreter", Call], Any]
 
@@ -20,6 +20,7 @@ _DEEPEST = 64
 _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
 _ARRAY = re.compile(r"\.(_rebuild_tensor(_v[23])?|_reconstruct|_frombuffer)$")
 _HARMLESS = re.compile(r"numpy\.(ndarray|dtype)|torch\.(\w*Storage|storage\.\w+Storage|b?float\w+|u?int\d+)")
+_TABLES = ("_parameters", "_buffers", "_modules")
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -32,6 +33,7 @@ class Interpreter:
         self.meanings = {**_MEANINGS, **(meanings or {})}
         self._open: set[int] = set()
         self._budget = 0
+        self._attributes: list[Any] = []
 
     def tree(self, parsed: Parsed) -> Any:
         # A pickle can name one list many times over, so that a few bytes unfold into billions of items.
@@ -41,6 +43,13 @@ class Interpreter:
     def unknown(self, parsed: Parsed) -> tuple[str, ...]:
         known = self.meanings.keys() - {"builtins.eval"}
         return tuple(name for name in parsed.globals if name not in known and not _HARMLESS.fullmatch(name))
+
+    def set_aside(self, attributes: Any) -> None:
+        """Keep what a module holds outside its state dict."""
+        self._attributes.append(attributes)
+
+    def attributes(self) -> UnknownObject | None:
+        return self.inert("attributes", self._attributes) if self._attributes else None
 
     def spend(self, items: int) -> None:
         self._budget -= items
@@ -73,29 +82,27 @@ class Interpreter:
     def _values_in(self, root: Any) -> Iterator[object]:
         waiting, seen = [root], set()
         while waiting:
-            if isinstance(node := waiting.pop(), (*_SCALARS, bytes, Global)):
+            if isinstance(node := waiting.pop(), (*_SCALARS, bytes, Global, Stored)):
                 yield node.name if isinstance(node, Global) else node
                 continue
             if id(node) in seen:
                 continue
             seen.add(id(node))
             if isinstance(node, Span):
-                yield self._as_bytes(node)
+                yield as_bytes(self.path, self.fetch, node.start, node.length)
             elif isinstance(node, Call) and _ARRAY.search(node.name) and node.name in self.meanings:
                 if isinstance(array := self.meanings[node.name](self, node), Stored):
                     yield array
                 else:
                     waiting += [node.state, node.args]
-            elif isinstance(node, Call) and node.name != PERSISTENT:
+            elif isinstance(node, Call) and node.name == PERSISTENT and PERSISTENT in self.meanings:
+                yield from self.meanings[PERSISTENT](self, node).inside()
+            elif isinstance(node, Call):
                 waiting += [node.elements, node.items, node.state, node.args, node.name]
             elif isinstance(node, dict):
                 waiting += (part for key, member in reversed(node.items()) for part in (member, key))
             elif isinstance(node, list | tuple):
                 waiting += reversed(node)
-
-    def _as_bytes(self, span: Span) -> Stored:
-        read = guarded(self.path)(lambda: numpy.frombuffer(self.fetch(span.start, span.length), numpy.uint8))
-        return Stored("uint8", (span.length,), read)
 
     def _key(self, node: Any) -> Any:
         if isinstance(node, tuple):
@@ -190,18 +197,24 @@ def _module_weights(interpreter: Interpreter, module: Call) -> dict[str, Any]:
     state, layer = module.state, module.name.rpartition(".")[2].lower()
     interpreter.spend(len(state))
     if "_parameters" in state:
-        tables = (state.get(table, {}) for table in ("_parameters", "_buffers", "_modules"))
+        tables = (state.get(table, {}) for table in _TABLES)
         members = {key: member for table in tables for key, member in interpreter.value(table).items()}
         passing = interpreter.value(state.get("_non_persistent_buffers_set", ()))
+        interpreter.set_aside([member for key, member in state.items() if key not in _TABLES])
     else:
         members, passing = interpreter.value(state), ()
-    weights = {}
+        interpreter.set_aside([raw for key, raw in state.items() if not isinstance(members.get(key), Stored | dict)])
+    weights: dict[str, Any] = {}
     for key, member in members.items():
         if isinstance(member, Stored) and key not in passing:
             weights[key] = dataclasses.replace(member, layer=layer if layer in ("linear", "embedding") else None)
         elif isinstance(member, dict):
             interpreter.spend(len(member) * (len(str(key)) // 64))
             weights.update({f"{key}.{name}": tensor for name, tensor in member.items()})
+        elif isinstance(member, Stored):
+            interpreter.set_aside(member)
+        elif isinstance(member, UnknownObject) and "_parameters" in state and key not in passing:
+            weights[key] = member  # a sparse or sharded tensor, or a submodule that pickles itself its own way
     return weights
 
 

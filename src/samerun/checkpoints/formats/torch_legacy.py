@@ -49,4 +49,5 @@ def read(path: Path) -> Document:
         position = starts[key] + lengths[key]
     if position > size:
         raise EOFError(f"its tensors need {position:,} bytes, and it has {size:,}")
-    return Document("torch legacy", "torch", tree, "torch", classes=interpreter.unknown(parsed))
+    classes = interpreter.unknown(parsed)
+    return Document("torch legacy", "torch", tree, "torch", classes=classes, attributes=interpreter.attributes())

@@ -30,6 +30,7 @@ _STORAGES = {
     "ComplexDouble": "complex128",
 }
 _UNTYPED = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+DTYPES = (*_UNTYPED, *_STORAGES.values())
 _QUANTIZED = {"QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "QUInt4x2": "uint8", "QUInt2x4": "uint8"}
 _LAZY_CHANGES = {"conj": numpy.conjugate, "neg": numpy.negative}
 _MOST_REPEATED_BYTES = 1 << 26
@@ -56,7 +57,7 @@ def meanings(reader: Callable[[Storage], Callable[[int, int], bytes]], *, swappe
     def tensor(interpreter: Interpreter, call: Call) -> Any:
         storage = storage_of(call.args[0])
         dtype = call.args[6].name.removeprefix("torch.") if call.name.endswith("v3") else storage.dtype
-        if dtype not in (*_UNTYPED, *_STORAGES.values()):
+        if dtype not in DTYPES:
             return UnknownObject(call.name)
         (offset,), shape, strides = sizes(call.args[1:2]), sizes(call.args[2]), sizes(call.args[3])
         width, count = stored.width(dtype), math.prod(shape)
@@ -82,7 +83,19 @@ def meanings(reader: Callable[[Storage], Callable[[int, int], bytes]], *, swappe
                 array = numpy.asarray(change(array))
             return array
 
-        return Stored(dtype, shape, read, place=(interpreter.path, storage.key, offset, shape, strides, dtype, lazy))
+        def read_part(start: int, length: int) -> Array:
+            args = (call.args[0], offset + start * strides[0], (length,), *call.args[3:])
+            return numpy.asarray(tensor(interpreter, Call(call.name, args)).read())
+
+        place = (interpreter.path, storage.key, offset, shape, strides, dtype, lazy)
+        return Stored(dtype, shape, read, place=place, read_part=read_part if len(shape) == 1 else None)
+
+    def bare_storage(interpreter: Interpreter, call: Call) -> Any:
+        """A storage that is no dense tensor's, such as a quantized tensor's, as its bytes."""
+        if call.args[0][0] != "storage":
+            return interpreter.inert(call.name, call.args)
+        storage = storage_of(call)
+        return interpreter.inert("torch.Storage", stored.as_bytes(interpreter.path, reader(storage), 0, storage.nbytes))
 
     def wrapped(interpreter: Interpreter, call: Call) -> Any:
         return interpreter.value(call.args[0])
@@ -106,6 +119,7 @@ def meanings(reader: Callable[[Storage], Callable[[int, int], bytes]], *, swappe
         **{f"torch._utils._rebuild_device_tensor_from_{way}": from_device for way in ("numpy", "cpu_tensor")},
         "torch._utils._rebuild_xla_tensor": from_device,
         "torch.nn.parameter.Parameter": wrapped,
+        PERSISTENT: bare_storage,
         "torch._tensor._rebuild_from_type_v2": subclassed,
     }
 

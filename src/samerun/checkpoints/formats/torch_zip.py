@@ -13,30 +13,33 @@ from typing import Any
 
 from samerun.checkpoints.formats import pickles, torch_tensors
 from samerun.checkpoints.formats.objects import Interpreter
-from samerun.checkpoints.stored import Damage, Document, Stored, Unreadable, raw, read_range, same_bits
+from samerun.checkpoints.stored import Damage, Document, Stored, Unreadable, as_bytes, raw, read_range, same_bits
 
 ENDINGS = torch_tensors.ENDINGS
 _MEMBER = b"PK\x03\x04"
 _HEADER = struct.Struct("<26xHH")
-_CHECKED_AT_ONCE = 1 << 26
+CHECKED_AT_ONCE = 1 << 26
 """A file up to this size has all its checksums verified when opened; a larger one, as its tensors are read."""
 _LONGEST_PICKLE = 1 << 28
 _BEST_DEFLATE_RATIO = 1032
 _ALIGNMENT = 64
+
+_Fetch = Callable[[int, int], bytes]
+"""Gives the bytes from a start, of a length."""
 
 
 def recognises(path: Path, head: bytes) -> bool:
     return head.startswith(_MEMBER)
 
 
-def _reader(path: Path, member: zipfile.ZipInfo) -> Callable[[int, int], bytes]:
+def _reader(fetch: _Fetch, member: zipfile.ZipInfo) -> _Fetch:
     def get(offset: int, length: int) -> bytes:
         start = member.header_offset + _HEADER.size
-        start += sum(_HEADER.unpack(read_range(path, member.header_offset, _HEADER.size)))
+        start += sum(_HEADER.unpack(fetch(member.header_offset, _HEADER.size)))
         if member.compress_type == zipfile.ZIP_STORED or not length:
-            data = read_range(path, start + offset, length)
+            data = fetch(start + offset, length)
         else:  # not through zipfile, which would read the whole index again for each tensor
-            packed = read_range(path, start, member.compress_size)
+            packed = fetch(start, member.compress_size)
             data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, offset + length)[offset:]
             if len(data) != length:
                 raise ValueError(f"{member.filename} is shorter than it claims")
@@ -48,13 +51,12 @@ def _reader(path: Path, member: zipfile.ZipInfo) -> Callable[[int, int], bytes]:
     return get
 
 
-def _members(path: Path) -> dict[str, zipfile.ZipInfo]:
+def _members(source: Path | io.BytesIO, size: int) -> dict[str, zipfile.ZipInfo]:
     """The archive's members, by their names within its top folder."""
-    if not zipfile.is_zipfile(path):
+    if not zipfile.is_zipfile(source):
         raise EOFError("the index at the end of its zip archive is missing")
-    with zipfile.ZipFile(path) as archive:
+    with zipfile.ZipFile(source) as archive:
         members = archive.infolist()
-    size = path.stat().st_size
     if sum(member.compress_size for member in members) > size:
         raise ValueError("its members claim more bytes than the file has")
     for member in members:
@@ -65,7 +67,21 @@ def _members(path: Path) -> dict[str, zipfile.ZipInfo]:
 
 
 def read(path: Path) -> Document:
-    members = _members(path)
+    return _document(path, _members(path, path.stat().st_size), functools.partial(read_range, path))
+
+
+def read_bytes(path: Path, data: bytes) -> Document:
+    """An archive that is only a part of the file `path`."""
+
+    def fetch(start: int, length: int) -> bytes:
+        if start + length > len(data):
+            raise ValueError("an entry claims more bytes than it has")
+        return data[start : start + length]
+
+    return _document(path, _members(io.BytesIO(data), len(data)), fetch)
+
+
+def _document(path: Path, members: dict[str, zipfile.ZipInfo], fetch: _Fetch) -> Document:
     if "data.pkl" not in members:
         message = f"{path} is a zip archive without data.pkl, so torch did not write it. If it holds one, unpack it."
         raise Unreadable(message, Damage.UNSUPPORTED)
@@ -73,23 +89,27 @@ def read(path: Path) -> Document:
     def whole(name: str) -> bytes:
         if members[name].file_size > _LONGEST_PICKLE:
             raise ValueError(f"its {name} claims {members[name].file_size:,} bytes")
-        return _reader(path, members[name])(0, members[name].file_size)
+        return _reader(fetch, members[name])(0, members[name].file_size)
 
-    def reader(storage: torch_tensors.Storage) -> Callable[[int, int], bytes]:
+    def reader(storage: torch_tensors.Storage) -> _Fetch:
         member = members.get(f"data/{storage.key}")
         if member is None or member.file_size < storage.nbytes:
             raise ValueError(f"storage {storage.key} is missing or too short")
-        return _reader(path, member)
+        return _reader(fetch, member)
 
-    if sum(member.file_size for member in members.values()) <= _CHECKED_AT_ONCE:
+    if sum(member.file_size for member in members.values()) <= CHECKED_AT_ONCE:
         for name in members:
             whole(name)
     data = whole("data.pkl")
     parsed = pickles.parse(io.BytesIO(data), len(data))
     meanings = torch_tensors.meanings(reader, swapped="byteorder" in members and whole("byteorder") == b"big")
     interpreter = Interpreter(path, lambda start, length: data[start : start + length], meanings)
-    kind = "TorchScript archive" if "constants.pkl" in members else "torch zip"
-    return Document(kind, "torch", interpreter.tree(parsed), "torch", classes=interpreter.unknown(parsed))
+    tree, scripted = interpreter.tree(parsed), "constants.pkl" in members
+    if scripted:  # tracing and freezing turn tensors into constants of the code
+        for name in sorted(name for name in members if name.startswith("constants/")):
+            interpreter.set_aside(as_bytes(path, _reader(fetch, members[name]), 0, members[name].file_size))
+    kind, classes = "TorchScript archive" if scripted else "torch zip", interpreter.unknown(parsed)
+    return Document(kind, "torch", tree, "torch", classes=classes, attributes=interpreter.attributes())
 
 
 def write(path: Path, tree: Any) -> None:
