@@ -52,6 +52,14 @@ def is_users(frame: FrameType | None) -> bool:
     return frame is not None and user_file(frame.f_code.co_filename) is not None
 
 
+def direct_caller() -> FrameType | None:
+    """The innermost frame that is not samerun's own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith("samerun."):
+        frame = frame.f_back
+    return frame
+
+
 def user_site(frame: FrameType | None = None) -> Site | None:
     """The innermost line of the user's code at or above `frame` (default: the caller)."""
     frame = frame or sys._getframe(1)

@@ -46,7 +46,7 @@ class Script:
 
     def __init__(self, folder, **plan):
         self.hooks_asked = []
-        hooks = ("follow_grad", "follow_objects", "follow_fetches", "follow_reads")
+        hooks = ("follow_grad", "follow_objects", "follow_fetches", "follow_values", "follow_reads")
         framework = SimpleNamespace(
             hooks=SimpleNamespace(**{name: lambda _, name=name: self.hooks_asked.append(name) for name in hooks}),
             graphs=SimpleNamespace(leaves=lambda loss: loss.leaves, saved_targets=lambda _: None),

@@ -50,8 +50,9 @@ class _Clock:
     def counter(self, name: str, *, for_user: bool = True) -> Wrap:
         def wrap(original: Function) -> Function:
             def read() -> Any:
+                real = original()  # the probe may be listening there
                 if (now := self.read(f"time.{name}()", for_user=for_user)) is None:
-                    return original()
+                    return real
                 # A stopwatch may be compared with one that a library read, so it stays near the real one.
                 now -= self._stopwatch_offset if name.startswith(_STOPWATCHES) else 0
                 return now if name.endswith("_ns") else now / 1e9
@@ -128,7 +129,7 @@ def _lines(_baseline: Sightings, released: Sightings) -> Lines:
 
 def words(found: Evidence) -> Explanation:
     where = " inside a library" if found.source is Source.LIBRARY_CLOCK else ""
-    message = f"The time that {found.what('the clock')} gives{where} reaches the training."
+    message = f"The time that {found.what('the clock')} gives{where} reaches the results."
     return Explanation(Kind.CLOCK, message, "use a fixed seed, and count steps instead of seconds")
 
 

@@ -116,7 +116,7 @@ def _words(found: Evidence) -> Explanation:
         message = "The order of a set of objects follows their addresses in memory, which change from run to run."
         return Explanation(Kind.HASH_ORDER, message, "keep the objects in a list or a dict, or sort them by name")
     message = (
-        f"{what.capitalize()} reaches the training, and Python salts string hashes anew in every process. "
+        f"{what.capitalize()} reaches the results, and Python salts string hashes anew in every process. "
         "Setting PYTHONHASHSEED from within the script comes too late."
     )
     if others := [place(site) for site in sites(found.sightings) if site != found.site]:

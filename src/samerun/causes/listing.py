@@ -113,7 +113,7 @@ def _suspects(seen: Seen) -> Ranked:
 
 
 def _words(_found: Evidence) -> Explanation:
-    message = "The file system lists this folder in another order from run to run, and that order reaches the training."
+    message = "The file system lists this folder in another order from run to run, and that order reaches the results."
     return Explanation(
         Kind.FILE_ORDER, message, "wrap the listing in sorted(...), and give the files stable names", "--pin"
     )

@@ -43,7 +43,7 @@ def install(context: Context) -> None:
 
 def _words(_found: Evidence) -> Explanation:
     return Explanation(
-        Kind.ENVIRONMENT, "The process id reaches the training.", "use a fixed seed, plus the worker's number"
+        Kind.ENVIRONMENT, "The process id reaches the results.", "use a fixed seed, plus the worker's number"
     )
 
 

@@ -1,11 +1,12 @@
-"""Find the first step at which two records differ."""
+"""Find the first step at which two records differ, or if their steps agree, the first result."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from samerun.diagnose.compare_results import ResultComparison, ResultDifference, compare_results
 from samerun.findings import Stage
 from samerun.record.events import Landmark, Passed
 from samerun.record.run import Ending, Run
@@ -43,6 +44,10 @@ class StepDifference:
         """Whether the difference was there before the step's first op, so that no race in that step explains it."""
         return self.part in (Part.INITIAL, Part.BATCH, None)
 
+    @property
+    def first_step(self) -> int | None:
+        return self.step
+
     def describe(self) -> str:
         where = "" if self.stream == "main" else f" in {self.stream}"
         text = f"diverged at step {self.step}{where}: {_WORDING[self.part]}"
@@ -51,17 +56,26 @@ class StepDifference:
         return text
 
 
+Difference = StepDifference | ResultDifference
+
+
 @dataclass(frozen=True)
 class RunComparison:
     steps: int
     """How many steps were compared, a differing one included."""
-    difference: StepDifference | None
+    step_difference: StepDifference | None
     non_finite: int | None = None
     """The first compared step with a NaN or infinite loss, or NaN weights. Equal NaNs prove nothing."""
     incomparable: str | None = None
     all_skipped: bool = False
     only_norms: bool = False
     """The records are those of `watch`, which can show a difference but not that there is none."""
+    results: ResultComparison = field(default_factory=ResultComparison)
+    """Empty where the steps differ, since the results then follow them."""
+
+    @property
+    def difference(self) -> Difference | None:
+        return self.step_difference or self.results.difference
 
 
 def _differ(stream: str, ours: Step, theirs: Step, part: Part) -> StepDifference:
@@ -95,10 +109,17 @@ def _compare_stream(first: Run, second: Run, stream: str, judge: Judge) -> RunCo
 
 
 def compare(first: Run, second: Run, judge: Judge = Step.first_difference) -> RunComparison:
+    steps = compare_steps(first, second, judge)
+    if steps.difference or steps.incomparable or steps.only_norms:
+        return steps
+    return replace(steps, results=compare_results(first, second))
+
+
+def compare_steps(first: Run, second: Run, judge: Judge = Step.first_difference) -> RunComparison:
     streams = sorted({*first.manifest.steps, *second.manifest.steps})
     results = [_compare_stream(first, second, stream, judge) for stream in streams]
     order = [*Part, None]
-    differing = [(result.difference, result) for result in results if result.difference is not None]
+    differing = [(result.step_difference, result) for result in results if result.step_difference is not None]
     if differing:
         # Ranks share gradients, so the earliest part of the earliest step is where the difference began.
         return min(differing, key=lambda pair: (pair[0].step, order.index(pair[0].part)))[1]
@@ -113,6 +134,6 @@ def compare(first: Run, second: Run, judge: Judge = Step.first_difference) -> Ru
         None,
         min(non_finite, default=None),
         next(filter(None, (result.incomparable for result in results)), None),
-        all(result.all_skipped for result in results),
+        bool(results) and all(result.all_skipped for result in results),
         any(result.only_norms for result in results),
     )

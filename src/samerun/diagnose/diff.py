@@ -7,9 +7,9 @@ import shlex
 
 from samerun.diagnose import verdicts
 from samerun.diagnose.compare import compare
-from samerun.findings import Diagnosis, Finding, Kind, Verdict
+from samerun.findings import Diagnosis, Finding, Kind
 from samerun.record import secrets
-from samerun.record.run import Ending, Run
+from samerun.record.run import Run
 
 
 def _settings(run: Run) -> dict[str, str]:
@@ -34,8 +34,9 @@ def diff(first: Run, second: Run) -> Diagnosis:
     notes = (*changes.values(), *dict.fromkeys([*verdicts.unwatched(first), *verdicts.unwatched(second)]))
     runs = [(str(run.folder), run) for run in (first, second)]
     difference = comparison.difference
-    if difference is None or not (first.step_count and second.step_count):
-        return dataclasses.replace(verdicts.without_difference(runs, comparison, ""), notes=notes)
+    if difference is None or first.is_empty or second.is_empty:
+        verdict = verdicts.without_difference(runs, comparison, "")
+        return dataclasses.replace(verdict, notes=notes + verdict.notes)
     check = f"samerun check -- {shlex.join(second.manifest.command)}"
     if changes:
         kind, message = Kind.ENVIRONMENT, f"The runs also differ in: {', '.join(changes)}."
@@ -44,13 +45,8 @@ def diff(first: Run, second: Run) -> Diagnosis:
         kind, message = Kind.UNKNOWN, "The recorded versions, hardware, threads, flags and arguments are all equal."
         fix = f"find the cause with: {check}"
     evidence = "not confirmed: diff runs no experiments"
-    return Diagnosis(
-        Verdict.DIVERGED,
-        difference.describe(),
-        comparison.steps,
-        complete=all(run.ending is Ending.FINISHED for _, run in runs),
-        first_step=difference.step,
-        tensors=difference.tensors,
-        findings=(Finding(kind, message, fix, evidence=evidence, step=difference.step, stage=difference.stage),),
+    return dataclasses.replace(
+        verdicts.diverged(comparison, difference, (first, second)),
+        findings=(Finding(kind, message, fix, evidence=evidence, step=difference.first_step, stage=difference.stage),),
         notes=notes + tuple(filter(None, (verdicts.flaw(run, name) for name, run in runs))),
     )

@@ -45,7 +45,8 @@ def record(command: Sequence[str], folder: Path, plan: Plan) -> Recording:
     pins["--guard"] = "on" if plan.guard else ""
     facts = host.facts() | {name: value for name, value in pins.items() if value}
     run = launch.Launch(command, folder, plan, facts).in_foreground()
-    lines = [f"recorded {counted(run.step_count, 'step')} in {os.path.relpath(folder)}"]
+    evaluations = f" and {counted(run.evaluation_count, 'evaluation call')}" if run.evaluation_count else ""
+    lines = [f"recorded {counted(run.step_count, 'step')}{evaluations} in {os.path.relpath(folder)}"]
     if run.ending is not Ending.FAILED and (flaw := verdicts.flaw(run, "the command")):
         lines.append(flaw)
     return Recording(run.manifest.exit_status or 0, (*lines, *_pin_report(run, plan), *_guard_report(run, plan)))
@@ -101,7 +102,7 @@ def _pin_report(run: Run, plan: Plan) -> list[str]:
         else f"not pinned: no op named {op} ran. Use the name that `samerun check` gives."
         for op in plan.pins.ops
     ]
-    if not plan.pins.sources or not run.step_count:
+    if not plan.pins.sources or run.is_empty:
         return lines
     *held, last = dict.fromkeys(words.pinned for words in _PINS.values() if words.pinned)
     lines.append(f"pinned, with seed {plan.pins.seed}: {', '.join(held)}, and {last}")

@@ -16,6 +16,7 @@ from samerun.errors import RecordError
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import EVENTS_FILE
 from samerun.record.plan import CheckPlan, Plan
+from samerun.record.results import results_paths
 from samerun.record.run import MANIFEST_FILE, Run
 from samerun.record.steps import stream_paths
 from samerun.wording import counted
@@ -62,14 +63,21 @@ def require_replaceable(record: Path) -> None:
     """Refuse a folder that holds more than a record, such as that of a training, with its model."""
     if not record.exists():
         return
-    ours = {record / MANIFEST_FILE, record / EVENTS_FILE, *stream_paths(record).values()}
+    ours = {
+        record / MANIFEST_FILE,
+        record / EVENTS_FILE,
+        *stream_paths(record).values(),
+        *results_paths(record).values(),
+    }
     if others := sorted(set(record.iterdir()) - ours) if record.is_dir() else [record]:
         raise RecordError(f"{others[0]} is no part of a stored record, and samerun overwrites nothing else. Move it.")
 
 
 def _still_holds(record: Path, run: Run) -> bool:
     try:
-        return _against(Run.load(record), run).verdict is Verdict.IDENTICAL
+        stored = Run.load(record)
+        covers_all = stored.has_results or not run.result_streams
+        return covers_all and _against(stored, run).verdict is Verdict.IDENTICAL
     except RecordError:
         return False
 

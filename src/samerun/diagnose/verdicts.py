@@ -7,11 +7,12 @@ import signal
 from collections.abc import Iterable, Sequence
 
 from samerun.callsite import place
-from samerun.diagnose.compare import RunComparison
+from samerun.diagnose.compare import Difference, RunComparison
+from samerun.diagnose.compare_results import ResultComparison
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import Entered, Landmark, NotFollowed, Passed, Problem
 from samerun.record.run import Ending, Run
-from samerun.wording import counted
+from samerun.wording import counted, enumerated
 
 _OUTPUT_LINES = 45
 """Enough to reach past the summary that torchrun prints after the real error."""
@@ -25,7 +26,7 @@ def last_output(run: Run) -> str:
 
 def unwatched(run: Run) -> list[str]:
     """Notes on the processes that the probe could not enter, beside one that it did."""
-    problems = run.events(Problem) if run.step_count and run.ending is not Ending.BROKEN else ()
+    problems = run.events(Problem) if not run.is_empty and run.ending is not Ending.BROKEN else ()
     return list(dict.fromkeys(f"Not every process was watched: {each.message}" for each in problems))
 
 
@@ -52,7 +53,7 @@ def flaw(run: Run, name: str) -> str | None:
         return f"{name} timed out after {run.manifest.seconds:.0f} s and {steps}. {advice}{last_output(run)}"
     if run.ending is Ending.UNFINISHED:
         return f"{name} has no end: it is still running, or was killed after {steps}."
-    if run.step_count:
+    if not run.is_empty:
         return None
     if problems:
         return f"the probe could not enter the command's Python. {problems[0]}"
@@ -62,9 +63,8 @@ def flaw(run: Run, name: str) -> str | None:
             "on this machine, started without -S, -I or -E, and with the environment passed on."
         )
     return (
-        f"{name} took no step: no optimizer of torch or Paddle made an update, and no weight changed after a backward "
-        "pass. Not seen are Paddle's static programs, updates by hand from torch.func's gradients, and in `align` "
-        f"all updates by hand.{last_output(run)}"
+        f"{name} took no step and made no evaluation: no model of torch or Paddle was updated or called. Not seen are "
+        f"Paddle's static programs, and in `align` updates by hand.{last_output(run)}"
     )
 
 
@@ -94,8 +94,8 @@ def without_difference(runs: Sequence[tuple[str, Run]], comparison: RunCompariso
             return inconclusive(agreed + reason, steps)
     if comparison.incomparable:
         return inconclusive(f"{comparison.incomparable} cannot be compared.")
-    if steps == 0:
-        return inconclusive("the runs have no step in common.")
+    if steps == 0 and (not comparison.results.evaluations or any(run.step_count for _, run in runs)):
+        return inconclusive("the runs have no step or evaluation in common.")
     if comparison.only_norms:
         reason = "the losses and gradient norms agree, but a record of `watch` holds nothing more"
         return inconclusive(f"{reason}. To compare runs bit for bit, record them with `samerun run`.", steps)
@@ -104,13 +104,55 @@ def without_difference(runs: Sequence[tuple[str, Run]], comparison: RunCompariso
         return inconclusive(f"{reason}, and such values agree whatever made them. Mend the overflow first.", steps)
     if comparison.all_skipped:
         return inconclusive("the gradient scaler skipped every update, so no training was compared.", steps)
-    what = f"{counted(len(runs), 'run')} agree bit for bit in batch, loss, gradients and weights"
-    if all(run.ending is Ending.FINISHED for _, run in runs):
-        summary = f"identical: {what}, over all {counted(steps, 'step')}"
-        return passing(Diagnosis(Verdict.IDENTICAL, summary, steps, complete=True), (run for _, run in runs))
-    passed = {event.landmark for event in runs[0][1].events(Passed) if event.steps < steps}
+    complete = all(run.ending is Ending.FINISHED for _, run in runs)
+    what = f"{counted(len(runs), 'run')} agree bit for bit in {compared(comparison, complete=complete)}"
+    summary = f"identical: {what}" if complete else f"identical so far: {what}. {_reach(runs[0][1], comparison)} {more}"
+    notes = picture_notes(comparison)
+    notes += [
+        f"{name} holds only steps, so no evaluation or saved model was compared."
+        for name, run in runs
+        if not run.has_results
+    ]
+    passed = Diagnosis(Verdict.IDENTICAL, summary.strip(), steps, complete, notes=tuple(notes))
+    return passing(dataclasses.replace(passed, evaluations=comparison.results.evaluations), (run for _, run in runs))
+
+
+def results_compared(results: ResultComparison) -> list[str]:
+    counts = (results.evaluations, "evaluation call"), (results.scores, "score"), (results.saves, "saved model")
+    return [counted(count, noun) for count, noun in counts if count]
+
+
+def compared(comparison: RunComparison, *, complete: bool) -> str:
+    results = enumerated(results_compared(comparison.results))
+    if not comparison.steps:
+        return f"{results}; they take no training step"
+    steps = f"{'all' if complete else 'the first'} {counted(comparison.steps, 'step')}"
+    return f"batch, loss, gradients and weights, over {steps}" + (f", and in {results}" if results else "")
+
+
+def _reach(run: Run, comparison: RunComparison) -> str:
+    passed = {event.landmark for event in run.events(Passed) if event.steps < comparison.steps}
     epoch = "crossed the end of an epoch" if Landmark.EPOCH in passed else "crossed no end of an epoch that was seen"
     evaluation = "an evaluation" if Landmark.EVALUATION in passed else "no evaluation"
-    reach = f"The runs were stopped there. They {epoch}, and {evaluation}. {more}"
-    summary = f"identical so far: {what}, over the first {counted(steps, 'step')}. {reach}"
-    return passing(Diagnosis(Verdict.IDENTICAL, summary.strip(), steps), (run for _, run in runs))
+    return f"The runs were stopped there. They {epoch}, and {evaluation}."
+
+
+def picture_notes(comparison: RunComparison) -> list[str]:
+    return [
+        f"The sample that is drawn for a picture{f' at {place(site)}' if site else ''} differs between the runs. "
+        "No step, score or saved model depends on it."
+        for site in comparison.results.pictures
+    ]
+
+
+def diverged(comparison: RunComparison, difference: Difference, runs: Iterable[Run]) -> Diagnosis:
+    """The verdict before any cause is known."""
+    return Diagnosis(
+        Verdict.DIVERGED,
+        difference.describe(),
+        comparison.steps,
+        complete=all(run.ending is Ending.FINISHED for run in runs),
+        first_step=difference.first_step,
+        tensors=difference.tensors,
+        evaluations=comparison.results.evaluations,
+    )

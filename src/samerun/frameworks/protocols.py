@@ -57,6 +57,8 @@ class State(Protocol):
 
     def records_gradients(self) -> bool: ...
 
+    def is_loader_worker(self) -> bool: ...
+
     def rank(self) -> int | None: ...
 
     def environment(self) -> dict[str, str]: ...
@@ -89,14 +91,17 @@ class HookReceiver(Protocol):
     def call_begins(self, module: Module, inputs: object) -> None:
         """Of an outermost module, outside a backward pass. `inputs` holds the arguments and the keyword arguments."""
 
-    def evaluated(self, module: Module, inputs: object, outputs: object) -> None:
-        """Such a call has returned, of a module in evaluation mode or without gradients."""
+    def call_ended(self, module: Module, inputs: object, outputs: object) -> None:
+        """Such a call has returned."""
 
     def saving(self, thing: object, paths: Sequence[Any] = ()) -> None:
         """`thing` is about to be saved. Native code may write the `paths`, unseen by Python's audit hook."""
 
     def targets_given(self, targets: object) -> None:
         """To a loss function outside any module."""
+
+    def tensor_read(self, tensor: Tensor) -> None:
+        """The script's own code takes a tensor's values out of the framework, or any code makes an array of it."""
 
     def non_finite_read(self, tensor: Tensor) -> None:
         """The script reads or tests a single number, which is not finite."""
@@ -136,6 +141,9 @@ class Hooks(Protocol):
         """For `object_built`, `loading` and `scaling`."""
 
     def follow_fetches(self, receiver: HookReceiver) -> None: ...
+
+    def follow_values(self, receiver: HookReceiver) -> None:
+        """For `tensor_read`."""
 
     def follow_reads(self, receiver: HookReceiver) -> None: ...
 

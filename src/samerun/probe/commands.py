@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from samerun.probe.check.fingerprints import StepFingerprints
+from samerun.probe.check.outlets import Outlets
+from samerun.probe.check.results import ForcedEvaluationMode, ResultFingerprints
 from samerun.probe.core.events import Listener
 from samerun.probe.core.lines import LineWatcher
 from samerun.probe.core.listeners import LiveOptimizers, StepLimit, WrongOptimizerLoads
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.files import FileGuard
 from samerun.probe.session import Session
-from samerun.record.plan import AlignPlan
+from samerun.record.plan import AlignPlan, CheckPlan
 from samerun.record.resume import ResumePlan
 from samerun.record.watch import WatchPlan
 
@@ -23,7 +25,9 @@ if TYPE_CHECKING:
     from samerun.probe.watch.variables import VariableTrace
 
 
-def choose(session: Session, lines: LineWatcher, files: FileGuard | None) -> Callable[[Tracker], None]:
+def choose(
+    session: Session, lines: LineWatcher, files: FileGuard | None, outlets: Outlets
+) -> Callable[[Tracker], None]:
     """Set up what the plan's command needs before the script starts. The result gives a tracker its listeners."""
     plan = session.plan.command
     if isinstance(plan, WatchPlan):
@@ -36,31 +40,36 @@ def choose(session: Session, lines: LineWatcher, files: FileGuard | None) -> Cal
     if isinstance(plan, ResumePlan) and files is not None:
         from samerun.probe.resume.listeners import ProcessState
 
-        return functools.partial(_resume, ProcessState(session, plan, lines, files))
-    return _guard if session.plan.guard else _check
+        return functools.partial(_resume, ProcessState(session, plan, lines, files), outlets)
+    return functools.partial(_guard if session.plan.guard else _check, outlets)
 
 
 def _recording(tracker: Tracker) -> list[Listener]:
     return [WrongOptimizerLoads(tracker.session), StepLimit(tracker), StepFingerprints(tracker)]
 
 
-def _check(tracker: Tracker) -> None:
-    tracker.listen(_recording(tracker))
+def _check(outlets: Outlets, tracker: Tracker) -> None:
+    plan, listeners = tracker.session.plan.command, [*_recording(tracker), ResultFingerprints(tracker, outlets)]
+    if isinstance(plan, CheckPlan) and plan.evaluation_mode_at is not None:
+        listeners.append(ForcedEvaluationMode(tracker, plan.evaluation_mode_at))
+    tracker.listen(listeners)
 
 
-def _guard(tracker: Tracker) -> None:
+def _guard(outlets: Outlets, tracker: Tracker) -> None:
     from samerun.probe.guard import OptimizerGuards
 
     optimizers = LiveOptimizers(tracker.framework)
     # The guard comes first, so that the fingerprint covers the gradients as it has left them.
-    tracker.listen([optimizers, OptimizerGuards(tracker, optimizers), *_recording(tracker)])
+    tracker.listen(
+        [optimizers, OptimizerGuards(tracker, optimizers), *_recording(tracker), ResultFingerprints(tracker, outlets)]
+    )
 
 
-def _resume(process: ProcessState, tracker: Tracker) -> None:
+def _resume(process: ProcessState, outlets: Outlets, tracker: Tracker) -> None:
     from samerun.probe.resume.listeners import Fetches, StepOpenings
 
     # The state and the batch are put back before they are fingerprinted.
-    listeners = [StepOpenings(tracker, process), *_recording(tracker)]
+    listeners = [StepOpenings(tracker, process), *_recording(tracker), ResultFingerprints(tracker, outlets)]
     if process.plan.capture or process.plan.donor:
         listeners.append(Fetches(process.generators))
     tracker.listen(listeners)

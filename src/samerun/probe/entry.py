@@ -14,12 +14,13 @@ from samerun.frameworks import check
 from samerun.patching import Function, replace
 from samerun.probe import collector, commands, files, imports, sources, uploads
 from samerun.probe.check.ops import Tracer
+from samerun.probe.check.outlets import Outlets
 from samerun.probe.check.values import ValueTrace
 from samerun.probe.core.lines import LineWatcher
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.session import Session
-from samerun.record.events import Entered, OpPinned, Problem, write_event
-from samerun.record.plan import PLAN_VARIABLE, CheckPlan, Plan
+from samerun.record.events import Entered, NotFollowed, OpPinned, Problem, write_event
+from samerun.record.plan import PLAN_VARIABLE, CheckPlan, Plan, RunPlan
 
 _OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
@@ -40,14 +41,22 @@ def enter() -> None:
     uploads.install(json.loads(text))
     if (version := json.loads(text)["version"]) != __version__:
         problem = f"{sys.executable} has samerun {__version__}, and this is {version}. Install the same in both."
-        write_event(path.parent, Problem(problem))
+        _stay_out(path.parent, problem)
     elif sys.flags.ignore_environment:
         problem = f"{sys.executable} runs with -I or -E, which shuts out the probe and its pins. Drop that option."
-        write_event(path.parent, Problem(problem))
+        _stay_out(path.parent, problem)
     else:
         session = Session(Plan.from_json(text), path.parent)
         with session.guarded():
             _install(session)
+
+
+def _stay_out(folder: Path, problem: str) -> None:
+    """A tool that the script starts needs no probe. A process that uses a framework may make results."""
+    write_event(folder, Problem(problem))
+    for name in frameworks.NAMES:
+        gap = NotFollowed(f"a process that imports {name}: {problem}", None)
+        imports.after_import(name, functools.partial(write_event, folder, gap))
 
 
 def _without_our_frames(original: Function) -> Function:
@@ -70,12 +79,14 @@ def _install(session: Session) -> None:
     session.report(Entered(os.getpid()))
     replace(sys, "excepthook", _without_our_frames)
     collector.install(plan)
-    lines = LineWatcher()
+    lines, outlets = LineWatcher(), Outlets()
+    if isinstance(plan.command, RunPlan | CheckPlan):
+        outlets.install_clocks()  # before the pins, which stand in front of them
     guard = files.install(session)
     pins = sources.install(session, lines)
     tracing = plan.command if isinstance(plan.command, CheckPlan) else CheckPlan()
     values = ValueTrace(session, tracing, lines) if tracing.trace_values else None
-    add_listeners = commands.choose(session, lines, guard)
+    add_listeners = commands.choose(session, lines, guard, outlets)
 
     def on_pin(op: str) -> None:
         session.report_once(OpPinned(op))

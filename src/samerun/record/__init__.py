@@ -1,4 +1,4 @@
 """Plain data and its file formats: all that the probe and the diagnosis share."""
 
-FORMAT = 1
-"""The version of a run's folder and of every file in it."""
+FORMAT = 2
+"""The version of a run's folder and of every file in it. Format 1 lacks the files of results."""

@@ -24,11 +24,11 @@ def write_all(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
-def append(path: str | Path, entry: dict[str, Any]) -> None:
-    """Add one line. No descriptor stays open, since forked children and scripts close what they do not know."""
+def append(path: str | Path, *entries: dict[str, Any]) -> None:
+    """Add lines. No descriptor stays open, since forked children and scripts close what they do not know."""
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | system.BINARY, 0o644)
     try:
-        write_all(descriptor, encode(entry))
+        write_all(descriptor, b"".join(map(encode, entries)))
     finally:
         os.close(descriptor)
 

@@ -103,6 +103,8 @@ class CheckPlan:
     """Also run each traced op again, to see whether it varies."""
     trace_values: bool = False
     """Digest the variables that each of the user's lines names."""
+    evaluation_mode_at: Site | None = None
+    """Put the model into evaluation mode for its calls at this line, and for all calls without gradients."""
     files_unread: bool = False
     """Nothing will read the files that the run leaves."""
 

@@ -71,8 +71,8 @@ def may_be_checkpoint(path: str) -> bool:
     return not name.endswith(_NO_CHECKPOINTS) and "tfevents" not in name and not path.startswith("/dev/")
 
 
-def result_difference(ours: Step, theirs: Step) -> Part | None:
-    """Where two steps part, if their results do. Another loss scale changes the loss, and often nothing after it."""
+def update_difference(ours: Step, theirs: Step) -> Part | None:
+    """Where two steps part, if their updates do. Another loss scale changes the loss, and often nothing after it."""
     results = (Part.WEIGHTS,) if ours.skipped and theirs.skipped else (Part.GRADIENTS, Part.WEIGHTS)
     if all(ours.digests.get(part) == theirs.digests.get(part) for part in results):
         return None

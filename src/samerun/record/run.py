@@ -1,4 +1,4 @@
-"""A run's folder: `run.json`, one stream of steps per training process, and the events."""
+"""A run's folder: `run.json`, the steps and the results of each process, and the events."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from samerun import __version__
 from samerun.errors import RecordError
 from samerun.record import FORMAT, drafts, secrets, typed
 from samerun.record.events import EVENTS_FILE, Event, Training, read_events
+from samerun.record.results import Result, count_evaluations, read_results, results_path, results_paths
 from samerun.record.steps import Step, read_steps, stream_path, stream_paths
 
 MANIFEST_FILE = "run.json"
@@ -50,19 +51,22 @@ class RunManifest:
     checksums: dict[str, str] = field(default_factory=dict)
     """Per file, so that a record that was cut or changed later is not taken for a shorter run."""
     samerun: str = __version__
+    evaluations: dict[str, int] | None = None
+    """Per stream of results. None in a record of format 1, which holds steps alone."""
 
     def write(self, folder: Path) -> None:
         drafts.write_text(folder / MANIFEST_FILE, json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1))
 
     def sealed(self, folder: Path, ending: Ending, exit_status: int | None, seconds: float) -> RunManifest:
-        streams = stream_paths(folder)
-        files = [*streams.values(), *folder.glob(EVENTS_FILE)]
+        streams, results = stream_paths(folder), results_paths(folder)
+        files = [*streams.values(), *results.values(), *folder.glob(EVENTS_FILE)]
         return dataclasses.replace(
             self,
             ending=ending,
             exit_status=exit_status,
             seconds=round(seconds, 3),
             steps={name: _count_steps(path) for name, path in streams.items()},
+            evaluations={name: count_evaluations(path) for name, path in results.items()},
             checksums={path.name: checksum(path) for path in files},
         )
 
@@ -101,8 +105,10 @@ class Run:
         if manifest.ending is not Ending.UNFINISHED:  # a process that outlived the command may have added one
             streams = {name: path for name, path in streams.items() if path in files}
         steps = {name: _count_steps(path) for name, path in streams.items()}
-        unsealed = {*folder.glob(EVENTS_FILE)} - {*files} if steps else ()
-        if manifest.ending is not Ending.UNFINISHED and (steps != manifest.steps or unsealed):
+        results = {name: count_evaluations(path) for name, path in results_paths(folder).items() if path in files}
+        unsealed = {*folder.glob(EVENTS_FILE)} - {*files} if steps or results else ()
+        described = steps == manifest.steps and results == (manifest.evaluations or {})
+        if manifest.ending is not Ending.UNFINISHED and (unsealed or not described):
             raise RecordError(f"{folder / MANIFEST_FILE} does not describe the files beside it. Copy the record again.")
         command = secrets.redact_command(manifest.command)  # an older record may hold secrets
         return cls(folder, dataclasses.replace(manifest, command=command, steps=steps), loaded=True)
@@ -117,6 +123,26 @@ class Run:
 
     def steps(self, stream: str) -> Iterator[Step]:
         return read_steps(stream_path(self.folder, stream)) if stream in self.manifest.steps else iter(())
+
+    @property
+    def has_results(self) -> bool:
+        """Whether the record would hold evaluations and saved models, if the run made any."""
+        return self.manifest.evaluations is not None
+
+    @property
+    def evaluation_count(self) -> int:
+        return sum((self.manifest.evaluations or {}).values())
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.step_count or self.evaluation_count)
+
+    @property
+    def result_streams(self) -> list[str]:
+        return list(self.manifest.evaluations or ())
+
+    def results(self, stream: str) -> Iterator[Result]:
+        return read_results(results_path(self.folder, stream)) if stream in self.result_streams else iter(())
 
     @cached_property
     def _events(self) -> list[Event]:
@@ -139,8 +165,8 @@ def _read_manifest(folder: Path) -> RunManifest:
         raise RecordError(f"{folder} is not a run: {cause}. Make one with: samerun run --out DIR -- COMMAND")
     try:
         fields = json.loads(path.read_bytes())
-        if (version := fields.pop("format")) != FORMAT:
-            raise RecordError(f"{path} has format {version}, and this release reads format {FORMAT}. Upgrade samerun.")
+        if (version := fields.pop("format")) not in range(1, FORMAT + 1):
+            raise RecordError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade samerun.")
         return typed.built(RunManifest, fields)
     except (OSError, *typed.MALFORMED) as error:
         raise RecordError(f"{path} is cut short or damaged ({error}). Copy the record again.") from error

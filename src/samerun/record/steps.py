@@ -68,16 +68,19 @@ class Step:
         return next((part for part in Part if self.digests.get(part) != other.digests.get(part)), None)
 
     def differing_tensors(self, other: Step, part: Part) -> tuple[str, ...]:
-        """Names of the tensors that differ. In a large model, of every tensor in each group that does."""
-        names, others = self.layout.names, other.layout.names
-        if len(names) != len(others):
-            return tuple(sorted(set(names) ^ set(others)))
         ours, theirs = self.tags.get(part, b""), other.tags.get(part, b"")
-        size, width = _tag_shape(len(names))
-        starts = (index // size * width for index in range(len(names)))
-        return tuple(
-            name for name, at in zip(names, starts, strict=True) if ours[at : at + width] != theirs[at : at + width]
-        )
+        return differing_names(self.layout.names, ours, other.layout.names, theirs)
+
+
+def differing_names(names: Sequence[str], ours: bytes, others: Sequence[str], theirs: bytes) -> tuple[str, ...]:
+    """The tensors whose tags differ. In a large model, every tensor of each group whose tag does."""
+    if len(names) != len(others):
+        return tuple(sorted(set(names) ^ set(others)))
+    size, width = _tag_shape(len(names))
+    starts = (index // size * width for index in range(len(names)))
+    return tuple(
+        name for name, at in zip(names, starts, strict=True) if ours[at : at + width] != theirs[at : at + width]
+    )
 
 
 def combine(digests: Sequence[int]) -> int:

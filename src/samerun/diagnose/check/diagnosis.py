@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from samerun.diagnose import verdicts
 from samerun.diagnose.check import explain
 from samerun.diagnose.check.experiments import Experiments
 from samerun.diagnose.check.search import Search
-from samerun.diagnose.compare import RunComparison, StepDifference, compare
+from samerun.diagnose.compare import Difference, RunComparison, compare
+from samerun.diagnose.compare_results import ResultDifference
 from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, ExperimentError, Lab, LabProgress, open_lab, remarks
 from samerun.findings import Diagnosis, Verdict
-from samerun.record.events import GpuHazard
+from samerun.record.events import GpuHazard, Sighting
 from samerun.record.plan import CheckPlan, Pins, Plan, Source, Suspect
 from samerun.record.run import Ending, Run
 from samerun.wording import counted, duration
@@ -23,6 +25,23 @@ _USUAL_RUNS = 5
 # Uninitialised memory and the order in which workers finish are often equal in two runs by chance. So a rerun fills
 # such memory with other contents, and pauses its workers. A script that depends on neither computes the same bits.
 _RERUN_PINS = Pins((Source.MEMORY,), released=(Suspect(Source.MEMORY),), pauses=True)
+_LOG_ENDINGS = (".log", ".out", ".png", ".wandb")
+
+
+def _version(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def _may_have_used(written: Mapping[str, object], rerun: Run) -> bool:
+    """Whether the rerun read an earlier run's file. Native code reads unseen, so any that it left as it was counts."""
+    if any(sighting.source is Source.LEFTOVER for sighting in rerun.events(Sighting)):
+        return True
+    kept = (path for path, version in written.items() if _version(path) == version)
+    return any(not path.endswith(_LOG_ENDINGS) and "tfevents" not in path for path in kept)
 
 
 class _Check:
@@ -32,7 +51,8 @@ class _Check:
         self._natural: list[Run] = []
         self._notes: list[str] = []
         self._search: Search | None = None
-        self._trips_on_leftovers = False
+        self._starts_afresh = False
+        """Each further run starts from the original files, and not from those that the last one left."""
         self._result = verdicts.inconclusive("interrupted before two runs were compared.")
 
     def diagnose(self) -> Diagnosis:
@@ -49,7 +69,7 @@ class _Check:
             self._notes.append(f"The search for causes ended early: {error}")
         causes = sorted(self._search.causes, key=lambda cause: cause.difference.step) if self._search else []
         findings = tuple(explain.finding(cause, self._command) for cause in causes)
-        notes = (*self._notes, *self._advice())
+        notes = (*self._notes, *self._result.notes, *self._advice())
         return dataclasses.replace(self._result, findings=findings, notes=notes, runs=self._lab.runs)
 
     def _compare_runs(self) -> None:
@@ -68,9 +88,8 @@ class _Check:
         )
         comparison = RunComparison(0, None)
         while len(self._natural) < self._wanted:
-            rerun = self._rerun(first)
+            rerun, comparison = self._rerun(first)
             self._natural.append(rerun)
-            comparison = compare(first, rerun)
             if comparison.difference is not None:
                 self._investigate(comparison, comparison.difference)
                 return
@@ -81,31 +100,38 @@ class _Check:
         named = [(f"run {run.folder.name.removeprefix('run-')}", run) for run in self._natural]
         self._result = verdicts.without_difference(named, comparison, "To compare to the end, use --steps all.")
 
-    def _rerun(self, first: Run) -> Run:
+    def _rerun(self, first: Run) -> tuple[Run, RunComparison]:
         lab = self._lab
-        if self._trips_on_leftovers:
+        if self._starts_afresh:
             lab.restore()
-        written = tuple(lab.workspace.written())
-        plan = Plan(CheckPlan(), _RERUN_PINS, self._limit, against=str(first.folder), leftovers=written)
-        rerun = lab.observe("rerun and compare", plan)
-        if rerun.ending is not Ending.FAILED or not written or compare(first, rerun).difference is not None:
-            return rerun
-        self._trips_on_leftovers = True
-        fresh = self._rerun(first)
-        if fresh.ending is not Ending.FAILED:
+        written = {path: _version(path) for path in lab.workspace.written()}
+        plan = Plan(CheckPlan(), _RERUN_PINS, self._limit, against=str(first.folder), leftovers=tuple(written))
+        rerun = lab.observe("rerun from the original files" if self._starts_afresh else "rerun and compare", plan)
+        comparison = compare(first, rerun)
+        found = comparison.difference
+        left_work_out = isinstance(found, ResultDifference) and found.is_one_sided
+        if self._starts_afresh or not written or (found is not None and not left_work_out):
+            return rerun, comparison
+        if rerun.ending is not Ending.FAILED and not (left_work_out or _may_have_used(written, rerun)):
+            return rerun, comparison
+        self._starts_afresh = True
+        fresh, comparison = self._rerun(first)
+        if rerun.ending is Ending.FAILED and fresh.ending is not Ending.FAILED:
             self._notes.append(
                 "The command fails when it finds the files of an earlier run, so each run started without them."
                 + verdicts.last_output(rerun)
             )
-        return fresh
+        elif rerun.ending is not Ending.FAILED and comparison.difference is not None and found is None:
+            self._notes.append(
+                "A second run agrees with the first only while it finds that one's files, such as a cache. "
+                "Runs that start without them differ."
+            )
+        return fresh, comparison
 
-    def _investigate(self, comparison: RunComparison, difference: StepDifference) -> None:
-        complete = all(run.ending is Ending.FINISHED for run in self._natural)
-        self._result = Diagnosis(
-            Verdict.DIVERGED, difference.describe(), comparison.steps, complete, difference.step, difference.tensors
-        )
+    def _investigate(self, comparison: RunComparison, difference: Difference) -> None:
+        self._result = verdicts.diverged(comparison, difference, self._natural)
         self._lab.progress.say(f"The runs {difference.describe()}. Looking for the causes.")
-        left = self._lab.restore(keep=not self._trips_on_leftovers)
+        left = self._lab.restore(keep=not self._starts_afresh)
         self._search = Search(Experiments(self._lab, self._limit), self._natural, difference, left)
         self._search.run()
         if self._search.searched_to is not None:
@@ -116,7 +142,7 @@ class _Check:
     def _advice(self) -> list[str]:
         notes: list[str] = []
         first = self._natural[0] if self._natural else None
-        if first is not None and first.step_count and first.ending is not Ending.BROKEN:
+        if first is not None and not first.is_empty and first.ending is not Ending.BROKEN:
             notes += verdicts.unwatched(first)
             hazards = sorted({op for event in first.events(GpuHazard) for op in event.ops})
             if hazards and not any(cause.op for cause in (self._search.causes if self._search else ())):

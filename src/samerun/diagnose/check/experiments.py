@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from samerun.diagnose.compare import StepDifference, compare
+from samerun.diagnose.compare import Difference, compare
+from samerun.diagnose.compare_results import ResultDifference
 from samerun.diagnose.lab.files.workspace import Changes
 from samerun.diagnose.lab.reruns import STANDARD_PINS, ExperimentError, Lab, experiment_pins
 from samerun.diagnose.verdicts import flaw
@@ -64,11 +65,17 @@ class Experiments:
         """With `against`, the run is stopped at its first difference from that one."""
         plan = self._plan(experiment, against)
         run = self.lab.trial(purpose, plan, files=experiment.files, keep=experiment.keeps_files)
-        failed = run.ending not in (Ending.FINISHED, Ending.STOPPED) or (against is None and not run.step_count)
+        failed = run.ending not in (Ending.FINISHED, Ending.STOPPED) or (against is None and run.is_empty)
         # A crash after a difference has already shown that difference.
         if failed and not (against is not None and compare(against, run).difference):
             raise ExperimentError(flaw(run, f"run {self.lab.runs} ({purpose})"))
         return run
 
-    def difference(self, purpose: str, against: Run, experiment: Experiment = BASELINE) -> StepDifference | None:
-        return compare(against, self.run(purpose, experiment, against)).difference
+    def difference(self, purpose: str, against: Run, experiment: Experiment = BASELINE) -> Difference | None:
+        return made_by(experiment, against, self.run(purpose, experiment, against))
+
+
+def made_by(experiment: Experiment, against: Run, run: Run) -> Difference | None:
+    """A run that finds an earlier run's cache leaves work out, and that alone is no difference."""
+    found = compare(against, run).difference
+    return None if experiment.files and isinstance(found, ResultDifference) and found.is_one_sided else found

@@ -7,18 +7,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samerun import causes
+from samerun.callsite import place
 from samerun.causes.base import Evidence, Explanation
-from samerun.diagnose.compare import StepDifference
+from samerun.diagnose.compare import Difference
+from samerun.diagnose.compare_results import ResultDifference
 from samerun.diagnose.quoting import quote
 from samerun.findings import Finding, Kind
+from samerun.record.results import Evaluation
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cause(Evidence):
-    difference: StepDifference
+    difference: Difference
     """What this cause alone does to the runs."""
     trials: int = 0
     """For a race, the runs that it took to see it with everything else pinned."""
+    cured_by_eval: Evaluation | None = None
+    """A call in training mode. With the model in evaluation mode there, the generator no longer mattered."""
+
+
+def _forgotten_eval(call: Evaluation) -> Explanation:
+    where = f" at {place(call.site)}" if call.site else ""
+    message = (
+        f"`{call.model}` is evaluated in training mode{where}, so its dropout or other random layers still draw, "
+        "from a generator that has not been seeded. In evaluation mode the runs agree."
+    )
+    fix = f"call `{call.model}.eval()` before the call{where}, and `{call.model}.train()` if training goes on after it"
+    return Explanation(Kind.UNSEEDED_RNG, message, fix)
 
 
 def _unknown(cause: Cause) -> Explanation:
@@ -53,15 +68,22 @@ def _module(cause: Cause) -> str | None:
 
 def finding(cause: Cause, command: Sequence[str]) -> Finding:
     words = causes.definition(cause.source).words(cause) if cause.source else _unknown(cause)
-    site = cause.site
+    if cause.cured_by_eval is not None:
+        words = _forgotten_eval(cause.cured_by_eval)
+    site, difference = cause.site, cause.difference
+    stage = cause.op.stage if cause.op else difference.stage
+    details: tuple[str, ...] = ()
+    if isinstance(difference, ResultDifference):
+        stage, details = difference.stage, (f"Through this cause alone, the runs {difference.describe()}.",)
     return Finding(
         kind=words.kind,
         message=words.message,
         fix=words.fix,
         confirmed=cause.confirmed,
         evidence=_evidence(cause),
-        step=cause.difference.step,
-        stage=cause.op.stage if cause.op else cause.difference.stage,
+        step=difference.first_step,
+        stage=stage,
+        details=details,
         op=cause.op.op if cause.op else None,
         module=_module(cause),
         **quote(site),

@@ -12,7 +12,7 @@ from samerun.callsite import Site
 from samerun.causes.base import Lines, sites
 from samerun.diagnose.check.experiments import BASELINE, Experiment, Experiments
 from samerun.diagnose.check.suspects import shortest_prefix, sightings
-from samerun.diagnose.compare import StepDifference
+from samerun.diagnose.compare import Difference
 from samerun.record.events import ValueTraced
 from samerun.record.plan import GLOBAL_GENERATORS, CheckPlan, Source, Suspect
 from samerun.record.run import Run
@@ -39,7 +39,7 @@ def line_of(
     source: Source,
     baseline: Run,
     released: Run,
-    difference: StepDifference,
+    difference: Difference,
     made_by: Experiment,
 ) -> Site | None:
     """`released` is the run of the experiment in which `source` made `difference`. It was stopped there."""
@@ -65,9 +65,7 @@ def line_of(
     return site or by_values(experiments, difference, BASELINE, everywhere)
 
 
-def by_values(
-    experiments: Experiments, difference: StepDifference, first: Experiment, second: Experiment
-) -> Site | None:
+def by_values(experiments: Experiments, difference: Difference, first: Experiment, second: Experiment) -> Site | None:
     """The first line after which the variables differ between two experiments, which may be the same."""
 
     def traced(experiment: Experiment) -> Experiment:

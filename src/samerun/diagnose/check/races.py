@@ -19,7 +19,7 @@ from samerun.diagnose.check import locate
 from samerun.diagnose.check.experiments import BASELINE, Experiment, Experiments, Pin
 from samerun.diagnose.check.explain import Cause
 from samerun.diagnose.check.suspects import sightings
-from samerun.diagnose.compare import StepDifference
+from samerun.diagnose.compare import Difference
 from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.record.events import OpTraced
 from samerun.record.plan import CheckPlan, Source, Suspect
@@ -54,7 +54,7 @@ class Races:
         self.pins: list[Pin] = []
         self._ops: dict[str, OpTraced] = {}
         """Every op that was seen to vary, at the first line where it did."""
-        self._seen_without: dict[Pin, tuple[frozenset[Pin], StepDifference, int]] = {}
+        self._seen_without: dict[Pin, tuple[frozenset[Pin], Difference, int]] = {}
         """For a pin, the other pins under which runs differed without it, and in how many trials."""
         self._unusable: set[Pin] = set()
         self._replays = True
@@ -70,7 +70,7 @@ class Races:
     def may_lurk(self, baseline: Run) -> bool:
         return any(sightings(baseline, source) for source in self._untried(_SIGHTED))
 
-    def pin_more(self, baseline: Run, difference: StepDifference, trials: int) -> bool:
+    def pin_more(self, baseline: Run, difference: Difference, trials: int) -> bool:
         """Runs under the present pins differed. Add the likeliest further pins; False if none are left."""
         sighted: list[Pin] = [source for source in self._untried(_SIGHTED) if sightings(baseline, source)]
         backed = (sighted[:1] if difference.precedes_kernels else []) or self._varying_ops(difference.step)
@@ -134,7 +134,7 @@ class Races:
         varying += [op for op in between if not op.auxiliary][:1] + [op for op in between if op.auxiliary]
         return new(varying, auxiliary=False) or new(varying, auxiliary=True)
 
-    def _trial(self, purpose: str, experiment: Experiment, trials: int = TRIALS) -> tuple[StepDifference | None, int]:
+    def _trial(self, purpose: str, experiment: Experiment, trials: int = TRIALS) -> tuple[Difference | None, int]:
         first = self._experiments.run(purpose, experiment)
         for trial in range(2, trials + 1):
             if difference := self._experiments.difference(purpose, first, experiment):
@@ -159,7 +159,7 @@ class Races:
             confirmed.append(self._cause(pin, baseline, difference, trials, others))
         return confirmed
 
-    def _cause(self, pin: Pin, baseline: Run, difference: StepDifference, trials: int, others: list[Pin]) -> Cause:
+    def _cause(self, pin: Pin, baseline: Run, difference: Difference, trials: int, others: list[Pin]) -> Cause:
         confirmed = functools.partial(Cause, difference=difference, confirmed=True, trials=trials)
         if not isinstance(pin, Source):
             return confirmed(Source.KERNELS, self._ops[pin].site, op=self._ops[pin])
@@ -175,9 +175,7 @@ class Races:
             site = locate.by_values(self._experiments, difference, without, without)
         return confirmed(pin, site, seen)
 
-    def _line_that_suffices(
-        self, source: Source, candidates: Sequence[Site], difference: StepDifference
-    ) -> Site | None:
+    def _line_that_suffices(self, source: Source, candidates: Sequence[Site], difference: Difference) -> Site | None:
         for site in candidates if len(candidates) > 1 else ():
             released = tuple(Suspect(source, other) for other in candidates if other != site)
             if self._trial("find the line", Experiment(released, limit=difference.step + 1), 2)[0] is None:
@@ -187,13 +185,13 @@ class Races:
     def _likeliest_op(self) -> OpTraced | None:
         return next((op for op in self._ops.values() if not op.auxiliary), None)
 
-    def unexplained(self, difference: StepDifference) -> Cause:
+    def unexplained(self, difference: Difference) -> Cause:
         """No pin makes the runs agree. Name the best suspect."""
         if op := self._likeliest_op():
             return Cause(Source.KERNELS, op.site, difference=difference, op=op)
         return Cause(None, locate.by_values(self._experiments, difference, BASELINE, BASELINE), difference=difference)
 
-    def too_rare(self, difference: StepDifference) -> Cause:
+    def too_rare(self, difference: Difference) -> Cause:
         """The pinned runs never differed, whatever was released. Try what no suspect covers."""
         # The heap often holds the same leftovers in run after run, so fill it with something else.
         filled = Experiment(race_pins=(*self.pins, Source.HEAP), limit=difference.step + 1)

@@ -12,15 +12,17 @@ from dataclasses import replace
 
 from samerun.callsite import place
 from samerun.diagnose.check import locate, suspects
-from samerun.diagnose.check.experiments import Experiment, Experiments
+from samerun.diagnose.check.experiments import Experiment, Experiments, made_by
 from samerun.diagnose.check.explain import Cause
 from samerun.diagnose.check.races import Races
 from samerun.diagnose.check.suspects import shortest_prefix
-from samerun.diagnose.compare import StepDifference, compare
+from samerun.diagnose.compare import Difference
+from samerun.diagnose.compare_results import Aspect, ResultDifference
 from samerun.diagnose.lab.files.workspace import Changes
 from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.findings import Stage
-from samerun.record.plan import NOWHERE, Source, Suspect
+from samerun.record.plan import NOWHERE, CheckPlan, Source, Suspect
+from samerun.record.results import Evaluation
 from samerun.record.run import Run
 
 _VARIANTS = 5
@@ -37,14 +39,12 @@ def _describe(group: Sequence[Suspect]) -> str:
 class _UnsettledError(Exception):
     """Two runs under the same plan differed: something is not pinned yet."""
 
-    def __init__(self, difference: StepDifference) -> None:
+    def __init__(self, difference: Difference) -> None:
         self.difference = difference
 
 
 class Search:
-    def __init__(
-        self, experiments: Experiments, natural: Sequence[Run], difference: StepDifference, left: Changes
-    ) -> None:
+    def __init__(self, experiments: Experiments, natural: Sequence[Run], difference: Difference, left: Changes) -> None:
         """`natural` are the runs in which the user saw `difference`, and `left` is what they left on disk."""
         self.causes: list[Cause] = []
         """Grows as the search goes, so that an interrupted one has something to show."""
@@ -73,11 +73,31 @@ class Search:
                 if not self._races.pin_more(self._baseline, unsettled.difference, self._agreements + 2):
                     self._give_up_at(unsettled.difference)
                     return
+        self.causes[:] = map(self._with_evaluation_mode, self.causes)
         self.causes += self._races.confirm(self._baseline)
         if not self.causes:
             self.causes.append(self._races.too_rare(self._difference))
 
-    def _give_up_at(self, difference: StepDifference) -> None:
+    def _with_evaluation_mode(self, cause: Cause) -> Cause:
+        """Find out whether a generator matters only because a model is evaluated in training mode."""
+        found = cause.difference
+        if cause.source not in (Source.TORCH_RNG, Source.PADDLE_RNG) or not isinstance(found, ResultDifference):
+            return cause
+        call = found.ours
+        if (
+            found.aspect is not Aspect.OUTPUTS
+            or found.tensors
+            or not (isinstance(call, Evaluation) and call.in_training_mode)
+        ):
+            return cause
+        forced = Experiment(tracing=CheckPlan(evaluation_mode_at=call.site), limit=found.step + 1)
+        pinned = self._experiments.run("call eval()", forced)
+        released = replace(forced, released=(Suspect(cause.source),), variant=self._variant)
+        if self._experiments.difference("call eval(), and release the generator", pinned, released):
+            return cause
+        return replace(cause, cured_by_eval=call)
+
+    def _give_up_at(self, difference: Difference) -> None:
         unexplained = self._races.unexplained(difference)
         self.searched_to = difference.step
         try:
@@ -96,9 +116,13 @@ class Search:
         left_by_baseline = self._experiments.lab.changes[self._baseline.folder]
         self._leftovers = {path: left_by_baseline.get(path, kept) for path, kept in self._left.items()}
         ranked = suspects.rank(self._baseline, self._natural, has_leftovers=bool(self._leftovers))
-        racy = not self._difference.precedes_kernels and self._difference.stage is not Stage.FORWARD
+        racy = not self._difference.precedes_kernels and self._difference.stage in (Stage.BACKWARD, Stage.UPDATE)
         if (racy and not self._races.pins) or self._races.may_lurk(self._baseline):
             self._repeat_baseline()
+        if ranked[0] == Suspect(Source.LEFTOVER):
+            # Files that are read may be a cache. Left in place, that would hide the causes of what it holds.
+            self._variant = 1
+            self._clear([ranked.pop(0)])
         for self._variant in range(1, _VARIANTS + 1):
             self._clear(ranked)
             if self.causes or self._races.pins:
@@ -120,12 +144,13 @@ class Search:
     def _clear(self, remaining: list[Suspect]) -> None:
         """Find which suspects are causes. The others stay released, as they are in the user's own runs."""
         innocent: list[Suspect] = []
-        outcomes: dict[int, tuple[Run, StepDifference]] = {}
+        outcomes: dict[int, tuple[Run, Difference]] = {}
 
         def differs(count: int) -> bool:
-            purpose = "release all other suspects" if count == len(remaining) else _describe(remaining[:count])
-            run = self._experiments.run(purpose, self._releasing(innocent + remaining[:count]), self._baseline)
-            difference = compare(self._baseline, run).difference
+            purpose = "release all other suspects" if count == len(remaining) > 1 else _describe(remaining[:count])
+            experiment = self._releasing(innocent + remaining[:count])
+            run = self._experiments.run(purpose, experiment, self._baseline)
+            difference = made_by(experiment, self._baseline, run)
             if difference is None:
                 self._agreements += 1
             else:
@@ -146,7 +171,7 @@ class Search:
             self._convict(innocent + remaining[:count], *outcomes[count])
             innocent, remaining = innocent + remaining[: count - 1], remaining[count:]
 
-    def _convict(self, released: list[Suspect], run: Run, difference: StepDifference) -> None:
+    def _convict(self, released: list[Suspect], run: Run, difference: Difference) -> None:
         source, site = released[-1]
         if not difference.precedes_kernels or self._races.may_lurk(self._baseline):
             self._rule_out_a_race(released, run, difference)
@@ -159,7 +184,7 @@ class Search:
             site = locate.line_of(self._experiments, source, self._baseline, run, difference, self._releasing(released))
             self.causes[-1] = replace(self.causes[-1], site=site)
 
-    def _rule_out_a_race(self, released: list[Suspect], run: Run, difference: StepDifference) -> None:
+    def _rule_out_a_race(self, released: list[Suspect], run: Run, difference: Difference) -> None:
         """Repeat the experiment. A rare race could pass for the released suspect, but would not repeat exactly."""
         if Suspect(Source.CLOCK) in released:  # with the real clock, no run repeats
             self._repeat_baseline()

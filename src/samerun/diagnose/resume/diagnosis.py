@@ -11,7 +11,7 @@ from pathlib import Path
 
 from samerun.callsite import short_path
 from samerun.diagnose import verdicts
-from samerun.diagnose.compare import RunComparison, StepDifference, compare
+from samerun.diagnose.compare import Difference, RunComparison, compare
 from samerun.diagnose.lab.files.workspace import Changes
 from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, ExperimentError, Lab, LabProgress, open_lab, remarks
 from samerun.diagnose.resume import checkpoints, explain, lost_state, matching
@@ -24,7 +24,7 @@ from samerun.record.outline import RunRole
 from samerun.record.plan import Plan
 from samerun.record.resume import STATE_FOLDER, ResumePlan
 from samerun.record.run import Ending, Run
-from samerun.wording import counted, duration
+from samerun.wording import counted, duration, enumerated
 
 _USUAL_RUNS = 5
 
@@ -117,7 +117,8 @@ class _ResumeCheck:
     def _run_unbroken(self) -> list[int]:
         plan = Plan(ResumePlan(window=self._window))
         unbroken = self._unbroken = self._lab.trial("run unbroken", plan, role=RunRole.UNBROKEN)
-        if reason := verdicts.flaw(unbroken, "the command"):
+        no_step = None if unbroken.step_count else "the command took no step."
+        if reason := verdicts.flaw(unbroken, "the command") or no_step:
             headline, line_break, rest = reason.partition("\n")
             if unbroken.ending is Ending.FINISHED and not unbroken.step_count:
                 headline += " If it has found a finished checkpoint, move that away."
@@ -192,6 +193,7 @@ class _ResumeCheck:
             raise _NoConclusionError(verdict.summary.removeprefix("inconclusive: "))
         lost = lost_state.between(attempt.stopped, attempt.checkpoint.steps, attempt.resumed)
         harmless = lost_state.group(lost, has_scheduler=lost_state.has_scheduler(attempt.stopped))
+        self._harmless += verdict.notes
         self._harmless += explain.notes(harmless, attempt.checkpoint)
 
     def _identical(self, agreed: Sequence[tuple[_Attempt, RunComparison]]) -> Diagnosis:
@@ -200,20 +202,20 @@ class _ResumeCheck:
         complete = all(run.ending is Ending.FINISHED for run in (self._unbroken, *(each.resumed for each, _ in agreed)))
         after = " and after ".join(counted(start, "step") for start in starts)
         what = f"resumed after {after}, the run agrees bit for bit with the unbroken one in gradients and weights"
-        summary = f"identical: {what}, to the end of its {self._unbroken.step_count} steps"
+        results = max((comparison.results for _, comparison in agreed), key=lambda each: each.evaluations + each.saves)
+        besides = f", and in {enumerated(counts)}" if (counts := verdicts.results_compared(results)) else ""
+        summary = f"identical: {what}, to the end of its {self._unbroken.step_count} steps{besides}"
         if not complete:
-            summary = (
-                f"identical so far: {what}, over {counted(steps, 'step')}. To compare to the end, use --steps all."
-            )
-        return Diagnosis(Verdict.IDENTICAL, summary, steps, complete)
+            reach = f"over {counted(steps, 'step')}{besides}"
+            summary = f"identical so far: {what}, {reach}. To compare to the end, use --steps all."
+        return Diagnosis(Verdict.IDENTICAL, summary, steps, complete, evaluations=results.evaluations)
 
-    def _investigate(self, attempt: _Attempt, comparison: RunComparison, difference: StepDifference) -> None:
+    def _investigate(self, attempt: _Attempt, comparison: RunComparison, difference: Difference) -> None:
         lab, unbroken, checkpoint = self._lab, self._unbroken, attempt.checkpoint
         start, finished = checkpoint.steps, unbroken.ending is Ending.FINISHED
         seen = dataclasses.replace(difference, step=start + difference.step)
         summary = f"{seen.describe()}\nThe run was resumed from its checkpoint after {counted(start, 'step')}."
-        complete = finished and attempt.resumed.ending is Ending.FINISHED
-        result = Diagnosis(Verdict.DIVERGED, summary, comparison.steps, complete, seen.step, seen.tensors)
+        result = dataclasses.replace(verdicts.diverged(comparison, seen, (unbroken, attempt.resumed)), summary=summary)
         if attempt.from_scratch:
             self._result = dataclasses.replace(result, findings=(explain.from_scratch(checkpoint),))
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from samerun.callsite import short_path
-from samerun.diagnose.compare import StepDifference
+from samerun.diagnose.compare import Difference
 from samerun.diagnose.quoting import quote
 from samerun.diagnose.resume.checkpoints import ResumePoint
 from samerun.diagnose.resume.lost_state import StateLoss
@@ -18,7 +18,9 @@ _CONFIRMED = "confirmed: the resumed run agrees with all lost state put back, an
 _UNCONFIRMED = "not confirmed: no experiment made the resumed run agree, and differ again without this"
 
 
-def _finding(kind: Kind, words: LossExplanation, evidence: str | None, step: int, stage: Stage | None) -> Finding:
+def _finding(
+    kind: Kind, words: LossExplanation, evidence: str | None, step: int | None, stage: Stage | None
+) -> Finding:
     """`evidence` is what has confirmed it, if anything has."""
     return Finding(
         kind,
@@ -32,6 +34,10 @@ def _finding(kind: Kind, words: LossExplanation, evidence: str | None, step: int
     )
 
 
+def _step(difference: Difference, checkpoint: ResumePoint) -> int | None:
+    return None if difference.first_step is None else checkpoint.steps + difference.step
+
+
 def _of_kind(causes: Sequence[LossCause], facts: ResumeFacts) -> Finding:
     first, checkpoint = causes[0], facts.checkpoint
     kind, parts = first.loss.kind, [cause.loss for cause in causes]
@@ -41,7 +47,7 @@ def _of_kind(causes: Sequence[LossCause], facts: ResumeFacts) -> Finding:
     site = each[0].site or checkpoint.loaded_at or checkpoint.saved_at
     words = LossExplanation(" ".join(part.message for part in each), "; ".join(part.fix for part in each), site)
     evidence = _CONFIRMED if first.confirmed else None
-    return _finding(kind, words, evidence, checkpoint.steps + first.difference.step, first.difference.stage)
+    return _finding(kind, words, evidence, _step(first.difference, checkpoint), first.difference.stage)
 
 
 def findings(search: ResumeSearch, checkpoint: ResumePoint) -> tuple[Finding, ...]:
@@ -54,14 +60,14 @@ def findings(search: ResumeSearch, checkpoint: ResumePoint) -> tuple[Finding, ..
     return (*found, *([_unexplained(search.unexplained, checkpoint)] if search.unexplained else []))
 
 
-def _unexplained(difference: StepDifference, checkpoint: ResumePoint) -> Finding:
+def _unexplained(difference: Difference, checkpoint: ResumePoint) -> Finding:
     message = (
         "The resumed run differs even with all state put back that samerun can reach. The rest may lie in a loader's "
         "workers, inside a library, in a file, or in the resume command's arguments."
     )
     fix = "give both commands the same settings, and save whatever else training changes"
     words = LossExplanation(message, fix, checkpoint.loaded_at or checkpoint.saved_at)
-    return _finding(Kind.UNKNOWN, words, None, checkpoint.steps + difference.step, difference.stage)
+    return _finding(Kind.UNKNOWN, words, None, _step(difference, checkpoint), difference.stage)
 
 
 def from_scratch(checkpoint: ResumePoint) -> Finding:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from samerun.diagnose.compare import RunComparison, compare
 from samerun.patching import override
-from samerun.record.resume import result_difference
+from samerun.record.results import Result, Score
+from samerun.record.resume import update_difference
 from samerun.record.run import Ending, Run
 from samerun.record.steps import Part, Step
 
@@ -23,6 +24,17 @@ class _Rest(Run):
         rest = itertools.islice(super().steps(stream), self.start, None)
         return (dataclasses.replace(step, index=step.index - self.start) for step in rest)
 
+    @override
+    def results(self, stream: str) -> Iterator[Result]:
+        """Without the scores, which a script may mix with running totals that only its log shows.
+
+        Without those at the moment of the resume either: one run has made them before its checkpoint, the other after.
+        """
+        results = (each for each in super().results(stream) if not isinstance(each, Score))
+        if stream not in self.manifest.steps:
+            return results
+        return (dataclasses.replace(each, steps=each.steps - self.start) for each in results if each.steps > self.start)
+
 
 def _rest(run: Run, start: int) -> Run:
     counts = {stream: max(0, count - start) for stream, count in run.manifest.steps.items()}
@@ -31,7 +43,7 @@ def _rest(run: Run, start: int) -> Run:
 
 def compare_from(reference: Run, start: int, resumed: Run) -> RunComparison:
     """The first step of `resumed` stands for step `start`. The result counts steps as `resumed` does."""
-    return compare(_rest(reference, start), resumed, result_difference)
+    return compare(_rest(reference, start), _rest(resumed, 0), update_difference)
 
 
 def _first_step(run: Run) -> tuple[str, Step]:

@@ -11,14 +11,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from samerun.causes.generators import name_of
-from samerun.diagnose.compare import StepDifference, compare
+from samerun.diagnose.compare import Difference, StepDifference
+from samerun.diagnose.compare_results import ResultDifference
 from samerun.diagnose.lab.reruns import ExperimentError
 from samerun.diagnose.resume import lost_state
 from samerun.diagnose.resume.lost_state import LostPiece, Remedy, StateLoss
 from samerun.diagnose.resume.matching import Position, compare_from
 from samerun.diagnose.verdicts import flaw
 from samerun.record.events import Restored
-from samerun.record.resume import ResumePlan, result_difference
+from samerun.record.resume import ResumePlan
 from samerun.record.run import Ending, Run
 from samerun.record.steps import Part
 
@@ -35,7 +36,7 @@ _REMEDIES = {
 @dataclass(frozen=True)
 class LossCause:
     loss: StateLoss
-    difference: StepDifference
+    difference: Difference
     """What this loss alone does. Its steps count from the resume."""
     confirmed: bool
 
@@ -48,7 +49,7 @@ class EarlierRuns:
     """Unbroken, with its state captured as step `start` opened."""
     start: int
     resumed: Run
-    difference: StepDifference
+    difference: Difference
     position: Position
     lost: Sequence[LostPiece]
 
@@ -68,13 +69,15 @@ class ResumeSearch:
         self.causes: list[LossCause] = []
         """Grows as the search goes, so that an interrupted one has something to show."""
         self.harmless: list[StateLoss] = []
-        self.unexplained: StepDifference | None = None
+        self.unexplained: Difference | None = None
         """What remains with everything put back."""
         self.restored: set[str] = set()
+        self.judges_results = True
+        """False if the experiments show only what changes the steps."""
         self.evidence, self._resume = evidence, resume
         self._remedies = [Remedy.BATCHES] if evidence.position.surplus else []
         self._bears_batches = True
-        self._outcomes: dict[ResumePlan, StepDifference | None] = {}
+        self._outcomes: dict[ResumePlan, Difference | None] = {}
 
     def _losses(self) -> list[StateLoss]:
         scheduled = lost_state.has_scheduler(self.evidence.donor)
@@ -97,15 +100,16 @@ class ResumeSearch:
         return run
 
     @staticmethod
-    def _judge(run: Run, plan: ResumePlan, difference: StepDifference | None, purpose: str) -> StepDifference | None:
+    def _judge(run: Run, plan: ResumePlan, difference: Difference | None, purpose: str) -> Difference | None:
         # The probe can hand a run its batches, but cannot move the end of its loop.
-        if difference is not None and (difference.part is not None or not plan.follow_batches):
+        ends_elsewhere = isinstance(difference, StepDifference) and difference.part is None
+        if difference is not None and not (ends_elsewhere and plan.follow_batches):
             return difference
         if run.ending not in (Ending.FINISHED, Ending.STOPPED) or not run.step_count:
             raise ExperimentError(flaw(run, f"the run to {purpose}"))
         return None
 
-    def _differs(self, purpose: str, plan: ResumePlan) -> StepDifference | None:
+    def _differs(self, purpose: str, plan: ResumePlan) -> Difference | None:
         evidence = self.evidence
         if not (plan.put_back or plan.follow_batches or plan.follow_rates):
             return evidence.difference
@@ -113,11 +117,14 @@ class ResumeSearch:
             run = self._run(purpose, dataclasses.replace(plan, against_from=evidence.start), evidence.donor)
             difference = compare_from(evidence.donor, evidence.start, run).difference
             self._outcomes[plan] = self._judge(run, plan, difference, purpose)
-        return self._outcomes[plan]
+        found = self._outcomes[plan]
+        return found if self.judges_results or isinstance(found, StepDifference) else None
 
-    def _next_remedy(self, difference: StepDifference) -> Remedy | None:
+    def _next_remedy(self, difference: Difference) -> Remedy | None:
         position = self.evidence.position
-        wanted = _REMEDIES.get(difference.part, (Remedy.VARIABLES, Remedy.BATCHES))
+        wanted: tuple[Remedy, ...] = (Remedy.VARIABLES, Remedy.BATCHES)
+        if isinstance(difference, StepDifference):
+            wanted = _REMEDIES.get(difference.part, wanted)
         useless = [] if position.batches_differ or position.surplus else [Remedy.BATCHES]
         return next((remedy for remedy in wanted if remedy not in (*self._remedies, *useless)), None)
 
@@ -141,6 +148,10 @@ class ResumeSearch:
     def _search(self) -> None:
         purpose = "resume with all lost state put back"
         while difference := self._differs(purpose, self._plan(self._losses())):
+            if isinstance(difference, ResultDifference) and isinstance(self.evidence.difference, StepDifference):
+                # The steps are cured. With their batches handed in, the script may well evaluate at other moments.
+                self.judges_results = False
+                break
             if (remedy := self._next_remedy(difference)) is None:
                 self._search_in_part(difference)
                 return
@@ -152,7 +163,7 @@ class ResumeSearch:
         if not self.causes:  # restoring either of two pieces is enough, as with a scheduler and its rate
             self._suspect_all()
 
-    def _search_in_part(self, remainder: StepDifference) -> None:
+    def _search_in_part(self, remainder: Difference) -> None:
         """The runs differ even with all state put back. Find what changes the run, without confirming it."""
         if Remedy.VARIABLES in self._remedies:  # restoring variables did not help, and some only hold the batch
             self._remedies.remove(Remedy.VARIABLES)
@@ -166,10 +177,10 @@ class ResumeSearch:
         for loss in suspects:
             plan = self._plan(everything, loss)
             run = self._run(_purpose(loss), plan, baseline)
-            difference = compare(baseline, run, result_difference).difference
+            difference = compare_from(baseline, 0, run).step_difference
             self._sort(loss, self._judge(run, plan, difference, _purpose(loss)), confirmed=False)
 
-    def _sort(self, loss: StateLoss, difference: StepDifference | None, *, confirmed: bool) -> None:
+    def _sort(self, loss: StateLoss, difference: Difference | None, *, confirmed: bool) -> None:
         if difference is None:
             self.harmless.append(loss)
         else:

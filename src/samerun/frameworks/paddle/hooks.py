@@ -9,11 +9,12 @@ from typing import Any
 import paddle
 
 import samerun
+from samerun.callsite import direct_caller, is_users
 from samerun.frameworks import nesting
 from samerun.frameworks.paddle import graphs, threads
 from samerun.frameworks.paddle.fingerprint import all_finite, is_tensor
 from samerun.frameworks.position import own_work, running
-from samerun.frameworks.protocols import HookReceiver, Module
+from samerun.frameworks.protocols import HookReceiver, Module, Tensor
 from samerun.patching import Function, Wrap, after_init, announce, before, replace
 from samerun.record.resume import StateRole
 
@@ -46,8 +47,8 @@ def install(receiver: HookReceiver) -> None:
                 outputs = original(layer, *args, **kwargs)
             finally:
                 layers.pop()
-            if outermost and not (paddle.is_grad_enabled() and getattr(layer, "training", True)):
-                receiver.evaluated(layer, (args, kwargs), outputs)
+            if outermost:
+                receiver.call_ended(layer, (args, kwargs), outputs)
             return outputs
 
         return call
@@ -184,6 +185,16 @@ def follow_objects(receiver: HookReceiver) -> None:
 
 def follow_fetches(receiver: HookReceiver) -> None:
     """Paddle's loaders always fetch in another thread or process, at moments that no run repeats."""
+
+
+def follow_values(receiver: HookReceiver) -> None:
+    def read_by_user(tensor: Tensor, *_: Any, **__: Any) -> None:
+        if is_users(direct_caller()):
+            receiver.tensor_read(tensor)
+
+    for name in ("item", "tolist", "numpy", "__float__", "__int__", "__format__", "__str__"):
+        before(paddle.Tensor, name, read_by_user)
+    before(paddle.Tensor, "__array__", lambda tensor, *_, **__: receiver.tensor_read(tensor))
 
 
 def follow_reads(receiver: HookReceiver) -> None:

@@ -46,6 +46,10 @@ def records_gradients() -> bool:
     return bool(paddle.is_grad_enabled())
 
 
+def is_loader_worker() -> bool:
+    return paddle.io.get_worker_info() is not None
+
+
 def rank() -> int | None:
     return paddle.distributed.get_rank() if paddle.distributed.is_initialized() else None
 

@@ -65,7 +65,8 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
         return [coo._indices().contiguous(), coo._values().contiguous()]
     if tensor.is_quantized:
         return [tensor.dequantize().contiguous()]
-    if tensor.untyped_storage().nbytes() == 0:  # FSDP frees the memory under a parameter and keeps its shape
+    # FSDP frees the memory under a parameter and keeps its shape. A tracer's fake tensor has never had any.
+    if (storage := tensor.untyped_storage()).nbytes() == 0 or storage.device.type == "meta":
         return []
     if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
         return [tensor]

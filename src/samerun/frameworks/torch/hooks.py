@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from samerun.callsite import direct_caller, is_users
 from samerun.frameworks import nesting
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import HookReceiver, Module, Tensor
@@ -73,8 +74,8 @@ def install(receiver: HookReceiver) -> None:
                 outputs = original(module, *args, **kwargs)
             finally:
                 modules.pop()
-            if outermost and not (torch.is_grad_enabled() and getattr(module, "training", True)):
-                eagerly(receiver.evaluated, module, (args, kwargs), outputs)
+            if outermost:
+                eagerly(receiver.call_ended, module, (args, kwargs), outputs)
             return outputs
 
         return call
@@ -254,6 +255,16 @@ class _Announced:
         if tensor is not None and not _is_compiling():
             eagerly(self._notify, tensor)
         return self._method.__get__(tensor, owner)
+
+
+def follow_values(receiver: HookReceiver) -> None:
+    def read_by_user(tensor: Tensor) -> None:
+        if is_users(direct_caller()):
+            receiver.tensor_read(tensor)
+
+    for name in ("item", "tolist", "numpy", "__float__", "__int__", "__format__", "__repr__", "__reduce_ex__"):
+        setattr(torch.Tensor, name, _Announced(getattr(torch.Tensor, name), read_by_user))
+    torch.Tensor.__array__ = _Announced(torch.Tensor.__array__, receiver.tensor_read)
 
 
 def follow_reads(receiver: HookReceiver) -> None:

@@ -41,6 +41,10 @@ def records_gradients() -> bool:
     return bool(torch.is_grad_enabled())
 
 
+def is_loader_worker() -> bool:
+    return torch.utils.data.get_worker_info() is not None
+
+
 def rank() -> int | None:
     distributed = torch.distributed
     return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None

@@ -22,13 +22,30 @@ def _stop_uploads(plan: str) -> None:
         importlib.import_module("samerun.probe.uploads").install(json.load(file))
 
 
+def _report(plan: str, event: "dict[str, object]") -> None:
+    with open(os.path.join(os.path.dirname(plan), "events.jsonl"), "a") as events:
+        events.write(json.dumps(event) + "\n")
+
+
+class _FrameworkImports:
+    """A tool that the script starts needs no probe. A process that uses a framework may make results."""
+
+    def __init__(self, plan: str, problem: str) -> None:
+        self._plan, self._problem = plan, problem
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name in ("torch.nn", "paddle.nn"):
+            what = "a process that imports " + name.partition(".")[0] + ": " + self._problem
+            _report(self._plan, {"event": "NotFollowed", "what": what, "site": None})
+
+
 def _start(plan: str) -> None:
     try:
         from samerun.probe.entry import enter
     except (ImportError, SyntaxError) as error:
         message = sys.executable + " cannot import samerun (" + str(error) + "). Install samerun in that environment."
-        with open(os.path.join(os.path.dirname(plan), "events.jsonl"), "a") as events:
-            events.write(json.dumps({"event": "Problem", "message": message}) + "\n")
+        _report(plan, {"event": "Problem", "message": message})
+        sys.meta_path.insert(0, _FrameworkImports(plan, message))
         _stop_uploads(plan)
     else:
         enter()

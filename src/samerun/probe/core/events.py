@@ -85,14 +85,20 @@ class Listener:
     def call_begins(self, module: Module, inputs: object) -> None:
         """An outermost module is called. `inputs` holds the arguments and the keyword arguments."""
 
+    def call_ended(self, module: Module, inputs: object, outputs: object) -> None:
+        """An outermost call has returned."""
+
     def evaluated(self, module: Module, inputs: object, outputs: object) -> None:
-        """An outermost call has returned, of a module in evaluation mode or without gradients."""
+        """Follows `call_ended`, for a module in evaluation mode or a call without gradients."""
 
     def saving(self, save: Save) -> None:
         """Tensors are about to be written to a file or a buffer."""
 
     def targets_given(self, targets: object) -> None:
         """A loss outside any module was given these targets."""
+
+    def tensor_read(self, tensor: Tensor) -> None:
+        """The script's own code takes a tensor's values out of the framework, as `item`, `numpy` and printing do."""
 
     def non_finite_read(self, tensor: Tensor) -> None:
         """The script reads or tests a single number, which is not finite."""

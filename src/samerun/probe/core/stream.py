@@ -12,7 +12,7 @@ from samerun.frameworks.protocols import State
 from samerun.probe.core import lineage
 from samerun.probe.session import Session
 from samerun.record.events import Training
-from samerun.record.resume import ResumePlan, result_difference
+from samerun.record.resume import ResumePlan, update_difference
 from samerun.record.secrets import recorded_variables
 from samerun.record.steps import Step, StreamWriter, read_steps, stream_path
 
@@ -46,7 +46,7 @@ class Stream:
         session.exit_if_orphaned()
         if self._expected is not None:
             expected = next(self._expected, None)
-            difference = result_difference if self._resume else Step.first_difference
+            difference = update_difference if self._resume else Step.first_difference
             if expected is None or difference(step, expected) is not None:
                 session.halt(differed=True)
 

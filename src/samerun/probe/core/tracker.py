@@ -86,6 +86,7 @@ class Tracker:
         for follow, events in (
             (hooks.follow_objects, (Listener.object_built, Listener.loading, Listener.scaling)),
             (hooks.follow_fetches, (Listener.fetch_begins, Listener.fetch_ended)),
+            (hooks.follow_values, (Listener.tensor_read,)),
             (hooks.follow_reads, (Listener.non_finite_read,)),
         ):
             if any(self._handlers[event] for event in events):
@@ -171,8 +172,10 @@ class Tracker:
             self._by_hand.before_call(module)
         self.emit(Listener.call_begins, module, inputs)
 
-    def evaluated(self, module: Module, inputs: object, outputs: object) -> None:
-        self.emit(Listener.evaluated, module, inputs, outputs)
+    def call_ended(self, module: Module, inputs: object, outputs: object) -> None:
+        self.emit(Listener.call_ended, module, inputs, outputs)
+        if not (self.framework.state.records_gradients() and getattr(module, "training", True)):
+            self.emit(Listener.evaluated, module, inputs, outputs)
 
     def saving(self, thing: object, paths: Sequence[Any] = ()) -> None:
         for path in paths:
@@ -189,6 +192,9 @@ class Tracker:
 
     def targets_given(self, targets: object) -> None:
         self.emit(Listener.targets_given, targets)
+
+    def tensor_read(self, tensor: Tensor) -> None:
+        self.emit(Listener.tensor_read, tensor)
 
     def non_finite_read(self, tensor: Tensor) -> None:
         self.emit(Listener.non_finite_read, tensor)

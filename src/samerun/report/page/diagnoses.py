@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from samerun.diagnose import migration, verdicts
-from samerun.diagnose.compare import StepDifference, compare
+from samerun.diagnose.compare import Difference, StepDifference, compare
 from samerun.diagnose.lab import folders
 from samerun.diagnose.resume import matching
 from samerun.errors import RecordError, SamerunError, explain
@@ -48,11 +48,12 @@ def is_diagnosis(folder: Path) -> bool:
     return (folder / RESULT_FILE).is_file() or (folder / alignments.FILE).is_file() or bool(_outline(folder))
 
 
-def _diverged(difference: StepDifference | None, start: int = 0) -> Diagnosis | None:
+def _diverged(difference: Difference | None, start: int = 0) -> Diagnosis | None:
     if difference is None:
         return None
     found = dataclasses.replace(difference, step=start + difference.step)
-    return Diagnosis(Verdict.DIVERGED, found.describe(), difference.step + 1, False, found.step, found.tensors)
+    steps = difference.step if difference.first_step is None else difference.step + 1
+    return Diagnosis(Verdict.DIVERGED, found.describe(), steps, False, found.first_step, found.tensors)
 
 
 def _drawn(command: str, runs: Mapping[str, Run], figures: Sequence[Figure], seen: Diagnosis | None) -> _Drawn:
@@ -66,7 +67,7 @@ def _of_check(folder: Path, listed: Sequence[ListedRun], kept: Diagnosis | None)
     if (folder / folders.STORED).is_dir():
         paths.insert(0, folder / folders.STORED)
     first, *reruns = map(Run.load, paths)
-    reruns = [run for run in reruns if run.step_count]
+    reruns = [run for run in reruns if not run.is_empty]
     seen = kept or (_diverged(compare(first, reruns[-1]).difference) if reruns else None)
     step = seen.first_step if seen else None
     shown = [first, *(reruns if step is None else reruns[-1:])]
@@ -89,7 +90,7 @@ def _of_resume(folder: Path, listed: Sequence[ListedRun], kept: Diagnosis | None
     # An earlier resume that differs was of a checkpoint too early to count.
     agreeing = [resume for resume, found in zip(resumes, differences, strict=True) if found is None]
     resumes = resumes[-1:] if difference else sorted(agreeing, key=lambda resume: resume[0])
-    stream = difference.stream if difference else series.main_stream(unbroken)
+    stream = difference.stream if isinstance(difference, StepDifference) else series.main_stream(unbroken)
     runs, marks, read = {"unbroken": unbroken}, [], [series.read(unbroken, stream, "unbroken")]
     for start, run in resumes:
         runs[label := f"resumed after {counted(start, 'step')}" if len(resumes) > 1 else "resumed"] = run
@@ -179,6 +180,7 @@ def section(folder: Path, result: SavedDiagnosis | None) -> PageSection:
     facts = [
         ("first step at fault", "" if diagnosis.first_step is None else f"{diagnosis.first_step:,}"),
         ("steps examined", f"{diagnosis.steps:,}{reach}" if diagnosis.steps else ""),
+        ("evaluation calls examined", f"{diagnosis.evaluations:,}" if diagnosis.evaluations else ""),
         ("runs made", f"{diagnosis.runs:,}" if diagnosis.runs else ""),
         ("started", drawn.started),
     ]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from samerun.diagnose import diff, verdicts
-from samerun.diagnose.compare import compare
+from samerun.diagnose.compare import compare_steps
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.plan import PLAN_FILE
 from samerun.record.run import MANIFEST_FILE, Ending, Run
@@ -38,7 +38,7 @@ def labels(folders: Sequence[Path]) -> list[str]:
 
 def stream_of_difference(first: Run, other: Run) -> str:
     several = len({*first.manifest.steps, *other.manifest.steps}) > 1
-    difference = compare(first, other).difference if several else None
+    difference = compare_steps(first, other).step_difference if several else None
     return difference.stream if difference else series.main_stream(first)
 
 
@@ -83,13 +83,13 @@ def _together(runs: Mapping[str, Run], results: Mapping[str, Diagnosis]) -> Page
     if len(results) == 1:
         (result,) = results.values()
         return dataclasses.replace(PageSection.of(result, "", name), notes=())
-    steps = [result.first_step or 0 for result in results.values() if result.verdict is Verdict.DIVERGED]
+    diverged = [result for result in results.values() if result.verdict is Verdict.DIVERGED]
     doubtful = sum(result.verdict is Verdict.INCONCLUSIVE for result in results.values())
     others = f"of the {len(results)} other runs"
-    if steps:
-        return PageSection(
-            "", name, Tone.BAD, f"diverged at step {min(steps)}: {len(steps)} {others} differ from {first}"
-        )
+    if diverged:
+        steps = [result.first_step for result in diverged if result.first_step is not None]
+        where = f"at step {min(steps)}" if steps else "in the results"
+        return PageSection("", name, Tone.BAD, f"diverged {where}: {len(diverged)} {others} differ from {first}")
     if doubtful:
         return PageSection(
             "", name, Tone.DOUBTFUL, f"inconclusive: {doubtful} {others} cannot be judged against {first}"
