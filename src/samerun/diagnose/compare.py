@@ -134,6 +134,6 @@ def compare_steps(first: Run, second: Run, judge: Judge = Step.first_difference)
         None,
         min(non_finite, default=None),
         next(filter(None, (result.incomparable for result in results)), None),
-        bool(results) and all(result.all_skipped for result in results),
+        steps > 0 and all(result.all_skipped for result in results),
         any(result.only_norms for result in results),
     )
