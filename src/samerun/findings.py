@@ -78,6 +78,8 @@ class Finding:
     ref_line: int | None = None
     ref_code: str | None = None
     """For a port: the reference's line that stands beside the port's, which is `file` and `line`."""
+    fix_verified: bool = False
+    """An experiment showed that the fix, as worded, cures the fault."""
 
 
 @dataclass(frozen=True)
