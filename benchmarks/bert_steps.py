@@ -31,6 +31,7 @@ parser.add_argument("--batch", default="32x64", help="rows x tokens")
 parser.add_argument("--gpu", choices=["fp32", "bf16"])
 for flag, meaning in CHANGES.items():
     parser.add_argument(flag, dest="change", action="store_const", const=flag, help=meaning)
+parser.add_argument("--evaluate", action="store_true", help="a turn scores a batch, and trains nothing")
 options = parser.parse_args()
 (layers, width), (rows, tokens) = (map(int, each.split("x")) for each in (options.size, options.batch))
 device, steps_in_a_turn = ("cuda", 4) if options.gpu else ("cpu", 1)
@@ -50,11 +51,17 @@ def debug_mode():
         yield
 
 
+@torch.no_grad()
+def score(ids, labels):
+    outputs = model(input_ids=ids, labels=labels)
+    return outputs.loss.item(), (outputs.logits.argmax(1) == labels).sum().item()
+
+
 torch.manual_seed(0)
 config = BertConfig(
     hidden_size=width, num_hidden_layers=layers, num_attention_heads=width // 64, intermediate_size=4 * width
 )
-model = other_model = BertForSequenceClassification(config).to(device).train()
+model = other_model = BertForSequenceClassification(config).to(device).train(not options.evaluate)
 optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 guard = samerun.Guard(model, optimizer) if options.change == "--guard" else None
 if options.change == "--underflow":  # its hooks cannot be removed, so they go on a twin with the same parameters
@@ -69,6 +76,9 @@ for turn in range(options.turns):
     start = time.perf_counter()
     for ids in all_ids:
         with every_other() if turn % 2 else contextlib.nullcontext():
+            if options.evaluate:
+                score(ids, labels)
+                continue
             with torch.autocast(device, torch.bfloat16, enabled=options.gpu == "bf16"):
                 loss = (other_model if turn % 2 else model)(input_ids=ids, labels=labels).loss
             loss.backward()

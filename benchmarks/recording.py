@@ -1,4 +1,4 @@
-"""What recording adds to a step of a small BERT, beside torch's own DebugMode."""
+"""What recording adds to a step of a small BERT and to its evaluation, beside torch's own DebugMode."""
 
 import json
 import os
@@ -28,8 +28,8 @@ def script(size: str, batch: str, pairs: int) -> list[str]:
     return [*SCRIPT, f"--size={size}", f"--batch={batch}", str(WARM_UP + 2 * pairs)]
 
 
-def recorded_and_not(size: str, batch: str, threads: int) -> tuple[list[float], list[float]]:
-    seconds = step_seconds(["samerun", "run", "--", *script(size, batch, PAIRS), "--alternate"], threads)
+def recorded_and_not(size: str, batch: str, threads: int, *options: str) -> tuple[list[float], list[float]]:
+    seconds = step_seconds(["samerun", "run", "--", *script(size, batch, PAIRS), "--alternate", *options], threads)
     return seconds[::2], seconds[1::2]
 
 
@@ -40,6 +40,8 @@ for threads in (1, 2):
         f"2x128, batch 32x64, {threads} thread(s): a step takes {statistics.median(plain) * 1000:.0f} ms; "
         f"samerun {ratio(recorded, plain):.3f}x, DebugMode {ratio(peer[1::2], peer[::2]):.2f}x"
     )
+    recorded, plain = recorded_and_not("2x128", "32x64", threads, "--evaluate")
+    print(f"  an evaluation takes {statistics.median(plain) * 1000:.0f} ms; samerun {ratio(recorded, plain):.3f}x")
 
 # Steps of seconds vary by far more than recording adds. That grows with the weights, so a tiny batch shows it.
 added = statistics.median(one - other for one, other in zip(*recorded_and_not("6x384", "1x8", 2), strict=True))
