@@ -80,6 +80,8 @@ def test_optimizer_state_that_only_one_side_holds(tmp_path):
     assert status(first, second) == 2
     found = as_json(tmp_path, "diff", first, second / "model.pt")
     assert (found.verdict, found.part) == ("identical", "weights")
+    (second / "config.json").write_text("{}")  # now it is an exported model
+    assert as_json(tmp_path, "diff", first, second).part == "weights"
     torch.save({"model": model.state_dict(), "epoch": 1}, tmp_path / "without.pt")
     assert status(save_torch(tmp_path / "with.pt", model, optimizer, epoch=1), tmp_path / "without.pt") == 2
 

@@ -377,7 +377,7 @@ def _others(collected: _Differences, first: SavedCheckpoint, second: SavedCheckp
 
 
 def _checkpoints(
-    collected: _Differences, first: SavedCheckpoint, second: SavedCheckpoint, *, in_folders: bool = False
+    collected: _Differences, first: SavedCheckpoint, second: SavedCheckpoint, *, may_be_part: bool
 ) -> None:
     a, b = saved.named(first), saved.named(second)
     collected.notes += [*a.notes, *b.notes]
@@ -403,10 +403,10 @@ def _checkpoints(
     ]
     if further_weights := _others(collected, a, b):
         one_sided.append(f"only one side holds the tensors under {some(further_weights, 8)}")
-    # To name a file of weights alone, or of optimizer state alone, is to ask about that part.
-    parts = [side.members[0].role for side in (a, b) if len(side.members) == 1]
-    asked = next((role for role in parts if role in (Role.WEIGHTS, Role.OPTIMIZER)), None)
-    if asked and not in_folders and one_sided:
+    # To name weights alone, or optimizer state alone, is to ask about that part.
+    parts = [{member.role for member in side.members} - {Role.METADATA} for side in (a, b)]
+    asked = next((role for role in (Role.WEIGHTS, Role.OPTIMIZER) if {role} in parts), None)
+    if asked and may_be_part and one_sided:
         collected.part = asked
         collected.notes += one_sided
     else:
@@ -418,7 +418,7 @@ def _file_pair(collected: _Differences, name: str, first: Path, second: Path) ->
     found = _Differences(collected.tolerance)
     try:
         sides = (SavedCheckpoint(path, (contents.read(path),)) for path in (first, second))
-        _checkpoints(found, *sides, in_folders=True)
+        _checkpoints(found, *sides, may_be_part=False)
     except CheckpointError as error:
         collected.skipped.append(str(error))
     collected.include(name, found)
@@ -449,6 +449,12 @@ def _rest_of_folders(collected: _Differences, roots: Sequence[Path], found: Sequ
         collected.notes.append(f"these text files differ, and are no part of the verdict: {some(changed, 8)}")
 
 
+def _is_exported(checkpoint: SavedCheckpoint) -> bool:
+    """A model's own folder is meant to hold only weights. Any other folder that does may have lost the rest."""
+    only_weights = {member.role for member in checkpoint.members} - {Role.METADATA} == {Role.WEIGHTS}
+    return only_weights and (checkpoint.path / "config.json").is_file() and not saved.further(checkpoint)
+
+
 def _folders(collected: _Differences, first: Path, second: Path) -> Sequence[Path]:
     """Returns the folders that were compared."""
     try:
@@ -458,7 +464,9 @@ def _folders(collected: _Differences, first: Path, second: Path) -> Sequence[Pat
         if not collected.compared and not collected.odd_tensors:
             raise
         return first, second
-    _checkpoints(collected, *found, in_folders=True)
+    _checkpoints(collected, *found, may_be_part=any(map(_is_exported, found)))
+    if collected.part is not None:
+        return [side.path for side in found]
     # Against a single checkpoint, a run's folder stands for its latest.
     roots = [first, second]
     is_run = [saved.is_numbered(side.path) and side.path != root for side, root in zip(found, roots, strict=True)]
@@ -475,7 +483,9 @@ def compare(first: Path, second: Path, tolerance: float = 0.0) -> Comparison:
         first, second = _folders(collected, first, second)
     else:
         found = [saved.find(first), saved.find(second)]
-        _checkpoints(collected, *found, in_folders=not first.is_file() and not second.is_file())
+        _checkpoints(
+            collected, *found, may_be_part=first.is_file() or second.is_file() or any(map(_is_exported, found))
+        )
         if further := [str(path) for side in found for path in saved.further(side)]:
             collected.skipped.append(f"the further weights in {some(further, 8)}. Name two files, or two folders")
         first, second = (side.path for side in found)
