@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup test test-ci test-all test-trackers lint demo installs bench
+.PHONY: setup test test-ci test-all test-trackers test-deepspeed lint demo installs bench
 
 # An editable install is not compiled, and where bytecode is never written every process would compile it again.
 setup: .venv/installed
@@ -32,6 +32,13 @@ test-trackers: setup
 	.venv/trackers/bin/python -m pip install --quiet --editable . pytest $(TRACKERS)
 	$(BIN)/python $(SITE_PACKAGES) > "$$(.venv/trackers/bin/python $(SITE_PACKAGES))/frameworks.pth"
 	.venv/trackers/bin/python -m pytest tests/probe/test_trackers.py
+
+# Once it is installed, transformers and Accelerate import DeepSpeed, so it is kept apart from the other tests.
+test-deepspeed: setup
+	$(BIN)/python -m venv .venv/deepspeed
+	$(BIN)/python $(SITE_PACKAGES) > "$$(.venv/deepspeed/bin/python $(SITE_PACKAGES))/frameworks.pth"
+	.venv/deepspeed/bin/python -m pip install --quiet --constraint constraints.txt --editable . deepspeed==0.20.4
+	.venv/deepspeed/bin/python -m pytest -m slow tests/probe/test_deepspeed.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ import shutil
 from typing import NamedTuple
 
 import pytest
-from projects import SCRIPTS
+from projects import SCRIPTS, TORCHRUN
 
 from samerun.record.run import Run
 
@@ -18,7 +18,6 @@ pytestmark = pytest.mark.slow
 FOLDER = SCRIPTS / "workloads"
 DEVICE = os.environ.get("WORKLOAD_DEVICE", "cpu")
 PYTHON = ("python", "train.py")
-TORCHRUN = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py")
 LAUNCH = ("python", "-m", "paddle.distributed.launch", "--nproc_per_node=2", "--host=127.0.0.1", "train.py")
 MARK = re.compile(r"# (\w+): ([a-z-]+)(?:, step (\d+))?$")
 OUTPUT = re.compile(r"^(?:final|step|turn|batch|sample|epoch) \w+(?:: .*)?$", re.MULTILINE)

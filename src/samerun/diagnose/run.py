@@ -13,7 +13,7 @@ from samerun.callsite import place
 from samerun.diagnose import verdicts
 from samerun.diagnose.lab import launch
 from samerun.record import host
-from samerun.record.events import OpPinned, Sighting
+from samerun.record.events import OpPinned, Problem, Sighting
 from samerun.record.plan import PLAN_VARIABLE, Pins, Plan, RunPlan, Source
 from samerun.record.run import Ending, Run
 from samerun.record.watch import GuardActed
@@ -79,7 +79,7 @@ def pin_within(outer_file: Path, command: Sequence[str], plan: Plan) -> Recordin
 
 def _guard_report(run: Run, plan: Plan) -> list[str]:
     events = run.events(GuardActed)
-    if not plan.guard or not (run.step_count or events):
+    if not plan.guard:
         return []
     steps: dict[str, set[int]] = {}  # ranks act alike, and count once
     for event in events:
@@ -90,8 +90,16 @@ def _guard_report(run: Run, plan: Plan) -> list[str]:
         if action in steps
     ]
     done += [f"gave up at step {min(steps['give up'])}"] if "give up" in steps else []
-    lines = [f"the guard {', '.join(done)}" if done else "the guard never had to act, so it changed nothing"]
-    return lines + list(dict.fromkeys(event.message for event in events if not event.action))
+    gaps = list(dict.fromkeys(event.message for event in events if not event.action))
+    if run.ending is Ending.BROKEN:
+        gaps.append("the record is incomplete, so the guard's own lines on stderr are the only account of what it did")
+    elif not (run.step_count or events):
+        gaps.append("nothing was guarded: no update was seen")
+    elif run.events(Problem):
+        gaps.append("a process that the probe could not enter was not guarded")
+    if done:
+        return [f"the guard {', '.join(done)}", *gaps]
+    return gaps or ["the guard never had to act, so it changed nothing"]
 
 
 def _pin_report(run: Run, plan: Plan) -> list[str]:

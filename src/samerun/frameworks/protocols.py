@@ -67,6 +67,12 @@ class State(Protocol):
 class HookReceiver(Protocol):
     """What a framework's hooks call. The probe's step tracker is the one implementation."""
 
+    def guarded(self) -> AbstractContextManager[None]:
+        """An exception within it ends the recording, and does not reach the script."""
+
+    def cannot_follow(self, what: str) -> None:
+        """The script uses something that hides its training, so no verdict may be a pass."""
+
     def after_import(self, name: str, patch: Callable[[], None]) -> None:
         """Call `patch` once the script has imported the module of this name."""
 
@@ -124,6 +130,17 @@ class HookReceiver(Protocol):
 
     def scaler_updating(self, optimizer: Any) -> AbstractContextManager[None]:
         """Entered around each call of a gradient scaler's `step`, which may or may not call the optimizer's."""
+
+    def engine_built(self, name: str, optimizer: Any) -> None:
+        """A library's engine has taken over the optimizer."""
+
+    def engine_updating(
+        self, optimizer: Any, *, scaled: bool, skipped: Callable[[], bool]
+    ) -> AbstractContextManager[None]:
+        """Entered around each update of an engine, which steps the optimizer any number of times.
+
+        `scaled` says that the engine adapts a loss scale. `skipped` is asked after the update.
+        """
 
     def preparing_optimizers(self) -> AbstractContextManager[None]:
         """Entered while a library steps optimizers only to make them allocate their state. Those are no updates."""

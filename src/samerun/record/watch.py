@@ -182,6 +182,13 @@ class ClockRead:
 
 
 @dataclass(frozen=True)
+class Unguardable:
+    """The script makes its updates in a way that the guard cannot stop, so `watch` does not suggest the guard."""
+
+    what: str
+
+
+@dataclass(frozen=True)
 class GuardActed:
     stream: str
     step: int

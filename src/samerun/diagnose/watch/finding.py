@@ -17,7 +17,7 @@ from samerun.diagnose.watch.fatal_signals import FatalSignal
 from samerun.diagnose.watch.reruns import RerunResult
 from samerun.findings import Finding, Kind, Stage
 from samerun.record.run import Ending, Run
-from samerun.record.watch import WEIGHTS_FILE, Blame, Fault, Symptom, batch_file
+from samerun.record.watch import WEIGHTS_FILE, Blame, Fault, Symptom, Unguardable, batch_file
 from samerun.wording import counted
 
 _HISTORY = 50
@@ -83,6 +83,7 @@ def of_fault(first: Run, fault: Fault, rerun: RerunResult | None, command: Seque
     guardable = (
         fault.step and not fault.skips and fault.symptom in (Symptom.LOSS, Symptom.GRADIENTS, Symptom.STATISTICS)
     )
+    guardable = guardable and not first.events(Unguardable)
     finding = Finding(
         Kind.NON_FINITE,
         text.message,

@@ -62,7 +62,9 @@ def _blame(run: Run, fault: Fault) -> Blame | None:
     blames = [blame for blame in run.events(Blame) if blame.stream in alike]
 
     def only_received(blame: Blame) -> bool:
-        return "empty" in (blame.op or "") or (not blame.made and blame.stage is Stage.BACKWARD)
+        # DeepSpeed reduces the gradients after the backward pass.
+        is_gradient = blame.stage is Stage.BACKWARD or fault.symptom is Symptom.GRADIENTS
+        return "empty" in (blame.op or "") or (not blame.made and is_gradient)
 
     blame = min(blames, key=lambda blame: (only_received(blame), blame.stream), default=None)
     # The training process first sees such a value at the line that reads the loader.

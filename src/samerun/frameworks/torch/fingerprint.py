@@ -9,7 +9,7 @@ import torch
 
 from samerun.frameworks import hashing
 from samerun.frameworks.protocols import Tensor
-from samerun.frameworks.torch import device_hash
+from samerun.frameworks.torch import device_hash, shards
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _ORDINARY_TYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64}
@@ -67,7 +67,7 @@ def dense_parts(tensor: Tensor) -> list[Tensor]:
         return [tensor.dequantize().contiguous()]
     # FSDP frees the memory under a parameter and keeps its shape. A tracer's fake tensor has never had any.
     if (storage := tensor.untyped_storage()).nbytes() == 0 or storage.device.type == "meta":
-        return []
+        return [] if (shard := shards.weights(tensor)) is None else dense_parts(shard)
     if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
         return [tensor]
     return [tensor.detach().resolve_conj().resolve_neg().contiguous()]
@@ -89,8 +89,12 @@ def digests(tensors: Sequence[Tensor | None], *, as_on_device: bool = False) -> 
     for index, tensor in enumerate(tensors):
         digest = 0
         if tensor is not None:
-            address = _ordinary_address(tensor) if type(tensor) in PLAIN_TYPES else 0
-            for part in (tensor,) if address else dense_parts(tensor):
+            if shards.masters and id(tensor) in shards.masters:  # a rounded weight can hide a difference for long
+                address, parts = 0, [*dense_parts(tensor), shards.masters[id(tensor)]]
+            else:
+                address = _ordinary_address(tensor) if type(tensor) in PLAIN_TYPES else 0
+                parts = [tensor] if address else dense_parts(tensor)
+            for part in parts:
                 digest = hashing.describe(part.dtype, part.shape) ^ (digest * 3 & hashing.MASK)
                 if part.is_cpu and not as_on_device:
                     digest = hashing.host_digest(address or part.data_ptr(), part.nbytes, digest)

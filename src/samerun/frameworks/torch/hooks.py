@@ -21,6 +21,7 @@ from samerun.frameworks import nesting
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import HookReceiver, Module, Tensor
 from samerun.frameworks.torch.compiler import eagerly, uncompiled
+from samerun.frameworks.torch.deepspeed import EngineHooks
 from samerun.frameworks.torch.fingerprint import is_tensor, real_parts
 from samerun.patching import Function, after_init, announce, before, replace, replace_for_user
 from samerun.record.resume import StateRole
@@ -137,6 +138,7 @@ def install(receiver: HookReceiver) -> None:
     hook_step = torch.optim.Optimizer.profile_hook_step
     torch.optim.Optimizer.profile_hook_step = staticmethod(lambda step: _within(update, hook_step(step)))
     _ignore_dummy_steps(receiver)
+    EngineHooks(receiver).install()
 
 
 def _ignore_dummy_steps(receiver: HookReceiver) -> None:
@@ -296,6 +298,7 @@ def follow_reads(receiver: HookReceiver) -> None:
 
         return test
 
+    EngineHooks.keeps_overflows = True
     torch.Tensor.__float__ = _Announced(torch.Tensor.__float__, look_at)
     replace(torch.Tensor, "item", reading)
     for name in ("isnan", "isinf", "isfinite"):

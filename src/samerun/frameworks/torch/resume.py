@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from samerun.frameworks.protocols import Tensor
-from samerun.frameworks.torch.state import optimized
+from samerun.frameworks.torch.state import stepped
 
 LOAD_METHOD = "load_state_dict"
 
@@ -51,12 +51,12 @@ def put_parameters(optimizer: Any, parameters: Sequence[Tensor]) -> None:
 
 
 def slots(optimizer: Any) -> dict[str, Any]:
-    states = (optimizer.state.get(parameter, {}) for parameter in optimized(optimizer))
+    states = (optimizer.state.get(parameter, {}) for parameter in stepped(optimizer))
     return {f"{index}.{slot}": value for index, state in enumerate(states) for slot, value in state.items()}
 
 
 def put_slots(optimizer: Any, values: Mapping[str, Any]) -> None:
-    parameters = optimized(optimizer)
+    parameters = stepped(optimizer)
     optimizer.state.clear()
     for key, value in values.items():
         index, _, slot = key.partition(".")

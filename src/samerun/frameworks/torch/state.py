@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from samerun.frameworks.protocols import Contents, Module, Tensor
+from samerun.frameworks.torch import shards
 
 _NONE: dict[str, Any] = {}
 
@@ -22,10 +23,21 @@ def contents(module: Module) -> Contents:
 
 
 def optimized(optimizer: Any) -> list[Tensor]:
+    """The script's parameters that the optimizer updates, if need be through copies."""
+    held = shards.of_optimizer(optimizer)
+    return stepped(optimizer) if held is None else list(held.parameters)
+
+
+def stepped(optimizer: Any) -> list[Tensor]:
+    """The tensors by which the optimizer keeps its state."""
+    if (held := shards.of_optimizer(optimizer)) is not None:
+        return held.stepped()
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def gradient(parameter: Tensor) -> Tensor | None:
+    if (held := shards.of_parameter(parameter)) is not None:
+        return held.gradient(parameter)
     return parameter.grad if parameter.is_leaf else None
 
 

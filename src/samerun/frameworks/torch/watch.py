@@ -23,7 +23,7 @@ _WORTH_A_CALL = 4096
 
 
 def size(tensor: Tensor) -> int:
-    if type(tensor) in PLAIN_TYPES:
+    if type(tensor) in PLAIN_TYPES and tensor.numel():  # ZeRO empties a parameter, and keeps a shard
         return tensor.numel() if tensor.is_floating_point() or tensor.is_complex() else 0
     return sum(part.numel() for part in real_parts(tensor))
 
@@ -92,7 +92,7 @@ def value(tensor: Tensor) -> Value | None:
     if type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.dim() and tensor.element_size() > 1:
         worst = torch.isnan if held.nan or tensor.is_complex() else torch.isposinf if held.plus_inf else torch.isneginf
         rows = worst(tensor).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
-    strided = tensor.layout is torch.strided and not hasattr(tensor, "__tensor_flatten__")
+    strided = tensor.layout is torch.strided and tensor.numel() and not hasattr(tensor, "__tensor_flatten__")
     owner = tensor if strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor) else None
     storage = (dense_parts(tensor)[-1] if owner is None else owner).untyped_storage()
     return Value(held, StorageWeakRef(storage), tuple(rows))

@@ -18,6 +18,7 @@ from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.probe.core import variables
 from samerun.probe.core.events import ByHand, Listener
+from samerun.record.watch import Unguardable
 
 if TYPE_CHECKING:
     from samerun.probe.core.tracker import Tracker
@@ -172,6 +173,7 @@ class HandUpdates:
     def _close(self, parameters: list[Tensor], ended: _Pass, former: Sequence[Tensor] = ()) -> None:
         self._thread.ended, self.session.step_may_be_over = None, False
         self._describe(parameters, ended, former)
+        self.session.report_once(Unguardable("updates by hand"))
         self._tracker.end_step(Listener.hand_update_seen, self._update)
 
     def _digests(self, tensors: list[Tensor]) -> list[int]:

@@ -20,6 +20,8 @@ class Update:
     """A gradient scaler decides whether it is made."""
     skipped: bool = False
     """The weights were left alone. A listener that makes it so sets this, for the listeners after it."""
+    by_engine: bool = False
+    """An engine such as DeepSpeed's makes it. The gradients have only now been reduced to this rank's shards."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,9 @@ class Listener:
 
     def object_built(self, role: StateRole, thing: Any) -> None:
         """An optimizer, a scheduler or a gradient scaler. Each constructor of its class and its bases reports it."""
+
+    def engine_built(self, name: str, optimizer: Any) -> None:
+        """An engine such as DeepSpeed's has taken over the optimizer."""
 
     def loading(self, thing: Any) -> None:
         """A state dict is about to be loaded into a module, an optimizer, a scheduler or a gradient scaler."""

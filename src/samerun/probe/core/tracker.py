@@ -1,6 +1,6 @@
 """The step tracker. It alone knows what a step is, and turns a framework's hooks into events for the listeners.
 
-A step ends with one update: that of an optimizer, one that a gradient scaler skips, or one written by hand.
+A step ends with one update: an optimizer's, an engine's, one that a gradient scaler skips, or one written by hand.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Concatenate, NoReturn, ParamSpec
 
 from samerun.frameworks.position import own_work
@@ -27,6 +27,7 @@ from samerun.probe.core.stream import Stream
 from samerun.probe.session import Session
 from samerun.record.events import Exited
 from samerun.record.resume import StateRole
+from samerun.record.watch import Unguardable
 
 P = ParamSpec("P")
 
@@ -36,6 +37,7 @@ class _Updates(threading.local):
         self.running: Update | None = None
         self.within_scaler = self.preparing = False
         self.count = 0
+        """How often an optimizer's `step` has been called."""
 
 
 class Tracker:
@@ -132,6 +134,12 @@ class Tracker:
 
     # What the hooks call. `HookReceiver` describes each.
 
+    def guarded(self) -> AbstractContextManager[None]:
+        return self.session.guarded()
+
+    def cannot_follow(self, what: str) -> None:
+        self.session.cannot_follow(what)
+
     def after_import(self, name: str, patch: Callable[[], None]) -> None:
         imports.after_import(name, self.session.guard(patch))
 
@@ -148,6 +156,10 @@ class Tracker:
 
     def object_built(self, role: StateRole, thing: Any) -> None:
         self.emit(Listener.object_built, role, thing)
+
+    def engine_built(self, name: str, optimizer: Any) -> None:
+        self.session.report_once(Unguardable(name))
+        self.emit(Listener.engine_built, name, optimizer)
 
     def loading(self, thing: Any) -> None:
         self.emit(Listener.loading, thing)
@@ -234,17 +246,28 @@ class Tracker:
     @contextmanager
     def updating(self, optimizer: Any, *, with_closure: bool) -> Iterator[None]:
         updates = self._updates
+        updates.count += 1
         if updates.preparing or updates.running is not None:  # subclasses and wrappers call `step` within `step`
             yield
             return
-        update = Update(optimizer, with_closure, scaled=updates.within_scaler)
+        with self._running(Update(optimizer, with_closure, scaled=updates.within_scaler)):
+            yield
+
+    @contextmanager
+    def engine_updating(self, optimizer: Any, *, scaled: bool, skipped: Callable[[], bool]) -> Iterator[None]:
+        update = Update(optimizer, scaled=scaled, by_engine=True)
+        with self._running(update):
+            yield
+            update.skipped |= skipped()
+
+    @contextmanager
+    def _running(self, update: Update) -> Iterator[None]:
         self._begin_update(update)
-        updates.running = update
+        self._updates.running = update
         try:
             yield
         finally:
-            updates.running = None
-        updates.count += 1
+            self._updates.running = None
         self._end_update(update)
 
     @contextmanager
@@ -255,10 +278,15 @@ class Tracker:
             yield
         finally:
             updates.within_scaler = nested
-        if not nested and updates.count == count:  # the scaler has not called the optimizer
-            update = Update(optimizer, scaled=True, skipped=True)
-            self._begin_update(update)
-            self._end_update(update)
+        if nested or updates.count > count:
+            return
+        # The scaler has not called the optimizer.
+        if updates.running is not None:  # an engine has called the scaler
+            updates.running.skipped = True
+            return
+        update = Update(optimizer, scaled=True, skipped=True)
+        self._begin_update(update)
+        self._end_update(update)
 
     @contextmanager
     def preparing_optimizers(self) -> Iterator[None]:

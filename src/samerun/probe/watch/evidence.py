@@ -71,7 +71,8 @@ def arrays(framework: Framework, named: Mapping[str, Tensor]) -> dict[str, Any]:
     tensors, copies = frameworks.backend(framework.name).tensors, {}
     for name, tensor in named.items():
         with contextlib.suppress(Exception):  # sparse, sharded or not yet initialised
-            copies[name] = tensors.to_numpy(tensor).copy(order="C")
+            if (array := tensors.to_numpy(tensor)).size:  # ZeRO empties the parameters that it shards
+                copies[name] = array.copy(order="C")
     return copies
 
 

@@ -30,6 +30,8 @@ _LAYOUT = Layout((), ("the norms of watch",))
 _CALLS_KEPT = 16
 _MOST_SKIPS = 32
 """A scaler halves its scale at each skip. After so many in a row, the scale is not the cause."""
+_MOST_LAST_SKIPS = 4
+"""So many at the end of a run are a fault too, if an earlier update has shown that the scale was low enough."""
 
 
 @dataclass
@@ -269,8 +271,9 @@ class Screener(Listener):
         optimizer = update.optimizer
         if not self._weights.knows(optimizer):
             self._weights.meet_optimizer(optimizer, self._tracker.steps)
-        # Gradients from `grad`, or from no pass at all, have not been screened yet.
-        if self._optimizers.add(optimizer) or (self._now.norm is None and not update.with_closure):
+        # Gradients from `grad`, from an engine's reduction or from no pass at all have not been screened yet.
+        unscreened = self._now.norm is None or (update.by_engine and self._suspect_gradients is None)
+        if self._optimizers.add(optimizer) or (unscreened and not update.with_closure):
             self._screen_gradients(self._optimizers.parameters())
         parameters = self._state.optimized(optimizer) if self._non_finite_ids else []
         odd = [each for each in parameters if id(each) in self._non_finite_ids]
@@ -327,6 +330,8 @@ class Screener(Listener):
             self._report_fault(self._spoilt(spoilt, step - 1))
         elif self._spoilt_at_last is not None:
             self._report_fault(self._spoilt(*self._spoilt_at_last))
+        elif (skip := self._last_skip) is not None and skip.fault.step and skip.fault.skips >= _MOST_LAST_SKIPS:
+            self._report_fault(skip)
 
     @override
     def script_ended(self) -> None:
