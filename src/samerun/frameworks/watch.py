@@ -19,10 +19,26 @@ class Value(NamedTuple):
     stats: TensorStats
     memory: Hashable = None
     """For a tensor that is not finite: equal for all that share its memory, and never used for other memory."""
-    rows: tuple[int, ...] = ()
-    """The indices in its first dimension that hold NaN; failing that inf; failing that -inf, which may be a mask."""
+    indices: tuple[tuple[int, ...], ...] = ()
+    """For each of its first two axes, the indices that hold NaN; failing that inf; failing that -inf."""
     gradient: bool = False
     """The tensor is a gradient, which autograd may have summed from others without a visible op."""
+    producer: str | None = None
+    """The differentiable function that returned it, if one did."""
+    rewritten: bool = False
+    """An op has written into its memory since it was allocated."""
+
+
+class Slot(NamedTuple):
+    """One tensor of an optimizer's state."""
+
+    parameter: Tensor | None
+    name: str
+    tensor: Tensor
+
+
+Declare = Callable[[int, int], None]
+"""Told the batch axis that a layer's class prescribes, and the length of that axis in the layer's input."""
 
 
 class Call(NamedTuple):
@@ -35,11 +51,13 @@ class Call(NamedTuple):
     constants: Sequence[float] = ()
     learns: bool = False
     forward_inputs: Sequence[Value] | None = None
-    """Set in the backward pass."""
+    """Set where the op is autograd's gradient of a forward op."""
     without: Callable[[Collection[int]], int] | None = None
     """Runs the op again with these inputs made finite, and counts the results that still are not."""
     shared: bool = False
     """Other ops have added to its outputs."""
+    forward_finite: bool = True
+    """For such a gradient: the result of the forward op was finite."""
 
 
 class WatchAdapter(Protocol):
@@ -55,9 +73,12 @@ class WatchAdapter(Protocol):
     def settings(self, optimizer: Any) -> dict[str, float]:
         """The rate and epsilon in force."""
 
+    def slots(self, optimizer: Any) -> Callable[[], list[Slot]]:
+        """A function that lists the optimizer's state. It does not keep the optimizer alive, and outlives it."""
+
     def value(self, tensor: Tensor) -> Value | None: ...
 
-    def follow(self, report: Callable[[Call], None]) -> Callable[[], None]:
+    def follow(self, report: Callable[[Call], None], declare: Declare) -> Callable[[], None]:
         """Prepare to report ops. Returns the function that starts the reporting."""
 
 

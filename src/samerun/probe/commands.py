@@ -78,23 +78,31 @@ def _resume(process: ProcessState, outlets: Outlets, tracker: Tracker) -> None:
 def _watch(plan: WatchPlan, variables: VariableTrace | None, tracker: Tracker) -> None:
     from samerun.frameworks import watch
     from samerun.probe.watch import evidence
+    from samerun.probe.watch.faults import Faults
     from samerun.probe.watch.rerun import Rerun
-    from samerun.probe.watch.response import FirstRun
+    from samerun.probe.watch.response import FirstRun, Response
+    from samerun.probe.watch.results import ResultScreen
     from samerun.probe.watch.screener import Screener
     from samerun.probe.watch.weights import WeightScreen
 
     framework, adapter = tracker.framework, watch.adapter(tracker.framework.name)
     optimizers, weights = LiveOptimizers(framework), WeightScreen(framework, adapter, tracker.models)
-    first = [WrongOptimizerLoads(tracker.session), StepLimit(tracker), optimizers]
+
+    def screening(response: Response) -> list[Listener]:
+        faults = Faults(tracker, weights, response)
+        screens = Screener(tracker, optimizers, faults), ResultScreen(tracker, faults)
+        return [WrongOptimizerLoads(tracker.session), StepLimit(tracker), optimizers, *screens]
+
     evidence.keep_stack(tracker.session.folder)
     if plan.first_run is None:
-        tracker.listen([*first, Screener(tracker, optimizers, weights, FirstRun(tracker, plan, weights))])
+        tracker.listen(screening(FirstRun(tracker, plan, weights)))
         return
     if variables is not None:
         variables.adapters.append((framework.fingerprint.is_tensor, adapter))
     rerun = Rerun(tracker, plan, weights, variables)
-    start_tracing = adapter.follow(rerun.ran)  # before `listen`, whose hooks hide some of Paddle's bindings
-    tracker.listen([*first, Screener(tracker, optimizers, weights, rerun), rerun])
+    # Before `listen`, whose hooks hide some of Paddle's bindings.
+    start_tracing = adapter.follow(rerun.ran, rerun.batch_axis.declared)
+    tracker.listen([rerun.batch_axis, *screening(rerun), rerun])
     rerun.begin(start_tracing)
 
 

@@ -15,7 +15,17 @@ from samerun.findings import Stage
 from samerun.record import jsonlines, typed
 from samerun.record.plan import Source
 from samerun.record.resume import StateRole
-from samerun.record.watch import Blame, ClockRead, Excused, Fault, GuardActed, MadeInWorker, Unguardable
+from samerun.record.watch import (
+    Blame,
+    Cleared,
+    ClockRead,
+    Excused,
+    Fault,
+    GuardActed,
+    MadeInWorker,
+    Screened,
+    Unguardable,
+)
 
 EVENTS_FILE = "events.jsonl"
 INTACT_FILE = "intact"
@@ -241,7 +251,7 @@ Event = (
     Entered | Problem | Training | Halted | Exited | Bystanders | NotFollowed | Passed
     | Sighting | GpuHazard | OpPinned | SideEffect | Spawned | OpTraced | ValueTraced
     | WrongOptimizer | Saved | Loaded | EpochBegan | Holding | Restored
-    | Fault | Blame | MadeInWorker | Excused | ClockRead | GuardActed | Unguardable
+    | Fault | Blame | MadeInWorker | Excused | ClockRead | GuardActed | Cleared | Screened | Unguardable
 )  # fmt: skip
 _TYPES = {cls.__name__: cls for cls in Event.__args__}
 

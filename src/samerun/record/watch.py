@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
@@ -35,6 +35,12 @@ class WatchPlan:
     in_evaluation: bool = False
     find_lines: bool = False
     """Also follow the script's variables, for values that no traced op makes."""
+    trace_from_evaluation: int = 0
+    """Before the first step, the tracing waits for so many evaluations."""
+    cleared: list[str] = field(default_factory=list)
+    """The doubtful tensors that an earlier rerun has shown to be harmless."""
+    in_doubt: list[str] = field(default_factory=list)
+    """The doubtful tensors that this rerun is to judge. It halts once all are cleared."""
 
 
 class Symptom(str, Enum):
@@ -45,7 +51,21 @@ class Symptom(str, Enum):
     GRADIENTS = "gradients"
     STATISTICS = "statistics"
     WEIGHTS = "weights"
+    STATE = "optimizer state"
+    KEPT = "kept model"
+    """A model that no optimizer updates, such as a moving average."""
+    SAVED = "saved"
     EVALUATION = "evaluation"
+
+    @property
+    def follows_update(self) -> bool:
+        """It shows too late to save the weights from before the step's update."""
+        return self.lasts and self is not Symptom.STATISTICS
+
+    @property
+    def lasts(self) -> bool:
+        """The value stays where it is, so it may be seen some steps after it was made."""
+        return self not in (Symptom.LOSS, Symptom.CRASH, Symptom.GRADIENTS, Symptom.EVALUATION)
 
 
 class TensorStats(NamedTuple):
@@ -96,29 +116,76 @@ class Fault:
     """How many updates in a row a gradient scaler had skipped."""
     seconds: float = 0.0
     """Since the process began."""
+    doubtful: bool = False
+    """The value may be harmless, as a mask or a metric of no samples is. Only a traced rerun can tell."""
+    evaluation: int | None = None
+    """How many evaluations came before the one that showed it."""
+
+    def describe_doubt(self) -> str:
+        when = "before any step" if self.before_training else f"at step {self.step}"
+        what = (
+            "is NaN, which may be a metric of no samples" if self.has_nan else "holds infinities, which may be a mask"
+        )
+        return f"{when}, {self.names[0]} {what}"
+
+    @property
+    def before_training(self) -> bool:
+        """It showed outside any step, and before the first."""
+        return self.seen == 0 and self.symptom in (Symptom.EVALUATION, Symptom.KEPT, Symptom.SAVED)
 
     def describe(self) -> str:
         value = "NaN" if self.has_nan else "infinite"
         where = "" if self.stream == "main" else f" in {self.stream}"
+        if self.before_training:
+            number = "an evaluation" if self.evaluation is None else f"evaluation {self.evaluation}"
+            source = {Symptom.SAVED: "a save holds", Symptom.KEPT: "a model holds"}.get(self.symptom, f"{number} gives")
+            return f"non-finite before any step{where}: {source} {value} values"
         what = {
             Symptom.LOSS: f"the loss is {value}",
             Symptom.CRASH: "the script failed on a NaN",
             Symptom.GRADIENTS: f"the loss is finite, the gradients are {value}",
-            Symptom.STATISTICS: f"a running statistic has become {value}",
+            Symptom.STATISTICS: f"a running statistic or average has become {value}",
             Symptom.WEIGHTS: f"the updated weights are {value}",
+            Symptom.STATE: f"the optimizer's state has become {value}",
+            Symptom.KEPT: f"a model or moving average that no optimizer updates holds {value} values",
+            Symptom.SAVED: f"the training is finite, but what is saved after this step holds {value} values",
             Symptom.EVALUATION: f"the training is finite, but the evaluation after this step gives {value} values",
         }[self.symptom]
         return f"non-finite at step {self.step}{where}: {what}"
 
 
-def first_fault(faults: Iterable[Fault]) -> Fault | None:
+def in_order(faults: Iterable[Fault]) -> list[Fault]:
     """Ranks share their gradients, so the earliest part of the earliest step is where it began."""
     order = list(Symptom)
 
     def when(fault: Fault) -> tuple[bool, int, int, str]:
         return fault.symptom is Symptom.EVALUATION, fault.step, order.index(fault.symptom), fault.stream
 
-    return min(faults, key=when, default=None)
+    return sorted(faults, key=when)
+
+
+def first_fault(faults: Iterable[Fault]) -> Fault | None:
+    """The first that is certain."""
+    return next((fault for fault in in_order(faults) if not fault.doubtful), None)
+
+
+@dataclass(frozen=True)
+class Cleared:
+    """A rerun has traced the doubtful values in these tensors to a harmless origin."""
+
+    names: list[str]
+    site: Site | None
+    is_constant: bool
+    """Otherwise the value is a ratio or a mean over no samples."""
+
+
+@dataclass(frozen=True)
+class Screened:
+    """What a process has screened besides its steps."""
+
+    evaluations: int
+    saves: int
+    kept_models: int
 
 
 @dataclass(frozen=True)
@@ -149,7 +216,13 @@ class Blame:
     mask_site: Site | None = None
     """The op turned an infinite constant, which was made there, into harm."""
     settings: str = ""
-    """Of the optimizer, for an update."""
+    """Of the optimizer, for an op within its `step`."""
+    hand_written: bool = False
+    """The op is part of a `backward` or a hook that the user wrote, so it is no other op's gradient."""
+    forward_finite: bool = True
+    """For a gradient: the result of its forward op was finite."""
+    untraced: bool = False
+    """Code that cannot be traced wrote the value during the forward pass."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +237,8 @@ class Excuse(str, Enum):
     """The script made the gradients finite before the update."""
     ONLY_READ = "only-read"
     """It read a NaN that is no training loss, such as a metric."""
+    SAVED_NUMBER = "saved-number"
+    """It saved a single NaN that belongs to no model or optimizer."""
 
 
 @dataclass(frozen=True)

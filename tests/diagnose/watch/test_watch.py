@@ -16,7 +16,7 @@ from samerun.record.watch import Blame, TensorStats
 FOLDER = SCRIPTS / "watch"
 PYTHON = ("python", "train.py")
 TORCHRUN = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "train.py")
-MARK = re.compile(r"# (\w+): (data|forward|backward|update), step (\d+)(?:, row (\d+))?")
+MARK = re.compile(r"# (\w+): (data|forward|backward|update|evaluation|save), step (\d+|None)(?:, row (\d+))?")
 IN_EVERY_RUN = {"paddle_tagger-log", "torch_metric-where"}
 slow = pytest.mark.slow
 
@@ -49,7 +49,7 @@ def finals(text):
 @pytest.mark.parametrize(("script", "line", "fault", "stage", "step", "row"), list(marks()))
 def test_the_line_that_made_the_harmful_value_is_blamed(project, script, line, fault, stage, step, row):
     result = watch(project, command=adopt(project, script, fault))
-    assert (result["verdict"], result["status"], result["first_step"]) == ("non-finite", 1, int(step)), result["text"]
+    assert (result["verdict"], result["status"], str(result["first_step"])) == ("non-finite", 1, step), result["text"]
     (finding,) = result["findings"]
     assert (finding["stage"], finding["file"], finding["line"]) == (stage, "train.py", line), result["text"]
     assert finding["confirmed"] and finding["fix"], result["text"]
@@ -63,8 +63,32 @@ def test_the_line_that_made_the_harmful_value_is_blamed(project, script, line, f
 def test_harmless_infinities_are_finite_and_keep_their_bits(project, script):
     command = adopt(project, script)
     result = watch(project, command=command)
-    assert (result["verdict"], result["status"], result["complete"], result["runs"]) == ("finite", 0, True, 1)
+    assert (result["verdict"], result["status"], result["complete"]) == ("finite", 0, True)
+    assert result["runs"] == (2 if script == "torch_metric" else 1)  # its metric of 0/0 is traced
     assert finals(result["text"]) == finals(project.call(*command).stdout) != []
+
+
+@slow
+@pytest.mark.parametrize(("script", "cleared"), [("torch_kept", 3), ("paddle_kept", 1)])
+def test_masks_that_are_written_later_are_traced_to_their_constants(project, script, cleared):
+    result = watch(project, command=adopt(project, script, "masks"))
+    assert (result["verdict"], result["runs"]) == ("finite", 1 + cleared), result["text"]
+    assert sum("no fault" in note for note in result["notes"]) == cleared
+    assert "optimizer state of all" in result["summary"] and "1 other model" in result["summary"]
+
+
+@slow
+def test_inference_alone_passes_on_its_evaluations(project):
+    result = watch(project, command=adopt(project, "paddle_kept", "only_inference"))
+    assert (result["verdict"], result["steps"], result["evaluations"]) == ("finite", 0, 9), result["text"]
+
+
+@slow
+def test_inference_that_looks_like_training_is_screened(project):
+    command = adopt(project, "paddle_kept", "inference")
+    project.environment["FORGETS_EVAL"] = "1"
+    (finding,) = watch(project, command=command)["findings"]
+    assert (finding["stage"], finding["op"], finding["confirmed"]) == ("evaluation", "paddle.truediv", True)
 
 
 def test_an_unseeded_script_is_replayed_and_its_first_run_keeps_its_files(project):

@@ -14,7 +14,7 @@ from samerun.diagnose import verdicts
 from samerun.diagnose.quoting import quote
 from samerun.diagnose.watch import messages
 from samerun.diagnose.watch.fatal_signals import FatalSignal
-from samerun.diagnose.watch.reruns import RerunResult
+from samerun.diagnose.watch.reruns import GuardTrial, RerunResult
 from samerun.findings import Finding, Kind, Stage
 from samerun.record.run import Ending, Run
 from samerun.record.watch import WEIGHTS_FILE, Blame, Fault, Symptom, Unguardable, batch_file
@@ -62,7 +62,7 @@ def _circumstances(fault: Fault) -> list[str]:
 
 
 def _about_op(blame: Blame, fault: Fault) -> list[str]:
-    whose = "forward input" if blame.stage is Stage.BACKWARD else "input"
+    whose = "forward input" if blame.stage is Stage.BACKWARD and not blame.hand_written else "input"
     lines = [f"{whose} {number}: {messages.describe(each)}" for number, each in enumerate(blame.operands, 1)]
     if blame.settings:
         lines.append(f"optimizer: {blame.settings}")
@@ -73,28 +73,40 @@ def _about_op(blame: Blame, fault: Fault) -> list[str]:
     return lines
 
 
-def of_fault(first: Run, fault: Fault, rerun: RerunResult | None, command: Sequence[str]) -> Finding:
+def guard_might_help(first: Run, fault: Fault) -> bool:
+    """Skipping cannot help where the update itself, every step, or no step does the harm."""
+    harms_step = fault.symptom in (Symptom.LOSS, Symptom.GRADIENTS, Symptom.STATISTICS, Symptom.STATE)
+    return harms_step and fault.step > 0 and not (fault.skips or fault.dropped or first.events(Unguardable))
+
+
+def with_guard(finding: Finding, command: Sequence[str], trial: GuardTrial | None) -> Finding:
+    """Offer the guard. Without a `trial`, the reason is that only some rows of the batch do the harm."""
+    reason = "The guard was not tried, since a rerun takes long. It would skip this batch, whose rows do the harm."
+    if trial is not None:
+        acted = f"skipped {counted(trial.skipped, 'update')}" if trial.skipped else "clipped the gradients"
+        reason = f"The guard was tried: it {acted}, and all {counted(trial.steps, 'step')} of that rerun were finite."
+    workaround = f"samerun run --guard -- {shlex.join(command)}"
+    return dataclasses.replace(finding, workaround=workaround, details=(*finding.details, reason))
+
+
+def of_fault(first: Run, fault: Fault, rerun: RerunResult | None) -> Finding:
     history = list(collections.deque(itertools.islice(first.steps(fault.stream), fault.step + 1), _HISTORY))
     blame, repeated = rerun and rerun.blame, rerun is not None and rerun.repeats(fault)
     stage, text = (blame.stage, messages.explain(blame, history[:-1])) if blame else messages.untraced(fault)
-    saved = _saved([first, rerun.run] if rerun and repeated else [first], blame.stream if blame else fault.stream)
+    runs = [first, rerun.run] if rerun and repeated else [first]
+    # The first run may have seen a lasting value only at a later step.
+    saved = _saved(runs[::-1] if fault.symptom.lasts else runs, blame.stream if blame else fault.stream)
     details = [*_circumstances(fault), *(_about_op(blame, fault) if blame else ()), *messages.growth(history), *saved]
-    # Skipping cannot help where the update itself, every step, or no step does the harm.
-    guardable = (
-        fault.step and not fault.skips and fault.symptom in (Symptom.LOSS, Symptom.GRADIENTS, Symptom.STATISTICS)
-    )
-    guardable = guardable and not first.events(Unguardable)
     finding = Finding(
         Kind.NON_FINITE,
         text.message,
         text.fix,
         confirmed=repeated and blame is not None,
         evidence=_evidence(fault, rerun),
-        step=fault.step,
+        step=fault.step if first.step_count or not fault.before_training else None,
         stage=stage,
         op=blame.op if blame else None,
         module=blame.module if blame else None,
-        workaround=f"samerun run --guard -- {shlex.join(command)}" if guardable and not fault.dropped else None,
         details=tuple(details),
         rows=tuple(blame.rows) if blame else (),
     )

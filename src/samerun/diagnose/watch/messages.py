@@ -19,7 +19,7 @@ _RUNAWAY = 100
 _STEADY, _FEWEST_STEADY = 10, 3
 """A training is steady while its loss and norms stay below so many times their median, over at least so many steps."""
 _HUGE = 1e15
-_HALF = "float16"
+_HALF, _HALF_ENDS = "float16", 65504
 _DIVERGES = "lower the learning rate or warm up for longer, clip the gradient norm, and bound the activations"
 
 
@@ -74,6 +74,14 @@ _DISCARDED = Advice(
     "The forward pass discards the result, but the backward pass multiplies it by 0, and 0 times inf or NaN is NaN.",
     "make the op's input safe before it runs, as in where(ok, x, 1), instead of only selecting from its result",
 )
+_STEEP = Advice(
+    "Its result is finite, but its slope at these inputs is not.",
+    "keep the inputs away from where the op is steepest: clamp a divisor or the argument of a logarithm to 1e-12",
+)
+_SPIKE = Advice(
+    "This step's gradient is finite but huge, and no earlier step shows a training that diverges.",
+    "look for an outlier or an unscaled feature in this step's batch, and clip the gradient norm before the update",
+)
 _SUDDEN = Advice(
     "The values have outgrown their type within this step, and no earlier step shows a training that diverges.",
     "look at what sets this step apart: a long input, the scale of a feature, a jump in the rate; keep long products "
@@ -106,18 +114,26 @@ def _largest(blame: Blame) -> float:
 
 def _unmade(blame: Blame) -> Advice:
     if blame.holder is not None:
-        message = f"{blame.holder} held {values(blame.result)} before the step began."
+        message = f"{blame.holder} held {values(blame.result)} before this ran."
         return Advice(message, "mend how it is initialised or computed, or load a checkpoint from before the overflow")
+    if blame.untraced:
+        where = "They first appear at this line." if blame.line_found else "This is the first line seen to use them."
+        return Advice(
+            f"Code that cannot be traced, such as a custom kernel or numpy, wrote {values(blame.result)} during the "
+            f"forward pass. {where}",
+            "test that code on the saved batch and weights: see what it returns for the extremes of its inputs",
+        )
     if blame.stage is Stage.DATA:
         how = "They first appear at this line." if blame.line_found else "This is the first line seen to use them."
         return Advice(
             f"The data holds {values(blame.result)}. {how}",
             "drop or fill the missing and infinite values where the data is made, and assert that it is finite",
         )
-    if blame.stage is Stage.UPDATE:
+    if blame.stage in (Stage.UPDATE, Stage.SAVE):
+        how = "They first appear at this line." if blame.line_found else "This is the first line seen to use them."
         return Advice(
-            f"The optimizer's state or rate already held {values(blame.result)}, from an earlier step or a checkpoint.",
-            "clip the gradient norm and keep the state in float32, or resume from an earlier checkpoint",
+            f"No traced op made these {values(blame.result)}: they come from a file, numpy or an earlier step. {how}",
+            "check the values that this line takes in; if they come from a checkpoint, use an earlier one",
         )
     return Advice(
         f"This line was given {values(blame.result)} by code that cannot be traced, such as numpy, an extension or "
@@ -140,22 +156,20 @@ def _masked(blame: Blame) -> Advice:
     )
 
 
-def _in_update(blame: Blame) -> Advice:
+def _in_optimizer(blame: Blame, history: Sequence[Step]) -> Advice | None:
+    """What the optimizer's settings explain. Otherwise its ops are ops like any other."""
     if re.search(r"lr=-?(nan|inf)", blame.settings):
         return Advice("The learning rate is not finite.", "mend the schedule: look for 0/0 or a root of a negative")
-    if blame.result.dtype == _HALF:
-        return Advice(
-            "In float16 an epsilon below 6e-8 and the squares of small gradients round to 0, and 65504 is the limit.",
-            "keep the weights in float32 and use autocast, or use bfloat16, or raise the optimizer's eps to 1e-4",
-        )
-    if re.search(r"eps=0\b(?!\.)", blame.settings):
-        return Advice("With an epsilon of 0, a gradient of 0 gives 0/0.", "give the optimizer an eps above 0")
-    if _largest(blame) > _HUGE:
-        return Advice("The values have outgrown their type.", _DIVERGES)
-    return Advice(
-        "The gradients were finite after the backward pass.",
-        "check the clipping, the rate and what else runs before the next step; add an epsilon to any norm divided by",
-    )
+    divides_by_zero = "div" in (blame.op or "") and bool(blame.operands) and blame.operands[-1].zeros > 0
+    if divides_by_zero or "adam" in (blame.op or ""):
+        if re.search(r"eps=0\b(?!\.)", blame.settings):
+            return Advice("With an epsilon of 0, a gradient of 0 gives 0/0.", "give the optimizer an eps above 0")
+        if blame.result.dtype == _HALF:
+            return Advice(
+                "In float16 an epsilon below 6e-8 and the squares of small gradients round to 0, so it divides by 0.",
+                "keep the weights in float32 and use autocast, or use bfloat16, or raise the optimizer's eps to 1e-4",
+            )
+    return _SPIKE if _largest(blame) > _HUGE and history and _is_steady(history) else None
 
 
 def _columns(history: Sequence[Step]) -> list[tuple[float | None, ...]]:
@@ -179,8 +193,10 @@ def _is_steady(history: Sequence[Step]) -> bool:
 def _cause(blame: Blame, history: Sequence[Step]) -> Advice:
     if blame.masked:
         return _masked(blame)
-    if blame.stage is Stage.UPDATE:
-        return _in_update(blame)
+    if blame.settings and (advice := _in_optimizer(blame, history)):
+        return advice
+    if blame.result.dtype == _HALF and re.search("copy|cast", blame.op or "") and _largest(blame) > _HALF_ENDS:
+        return Advice("float16 ends at 65504.", "keep this tensor in float32, or use bfloat16")
     if any(map(math.isnan, blame.constants)):
         return Advice("It is given a plain number that is NaN.", "mend the number where it is computed")
     if blame.constants and blame.result.nan:
@@ -188,9 +204,10 @@ def _cause(blame: Blame, history: Sequence[Step]) -> Advice:
     if blame.constants and re.search("mul|add|sub", blame.op or ""):
         return Advice("It is given a plain number that is infinite.", "mend the number where it is computed")
     known = _by_op(_FORWARD, blame.op)
-    if blame.stage is Stage.BACKWARD:
-        root = None if blame.discarded else _by_op(_BACKWARD, blame.op)
-        known = root or (_DISCARDED if blame.discarded or known else None)
+    if blame.stage is Stage.BACKWARD and blame.discarded:
+        known = _DISCARDED
+    elif blame.stage is Stage.BACKWARD and not blame.hand_written:
+        known = _by_op(_BACKWARD, blame.op) or ((known and _STEEP) if blame.forward_finite else _DISCARDED)
     if _largest(blame) > _HUGE and _is_steady(history):
         return _SUDDEN
     if _largest(blame) > _HUGE or (known is None and _runs_away(history)):
@@ -204,16 +221,21 @@ def explain(blame: Blame, history: Sequence[Step]) -> Advice:
     if not blame.made:
         return _unmade(blame)
     cause = _cause(blame, history)
-    subject = f"The gradient of {blame.op}" if blame.stage is Stage.BACKWARD and not blame.discarded else blame.op
+    subject = blame.op
+    if blame.stage is Stage.BACKWARD and blame.hand_written:
+        subject = f"{blame.op}, in a backward function of your own,"
+    elif blame.stage is Stage.BACKWARD and not blame.discarded:
+        subject = f"The gradient of {blame.op}"
     return Advice(f"{subject} gave {values(blame.result)}. {cause.message}", cause.fix)
 
 
 def untraced(fault: Fault) -> tuple[Stage, Advice]:
     """What the first run alone shows."""
     again = "; to have the op named, make the run repeat first (`samerun check`), and watch it again"
-    if fault.in_batch and fault.symptom is not Symptom.WEIGHTS:
+    if fault.in_batch and not fault.symptom.follows_update:
         return Stage.DATA, Advice("The batch held values that are not finite.", "check the saved batch" + again)
-    stage = {Symptom.GRADIENTS: Stage.BACKWARD, Symptom.WEIGHTS: Stage.UPDATE}.get(fault.symptom, Stage.FORWARD)
+    stages = {Symptom.GRADIENTS: Stage.BACKWARD, Symptom.SAVED: Stage.SAVE, Symptom.EVALUATION: Stage.EVALUATION}
+    stage = stages.get(fault.symptom, Stage.UPDATE if fault.symptom.follows_update else Stage.FORWARD)
     message = "This is the line at which it showed; the op that made it is not known."
     return stage, Advice(message, "run the model on the saved batch and weights" + again)
 

@@ -11,16 +11,19 @@ from dataclasses import dataclass
 from samerun.diagnose.lab.reruns import Lab
 from samerun.diagnose.watch.rewind import rewind
 from samerun.findings import Stage
+from samerun.record.events import Landmark, NotFollowed, Passed
 from samerun.record.journal import Journal
-from samerun.record.plan import Plan
-from samerun.record.run import Run
+from samerun.record.plan import Plan, RunPlan
+from samerun.record.run import Ending, Run
 from samerun.record.steps import Step
-from samerun.record.watch import Blame, Fault, MadeInWorker, Symptom, WatchPlan, first_fault
+from samerun.record.watch import Blame, Cleared, Fault, GuardActed, MadeInWorker, Symptom, WatchPlan, first_fault
 
 _SLACK = 20
 """Steps by which a rerun that has left the first run's path may be late with its fault."""
 _MOST_RERUNS = 3
 _ROUNDING = 1e-4
+_MOST_SKIPPED = 1 / 3
+"""A guard that skips a greater share of the updates does not carry the training on."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,21 @@ class RerunResult:
     def repeats(self, fault: Fault) -> bool:
         """Whether the rerun took the same steps to the same fault. It screens every weight, so may see it sooner."""
         own = self.fault
-        same = own is not None and own.symptom is fault.symptom and own.stream == fault.stream
-        return same and self.parted_at is None and own is not None and fault.since <= own.seen <= fault.seen
+        if own is None or own.stream != fault.stream or self.parted_at is not None or own.seen > fault.seen:
+            return False
+        return own.symptom.lasts or (own.symptom is fault.symptom and fault.since <= own.seen)
+
+    def cleared(self, doubt: Fault) -> list[Cleared]:
+        """The harmless origins of the values in doubt. Empty if the rerun has not cleared them."""
+        return self.run.events(Cleared) if self.fault is None or self.fault.seen > doubt.seen else []
+
+
+@dataclass(frozen=True)
+class GuardTrial:
+    """What the guard did in a rerun that it carried past the fault."""
+
+    skipped: int
+    steps: int
 
 
 def _agree(ours: Step, theirs: Step, *, traced: bool) -> bool:
@@ -74,11 +90,19 @@ def _blame(run: Run, fault: Fault) -> Blame | None:
     return blame
 
 
+def _is_older_than_trace(fault: Fault, blame: Blame | None, trace_from: int) -> bool:
+    return fault.since <= trace_from if blame is None else not blame.made and fault.since < trace_from
+
+
 class Reruns:
     def __init__(self, lab: Lab, first: Run, plan: Plan, before: Journal) -> None:
         self._lab, self._first, self._plan, self._before = lab, first, plan, before
         self.latest: RerunResult | None = None
-        """The one that has shown most."""
+        """The one that has shown most of the fault last traced."""
+        self.cleared: list[Cleared] = []
+
+    def cleared_names(self) -> list[str]:
+        return [name for each in self.cleared for name in each.names]
 
     def _once(self, purpose: str, fault: Fault, watching: WatchPlan) -> RerunResult:
         rewind(self._before, self._lab.workspace)
@@ -90,26 +114,53 @@ class Reruns:
         return RerunResult(run, own, _blame(run, own) if own else None, parted_at)
 
     def trace(self, fault: Fault) -> None:
-        # From one step earlier, which may have fetched the batch or left a hidden state.
+        self.latest = None
+        # From one step earlier, which may have fetched the batch or left a hidden state. Where the harm may be much
+        # older, the rerun's own screening dates it, which is far faster than tracing.
         watching = WatchPlan(
             os.getpid(),
             first_run=str(self._first.folder),
-            trace_from=max(0, fault.since - 1),
+            trace_from=max(0, fault.since - 1, fault.seen - _SLACK),
             expected=fault.step,
-            saves_weights=fault.symptom is Symptom.WEIGHTS,
+            saves_weights=fault.symptom.follows_update,
             in_evaluation=fault.symptom is Symptom.EVALUATION,
             find_lines=fault.in_batch,
+            trace_from_evaluation=0 if fault.seen else max(0, (fault.evaluation or 0) - 1),
+            cleared=self.cleared_names(),
+            in_doubt=fault.names if fault.doubtful else [],
         )
-        purpose = f"rerun with the same entropy, and trace step {fault.step}"
+        what = "what came before the first step" if fault.before_training else f"step {fault.step}"
+        purpose = f"rerun with the same entropy, and trace {what}"
         for _ in range(_MOST_RERUNS):
             rerun = self._once(purpose, fault, watching)
-            if self.latest is None or rerun.blame is not None:
+            cleared = rerun.cleared(fault) if fault.doubtful else []
+            if self.latest is None or rerun.blame is not None or cleared:
                 self.latest = rerun
-            if rerun.fault is not None and rerun.blame is None and rerun.fault.since <= watching.trace_from:
+            if cleared:
+                self.cleared += cleared
+                return
+            if rerun.fault is not None and _is_older_than_trace(rerun.fault, rerun.blame, watching.trace_from):
                 purpose = f"it went wrong sooner; rerun and trace from step {rerun.fault.step}"
-                watching = dataclasses.replace(watching, trace_from=max(0, rerun.fault.since // 2 - 1))
+                # A rerun that has left the first run's path may go wrong sooner yet.
+                since = rerun.fault.since if rerun.parted_at is None else rerun.fault.since // 2
+                watching = dataclasses.replace(watching, trace_from=max(0, since - 1), trace_from_evaluation=0)
             elif rerun.blame and not rerun.blame.made and not watching.find_lines:
                 purpose = "no traced op made the value; rerun and follow the script's variables"
                 watching = dataclasses.replace(watching, find_lines=True)
             else:
                 return
+
+    def try_guard(self, fault: Fault) -> GuardTrial | None:
+        """Rerun under the guard to some steps past the fault. None unless it acts, and keeps the training finite."""
+        rewind(self._before, self._lab.workspace)
+        plan = Plan(RunPlan(), self._plan.pins, limit=fault.step + _SLACK, guard=True)
+        run = self._lab.trial("rerun with the guard, to see whether skipping helps", plan)
+        acts, steps = run.events(GuardActed), run.step_count
+        ended_well = run.ending in (Ending.FINISHED, Ending.STOPPED) and not run.events(NotFollowed)
+        if not (ended_well and acts and all(act.action in ("skip", "clip") for act in acts)):
+            return None
+        overflowed = any(each.landmark is Landmark.NON_FINITE for each in run.events(Passed))
+        if overflowed or not all(step.finite for step in run.steps(fault.stream)):
+            return None
+        skipped = len({act.step for act in acts if act.action == "skip"})
+        return GuardTrial(skipped, steps) if skipped <= max(1, (steps - fault.step) * _MOST_SKIPPED) else None

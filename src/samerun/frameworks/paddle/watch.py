@@ -6,6 +6,7 @@ Backward ops never pass through Python, so they are seen through private hooks o
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +15,13 @@ import numpy
 import paddle
 
 from samerun.frameworks import nesting, position
-from samerun.frameworks.paddle import ops
+from samerun.frameworks.paddle import ops, state
 from samerun.frameworks.paddle.fingerprint import floating, host_values, is_tensor
 from samerun.frameworks.paddle.generators import under_same_draws
 from samerun.frameworks.position import own_work
-from samerun.frameworks.protocols import Tensor
-from samerun.frameworks.watch import STAND_IN, Call, Value, non_finite_constants
-from samerun.patching import Function, replace
+from samerun.frameworks.protocols import Module, Tensor
+from samerun.frameworks.watch import STAND_IN, Call, Declare, Slot, Value, non_finite_constants
+from samerun.patching import Function, before, replace
 from samerun.record.watch import TensorStats
 
 
@@ -62,6 +63,21 @@ def settings(optimizer: Any) -> dict[str, float]:
     return {name: float(value) for name, value in found.items() if isinstance(value, int | float)}
 
 
+def slots(optimizer: Any) -> Callable[[], list[Slot]]:
+    # The public `state_dict` needs the optimizer, and does not say which parameter a tensor belongs to.
+    accumulators, masters = getattr(optimizer, "_accumulators", {}), getattr(optimizer, "_master_weights", {})
+    parameters = {parameter.name: parameter for parameter in state.optimized(optimizer)}
+    others = vars(optimizer).get("state", {})  # of L-BFGS
+
+    def read() -> list[Slot]:
+        owners = parameters | {master.name: parameters.get(name) for name, master in masters.items()}
+        tables = {**accumulators, "master weight": masters}
+        found = [Slot(owners.get(key), name, each) for name, table in tables.items() for key, each in table.items()]
+        return found + [Slot(None, "state", each) for each in nesting.find(others, is_tensor)]
+
+    return read
+
+
 _IGNORE_FIRST = {
     "full_", "fill_", "full_like", "uniform_", "gaussian_", "uniform_inplace_", "gaussian_inplace_", "copy_",
 }  # fmt: skip
@@ -83,9 +99,12 @@ def value(tensor: Tensor) -> Value | None:
         return Value(held)
     part = floating([tensor])[-1]
     bad = (numpy.isnan if held.nan else numpy.isposinf if held.plus_inf else numpy.isneginf)(host_values(part))
-    rows = numpy.flatnonzero(bad.reshape(len(bad), -1).any(1)).tolist() if bad.ndim else []
+    by_axis = (numpy.moveaxis(bad, axis, 0) for axis in range(min(2, bad.ndim)))
+    indices = tuple(tuple(numpy.flatnonzero(each.reshape(len(each), -1).any(1)).tolist()) for each in by_axis)
     holder = tensor.detach() if tensor.is_dense() else part
-    return Value(held, _Memory(holder.data_ptr(), holder), tuple(rows))
+    node = None if _node(tensor) is None else tensor.grad_fn.name()
+    producer = node and re.sub(r"^GradNodePyLayer_|_backward$|GradNode$", "", node)
+    return Value(held, _Memory(holder.data_ptr(), holder), indices, producer=producer)
 
 
 def _values(tensors: object) -> list[tuple[Tensor, Value]]:
@@ -125,7 +144,8 @@ def _follow_gradients(
             if not all(found.stats.finite for found in results):
                 read = [*arrived, *forward.inputs, *forward.outputs]
                 backward = Call(forward.op, forward.place, read, results, forward_inputs=forward.inputs)
-                report(backward._replace(shared=not has_own_node))
+                finite = all(each.stats.finite for each in forward.outputs)
+                report(backward._replace(shared=not has_own_node, forward_finite=finite))
 
     def after_node(gradients: object, _incoming: object) -> object:
         produced(gradients)
@@ -169,7 +189,20 @@ def _trace(report: Report, name: str, run: Function, args: Any, kwargs: Any) -> 
     return result
 
 
-def follow(report: Report) -> Callable[[], None]:
+def _follow_batch_axes(declare: Declare) -> None:
+    def before_layer(layer: Module, given: Tensor = None, /, *_: Any, **__: Any) -> None:
+        if is_tensor(given) and len(shape := given.shape) > 1:
+            axis = 1 if getattr(layer, "time_major", False) else 0
+            declare(axis, shape[axis])
+
+    nn = paddle.nn
+    sequential = (nn.LSTM, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.SimpleRNNCell, nn.MultiHeadAttention)
+    for kind in (*sequential, nn.Conv1D, nn.Conv2D, nn.Conv3D, nn.BatchNorm2D):
+        # Related layers, such as LSTM and GRU, share the class that defines it.
+        before(next(base for base in kind.__mro__ if "forward" in vars(base)), "forward", before_layer)
+
+
+def follow(report: Report, declare: Declare) -> Callable[[], None]:
     started = False
 
     def wrap(name: str, original: Function) -> Function | None:
@@ -185,6 +218,7 @@ def follow(report: Report) -> Callable[[], None]:
         nonlocal started
         started = True
         paddle.jit.enable_to_static(False)  # a program would hide its ops
+        _follow_batch_axes(declare)
 
     def setting(original: Function) -> Function:
         traced = wrap("copy_", original) or original

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from samerun.frameworks import nesting, position
 from samerun.frameworks.position import own_work
-from samerun.frameworks.protocols import Place, Tensor
+from samerun.frameworks.protocols import Module, Place, Tensor
 from samerun.frameworks.torch import ops
 from samerun.frameworks.torch.fingerprint import PLAIN_TYPES, dense_parts, is_tensor, real_parts, refuse_capture
 from samerun.frameworks.torch.ops import OpKind
-from samerun.frameworks.watch import STAND_IN, Call, Value, non_finite_constants
+from samerun.frameworks.watch import STAND_IN, Call, Declare, Slot, Value, non_finite_constants
 from samerun.record.watch import TensorStats
 
 _WORTH_A_CALL = 4096
@@ -79,6 +81,21 @@ def settings(optimizer: Any) -> dict[str, float]:
     return {name: float(group[name]) for name in ("lr", "eps") if isinstance(group.get(name), float | torch.Tensor)}
 
 
+def slots(optimizer: Any) -> Callable[[], list[Slot]]:
+    state = getattr(optimizer, "state", {})
+
+    def read() -> list[Slot]:
+        found = []
+        for parameter, entries in list(state.items()):
+            for name, entry in list(entries.items()) if isinstance(entries, dict) else [("state", entries)]:
+                tensors = nesting.find(entry, is_tensor)  # L-BFGS keeps lists
+                names = [str(name)] if is_tensor(entry) else [f"{name}[{at}]" for at in range(len(tensors))]
+                found += [Slot(parameter, *pair) for pair in zip(names, tensors, strict=True)]
+        return found
+
+    return read
+
+
 _IGNORE_FIRST = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "exponential_", "_foreach_copy_"}
 """They overwrite their first argument without reading it."""
 
@@ -88,14 +105,19 @@ def value(tensor: Tensor) -> Value | None:
         return None
     if held.finite:
         return Value(held)
-    rows: list[int] = []
+    indices: tuple[tuple[int, ...], ...] = ()
     if type(tensor) is torch.Tensor and tensor.layout is torch.strided and tensor.dim() and tensor.element_size() > 1:
         worst = torch.isnan if held.nan or tensor.is_complex() else torch.isposinf if held.plus_inf else torch.isneginf
-        rows = worst(tensor).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
+        by_axis = (worst(tensor).movedim(axis, 0) for axis in range(min(2, tensor.dim())))
+        indices = tuple(tuple(bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist()) for bad in by_axis)
     strided = tensor.layout is torch.strided and tensor.numel() and not hasattr(tensor, "__tensor_flatten__")
     owner = tensor if strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor) else None
     storage = (dense_parts(tensor)[-1] if owner is None else owner).untyped_storage()
-    return Value(held, StorageWeakRef(storage), tuple(rows))
+    # No public attribute gives a view's base, or counts writes.
+    node = (tensor._base if tensor._base is not None and tensor._base.grad_fn else tensor).grad_fn
+    producer = None if node is None else re.sub(r"Backward\d*$", "", type(node).__name__)
+    rewritten = not tensor.is_inference() and tensor._version > 0
+    return Value(held, StorageWeakRef(storage), indices, producer=producer, rewritten=rewritten)
 
 
 def _values(tensors: list[Tensor]) -> list[tuple[Tensor, Value]]:
@@ -117,10 +139,25 @@ def _count_without(op: Any, args: Any, kwargs: Any, left_out: list[Tensor]) -> i
     return sum(each.nan + each.infinite for each in results)
 
 
-class _Forward(NamedTuple):
+@dataclass
+class _Forward:
     op: str
     place: Place
     inputs: list[Value]
+    finite: bool = True
+
+
+def _per_tensor(
+    call: Call, args: Any, result: Any, read: dict[int, Value], written: dict[int, Value]
+) -> Iterator[Call]:
+    """An op on lists of tensors, as optimizers use, is as many ops as the lists are long."""
+    count = len(args[0])
+    for at in range(count):
+        own = [each[at] if isinstance(each, list) and len(each) == count else each for each in (*args, result)]
+        keys = list(map(id, nesting.find(own, is_tensor)))
+        inputs, outputs = ([side[key] for key in keys if key in side] for side in (read, written))
+        if not all(each.stats.finite for each in outputs):
+            yield call._replace(inputs=inputs, outputs=outputs, constants=non_finite_constants(own), without=None)
 
 
 class _FollowingMode(ops.Mode):
@@ -148,9 +185,11 @@ class _FollowingMode(ops.Mode):
             return result
         with own_work():
             written = ops.overwritten(op, args, kwargs)
-            outputs = [found for _, found in _values(nesting.find(result, is_tensor) + written)]
+            results = _values(nesting.find(result, is_tensor) + written)
+            outputs = [found for _, found in results]
             if all(found.stats.finite for found in outputs):
                 return result
+            this.finite = False
 
             def without(indices: Collection[int]) -> int:
                 return _count_without(op, args, kwargs, [read[index][0] for index in indices])
@@ -160,12 +199,37 @@ class _FollowingMode(ops.Mode):
             repeatable = not (written or sharded) and torch.Tag.nondeterministic_seeded not in op.tags
             learns = torch.is_grad_enabled() and any(tensor.requires_grad for tensor, _ in read)
             call = Call(this.op, this.place, this.inputs, outputs, non_finite_constants((args, kwargs)), learns)
-            if node is not None:
-                forward = this if ops.in_users_backward() else self._forwards.get(node._sequence_nr(), this)
+            call = call._replace(without=without if repeatable else None)
+            if node is not None and not ops.in_users_backward():
+                forward = self._forwards.get(node._sequence_nr(), this)
                 call = call._replace(op=forward.op, place=forward.place, forward_inputs=forward.inputs)
-            self._report(call._replace(without=without if repeatable else None))
+                call = call._replace(forward_finite=forward.finite or forward is this)
+            calls: Iterable[Call] = [call]
+            if name.startswith(("_foreach", "_fused")) and isinstance(args[0], list):
+                by_id = ({id(tensor): found for tensor, found in pairs} for pairs in (read, results))
+                calls = _per_tensor(call, args, result, *by_id)
+            for each in calls:
+                self._report(each)
         return result
 
 
-def follow(report: Callable[[Call], None]) -> Callable[[], None]:
-    return lambda: _FollowingMode(report).stay(eager=True)
+def _batch_axis(layer: Module, given: Tensor) -> int | None:
+    nn = torch.nn
+    if isinstance(layer, nn.RNNBase | nn.MultiheadAttention) and given.dim() == 3:
+        return 0 if layer.batch_first else 1
+    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return 0 if given.dim() == len(layer.kernel_size) + 2 else None
+    return 0 if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.RNNCellBase) and given.dim() > 1 else None
+
+
+def follow(report: Callable[[Call], None], declare: Declare) -> Callable[[], None]:
+    def before_layer(layer: Module, args: tuple[Any, ...]) -> None:
+        is_plain = args and type(args[0]) is torch.Tensor and not args[0].is_nested
+        if is_plain and (axis := _batch_axis(layer, args[0])) is not None:
+            declare(axis, args[0].shape[axis])
+
+    def start() -> None:
+        _FollowingMode(report).stay(eager=True)
+        torch.nn.modules.module.register_module_forward_pre_hook(before_layer)
+
+    return start

@@ -3,6 +3,8 @@
 No call announces such an update. It shows when the tensors that a backward pass gave gradients to have changed, or
 have been replaced, by the next module call, the next pass or the script's end. Once an optimizer has been built, only
 its updates are steps: what is done by hand around them is clipping, averaging or an inner loop.
+
+An update leaves a NaN as it is. So once the weights hold one, steps are taken to go on at their earlier rhythm.
 """
 
 from __future__ import annotations
@@ -35,6 +37,8 @@ class _Pass:
     """Kept alive: the last step is closed after the script's `main` has returned."""
     in_models: set[int]
     digests: list[int]
+    number: int
+    """How many passes there have been, with this one."""
     calls: int = 0
     """How many modules have been called since the pass."""
     model_called: bool = False
@@ -80,6 +84,7 @@ class HandUpdates:
         self.session.step_may_be_over = False
         self._passes = 0
         """How many backward passes have run since an optimizer's last update."""
+        self._passes_at_close = self._passes_per_step = 0
         self._sampled: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._drifting: _Pass | None = None
 
@@ -140,7 +145,7 @@ class HandUpdates:
         with own_work():
             models = self._models.owning(leaves)
             in_models = set(map(id, self._models.tensors(models, [])[0].values()))
-            ended = _Pass(leaves, models, in_models, self._framework.fingerprint.digests(leaves))
+            ended = _Pass(leaves, models, in_models, self._framework.fingerprint.digests(leaves), self._passes)
             if self._has_optimizer:
                 self._sample(ended)
                 return
@@ -172,6 +177,7 @@ class HandUpdates:
 
     def _close(self, parameters: list[Tensor], ended: _Pass, former: Sequence[Tensor] = ()) -> None:
         self._thread.ended, self.session.step_may_be_over = None, False
+        self._passes_per_step, self._passes_at_close = ended.number - self._passes_at_close, ended.number
         self._describe(parameters, ended, former)
         self.session.report_once(Unguardable("updates by hand"))
         self._tracker.end_step(Listener.hand_update_seen, self._update)
@@ -180,11 +186,22 @@ class HandUpdates:
         with own_work():
             return self._framework.fingerprint.digests(tensors)
 
+    def _is_hidden_by_nan(self, ended: _Pass) -> bool:
+        """Whether an update is due that would not show."""
+        if not 0 < self._passes_per_step <= ended.number - self._passes_at_close:
+            return False
+        with own_work():
+            return self._framework.fingerprint.has_nan(self._update.parameters)
+
     @_guarded
     def _close_if_moved(self) -> None:
-        if (ended := self._thread.ended) is not None and (now := self._digests(ended.leaves)) != ended.digests:
+        if (ended := self._thread.ended) is None:
+            return
+        if (now := self._digests(ended.leaves)) != ended.digests:
             states = zip(ended.leaves, ended.digests, now, strict=True)
             self._close([leaf for leaf, old, new in states if old != new or id(leaf) in ended.in_models], ended)
+        elif not self._replaces and self._is_hidden_by_nan(ended):
+            self._close(self._update.parameters, ended)
 
     def _close_if_replaced(self, leaves: list[Tensor]) -> None:
         """As by `w = (w - rate * w.grad).detach().requires_grad_()`."""
@@ -193,7 +210,9 @@ class HandUpdates:
         if ended.model_called and not ended.in_models.issuperset(map(id, ended.leaves)):
             return  # a model's inputs or activations, as for a saliency map
         in_use = {*map(id, leaves), *map(id, self._models.tensors(ended.models, [])[0].values())}
-        if in_use.isdisjoint(map(id, ended.leaves)) and self._digests(leaves) != ended.digests:
+        if not in_use.isdisjoint(map(id, ended.leaves)):
+            return
+        if self._digests(leaves) != ended.digests or self._is_hidden_by_nan(ended):
             for old, new in zip(ended.leaves, leaves, strict=True):
                 if id(old) in self._names:
                     self._names[id(new)] = weakref.ref(new), self._names.pop(id(old))[1]

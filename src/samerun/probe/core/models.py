@@ -76,6 +76,10 @@ class Models:
     def members(self, root: Module) -> list[Module]:
         return [member for _, member, _ in self._walk(root)]
 
+    def tables(self, root: Module) -> list[tuple[str, Mapping[str, Tensor | None]]]:
+        """The modules' own tables of parameters and of buffers, each with the start of its names."""
+        return [(path, table) for path, _, contents in self._walk(root) for table in contents[1:]]
+
     def root(self, module: Module) -> Module:
         return self._place(module)[0]
 

@@ -122,7 +122,17 @@ def _members(path: str, value: Any) -> Iterator[Variable]:
 
 def walk(depth: int = 5) -> Iterator[Variable]:
     """The variables of the running code and what they lead to, shortest names first."""
-    queue = deque((variable, depth) for variable in _roots())
+    return _walk(_roots(), depth)
+
+
+def walk_globals(depth: int = 5) -> Iterator[Variable]:
+    """The same without any function's own variables. It also works once the script has ended."""
+    modules = (module for name, module in list(sys.modules.items()) if name == "__main__" or _is_users_module(module))
+    return _walk((variable for module in modules for variable in _globals(vars(module))), depth)
+
+
+def _walk(roots: Iterator[Variable], depth: int) -> Iterator[Variable]:
+    queue = deque((variable, depth) for variable in roots)
     seen: set[int] = set()
     for _ in range(_MOST_VISITED):
         if not queue:

@@ -36,7 +36,12 @@ class Response(Protocol):
     def before_update(self, update: Update) -> None:
         """The gradients have passed the screening."""
 
-    def blame(self, symptom: Symptom, tensors: list[Tensor]) -> Blame | None: ...
+    def evaluation_ended(self, count: int) -> None: ...
+
+    def blame(self, fault: Fault, tensors: list[Tensor]) -> Blame | None: ...
+
+    def is_harmful(self, suspicion: Suspicion) -> bool:
+        """Judge a doubtful value. If it is not known to be harmful, the screening goes on."""
 
     def conclude(self, suspicion: Suspicion) -> None:
         """The fault is certain, and has been reported."""
@@ -55,16 +60,25 @@ class FirstRun:
 
     def before_update(self, update: Update) -> None: ...
 
-    def blame(self, symptom: Symptom, tensors: list[Tensor]) -> Blame | None:
+    def evaluation_ended(self, count: int) -> None: ...
+
+    def blame(self, fault: Fault, tensors: list[Tensor]) -> Blame | None:
         return None
+
+    def is_harmful(self, suspicion: Suspicion) -> bool:
+        fault, session = suspicion.fault, self._tracker.session
+        session.report(fault)
+        session.tell(f"{fault.describe_doubt()}. A rerun will tell when the run ends.")
+        return False
 
     def conclude(self, suspicion: Suspicion) -> None:
         fault, session, framework = suspicion.fault, self._tracker.session, self._tracker.framework
-        if fault.symptom is Symptom.EVALUATION:  # it may be a sign of a fault in the training, which comes first
+        # An evaluation may only show a fault in the training, which comes first. Inference need not wait.
+        if fault.symptom is Symptom.EVALUATION and (session.steps or session.optimizers):
             return
-        if fault.step == fault.seen or fault.skips:
+        if fault.since == fault.seen or fault.skips:
             evidence.save(framework, suspicion.batch, session.folder / batch_file(fault.stream))
-        if fault.symptom is not Symptom.WEIGHTS:
+        if not fault.symptom.follows_update:
             weights = suspicion.weights or evidence.arrays(framework, self._weights.named())
             evidence.write(weights, session.folder / WEIGHTS_FILE)
         later = "" if self._stop else ". The cause is traced when the run ends; Ctrl-C ends it now."

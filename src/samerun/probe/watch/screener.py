@@ -1,10 +1,9 @@
-"""Screen each step for harm: a loss, gradient, weight or running statistic that is not finite."""
+"""Screen each step for harm: a loss, gradient, weight, buffer or optimizer state that is not finite."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from samerun import frameworks
-from samerun.callsite import Site, user_site
 from samerun.frameworks import hashing, nesting, watch
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
@@ -21,13 +19,13 @@ from samerun.probe.core.events import ByHand, Listener, Update
 from samerun.probe.core.listeners import LiveOptimizers
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.watch import evidence
-from samerun.probe.watch.response import Response, Suspicion
-from samerun.probe.watch.weights import NonFiniteWeights, WeightScreen
+from samerun.probe.watch.faults import Faults
+from samerun.probe.watch.response import Suspicion
+from samerun.probe.watch.weights import WHOLE_EVERY
 from samerun.record.steps import Layout, Part, Step
-from samerun.record.watch import Excuse, Excused, Fault, Symptom
+from samerun.record.watch import Excuse, Symptom
 
 _LAYOUT = Layout((), ("the norms of watch",))
-_CALLS_KEPT = 16
 _MOST_SKIPS = 32
 """A scaler halves its scale at each skip. After so many in a row, the scale is not the cause."""
 _MOST_LAST_SKIPS = 4
@@ -41,17 +39,16 @@ class _Step:
     """A digest of the gradients' norms. With the losses it tells whether a rerun goes the same way."""
     norm: float | None = None
     skipped: bool = False
-    models: dict[int, weakref.ref[Module]] = field(default_factory=dict)
 
 
 class Screener(Listener):
-    def __init__(self, tracker: Tracker, optimizers: LiveOptimizers, weights: WeightScreen, response: Response) -> None:
+    def __init__(self, tracker: Tracker, optimizers: LiveOptimizers, faults: Faults) -> None:
         self._tracker, self._session, self._framework = tracker, tracker.session, tracker.framework
         self._state, self._fingerprint = self._framework.state, self._framework.fingerprint
         self._models, self._adapter = tracker.models, watch.adapter(self._framework.name)
-        self._optimizers, self._weights, self._response = optimizers, weights, response
+        self._optimizers, self._faults = optimizers, faults
+        self._weights, self._response = faults.weights, faults.response
         self._now = _Step()
-        self._calls: list[Any] = []
         self._first_model: weakref.ref[Module] | None = None
         """The first model called since the last backward pass."""
         self._first_was_evaluating = False
@@ -66,131 +63,53 @@ class Screener(Listener):
         """Non-finite gradients, which the script may still clean, or a gradient scaler skip."""
         self._last_skip: Suspicion | None = None
         """The latest update that a gradient scaler has skipped, until it makes one again."""
-        self._sound_weights: dict[str, Any] | None = None
-        """Copies from before an update by hand whose gradients are in doubt."""
-        self._spoilt_at_last: tuple[NonFiniteWeights, int] | None = None
-        """What the last update of an optimizer that is gone has spoilt, and the step of that update."""
-        self._training_failed = self._evaluation_failed = False
-        self._excused: set[Excuse] = set()
-
-    def _non_finite(self, named: dict[str, Tensor]) -> dict[str, Tensor]:
-        counted = ((name, self._adapter.stats(tensor)) for name, tensor in named.items())
-        return {name: named[name] for name, stats in counted if stats is not None and not stats.finite}
-
-    def _has_nan(self, tensor: Tensor) -> bool:
-        return (stats := self._adapter.stats(tensor)) is not None and stats.nan > 0
-
-    def _suspect(self, symptom: Symptom, named: dict[str, Tensor], site: Site | None = None, **facts: Any) -> Suspicion:
-        step = self._tracker.steps
-        if symptom not in (Symptom.WEIGHTS, Symptom.STATISTICS) and (earlier := self._spoilt_earlier()):
-            return earlier
-        batch = evidence.name_batch(self._calls, self._fingerprint.is_tensor)
-        batch = {name: tensor for name, tensor in batch.items() if not self._state.is_computed(tensor)}
-        has_nan = not named or any(map(self._has_nan, named.values()))
-        names = [] if symptom in (Symptom.LOSS, Symptom.EVALUATION) else list(named)
-        stream = self._session.stream or lineage.role(self._state.rank())
-        fault = Fault(
-            stream, symptom, step, step, step, names, site or user_site(), has_nan, bool(self._non_finite(batch))
-        )
-        blame = self._response.blame(symptom, list(named.values()))
-        return Suspicion(dataclasses.replace(fault, **facts), batch, blame)
-
-    def _spoilt(self, spoilt: NonFiniteWeights, step: int) -> Suspicion:
-        symptom = Symptom.WEIGHTS if spoilt.learnt else Symptom.STATISTICS
-        return self._suspect(symptom, spoilt.learnt or spoilt.statistics, step=step, since=min(step, spoilt.since))
-
-    def _spoilt_earlier(self) -> Suspicion | None:
-        """Harm to the trainable weights that an earlier step has done, and that has not been seen yet."""
-        if (step := self._tracker.steps) and (spoilt := self._weights.everything(step)) and spoilt.learnt:
-            return self._spoilt(spoilt, step - 1)
-        return None
-
-    def _report_fault(self, suspicion: Suspicion, **facts: Any) -> None:
-        fault = dataclasses.replace(suspicion.fault, seconds=time.monotonic() - self._session.began, **facts)
-        in_evaluation = fault.symptom is Symptom.EVALUATION
-        if self._training_failed or (in_evaluation and self._evaluation_failed):
-            return
-        if in_evaluation:
-            self._evaluation_failed = True
-        else:
-            self._training_failed = True
-        self._suspect_loss = self._suspect_gradients = self._last_skip = None
-        self._session.report(fault)
-        self._response.conclude(dataclasses.replace(suspicion, fault=fault, weights=self._sound_weights))
-
-    def _excuse(self, excuse: Excuse) -> None:
-        if excuse not in self._excused:
-            self._excused.add(excuse)
-            self._session.report(Excused(excuse, self._tracker.steps, user_site()))
 
     @override
     def call_begins(self, module: Module, inputs: object) -> None:
-        if self._training_failed:
+        if self._faults.training_failed:
             return
+        self._weights.meet_new_models(self._tracker.steps)
         model = self._models.model_of(module)
         if model is not None:
-            self._weights.meet(model, self._tracker.steps)
-            self._now.models[id(model)] = weakref.ref(model)
+            self._weights.meet(model, self._tracker.steps).used = True
+            # What the script does to its weights after an update belongs to that update.
+            if not self._faults.called and self._tracker.steps and self._response.screens_before_forward():
+                self._faults.screen_everything(copies=True)
+            self._faults.called[id(model)] = weakref.ref(model)
         if not self._state.records_gradients():
             return
         first_model = None if self._first_model is None else self._first_model()
         if first_model is module and self._suspect_loss is not None:
-            self._report_fault(self._suspect_loss, dropped=True)
+            self._faults.report(self._suspect_loss, dropped=True)
         training = getattr(module, "training", True)
         if model is not None and (first_model is None or (training and self._first_was_evaluating)):
             first_model, self._first_model = module, weakref.ref(module)
-            self._first_was_evaluating, self._calls = not training, []
-        self._keep(inputs)
-        self._entered(inputs, leading=first_model is module)
-
-    def _keep(self, inputs: object) -> None:
-        """Keep a call's inputs as evidence, without the computed tensors, which would keep their graphs alive."""
-        is_tensor, is_computed = self._fingerprint.is_tensor, self._state.is_computed
-        if any(map(is_computed, nesting.find(inputs, is_tensor))):
-            inputs = nesting.convert(inputs, is_tensor, lambda tensor: None if is_computed(tensor) else tensor)
-        self._calls = [*self._calls[1 - _CALLS_KEPT :], inputs]
-
-    def _entered(self, batch: object, *, leading: bool) -> None:
-        # What the script does to its weights after an update belongs to that update.
-        if leading and self._response.screens_before_forward() and (spoilt := self._spoilt_earlier()):
-            self._report_fault(spoilt)
-        self._response.entered(batch, leading=leading)
+            self._first_was_evaluating, self._faults.calls = not training, []
+        self._faults.keep(inputs)
+        if first_model is module and self._response.screens_before_forward():  # an evaluation may have come between
+            self._faults.report(self._faults.spoilt_earlier())
+        self._response.entered(inputs, leading=first_model is module)
 
     @override
     def targets_given(self, targets: object) -> None:
-        if not self._training_failed and self._state.records_gradients():
-            self._keep(((), {"target": targets}))
-            self._entered(targets, leading=False)
-
-    @override
-    def evaluated(self, module: Module, inputs: object, outputs: object) -> None:
-        if self._training_failed or self._evaluation_failed:
-            return
-        tensors = nesting.find(outputs, self._fingerprint.is_tensor)
-        if self._models.model_of(module) is None:  # a loss gives one number; a transform may pass gaps on
-            tensors = [tensor for tensor in tensors if self._adapter.size(tensor) == 1]
-        norms = self._adapter.norms(tensors)
-        counted = ((at, self._adapter.stats(tensors[at])) for at, norm in enumerate(norms) if not norm < math.inf)
-        if odd := {str(at): tensors[at] for at, stats in counted if stats and stats.nan + stats.plus_inf}:
-            calls, self._calls = self._calls, [inputs]
-            self._entered(inputs, leading=True)
-            self._report_fault(self._suspect(Symptom.EVALUATION, odd, step=max(0, self._tracker.steps - 1)))
-            self._calls = calls
+        if not self._faults.training_failed and self._state.records_gradients():
+            self._faults.keep(((), {"target": targets}))
+            self._response.entered(targets, leading=False)
 
     @override
     def non_finite_read(self, tensor: Tensor) -> None:
         first_model = None if self._first_model is None else self._first_model()
-        if self._training_failed or self._suspect_loss is not None:
+        if self._faults.training_failed or self._suspect_loss is not None:
             return
-        computed, nan = self._state.is_computed(tensor), self._has_nan(tensor)
+        computed, nan = self._state.is_computed(tensor), self._faults.has_nan(tensor)
         if first_model is not None and getattr(first_model, "training", True) and (computed or nan):
-            self._suspect_loss = self._suspect(Symptom.LOSS, {"loss": tensor})
-        elif first_model is not None and computed and not self._evaluation_failed:
-            self._report_fault(
-                self._suspect(Symptom.EVALUATION, {"loss": tensor}, step=max(0, self._tracker.steps - 1))
+            self._suspect_loss = self._faults.suspect(Symptom.LOSS, {"loss": tensor})
+        elif first_model is not None and computed and not self._faults.evaluation_failed:
+            self._faults.report(
+                self._faults.suspect(Symptom.EVALUATION, {"loss": tensor}, step=max(0, self._tracker.steps - 1))
             )
         elif nan and self._scaler is None:
-            self._excuse(Excuse.ONLY_READ)
+            self._faults.excuse(Excuse.ONLY_READ)
 
     @override
     def scaling(self, scaler: Any, losses: object) -> None:
@@ -207,44 +126,48 @@ class Screener(Listener):
         for tensor in nesting.find(losses, self._fingerprint.is_tensor):
             value = self._fingerprint.scalar(tensor)
             self._now.losses.append(value := self._adapter.norms([tensor])[0] if value is None else value)
-            if not self._training_failed and not math.isfinite(value) and (odd := self._non_finite({"loss": tensor})):
-                self._report_fault(self._suspect(Symptom.LOSS, odd))
+            if (
+                not self._faults.training_failed
+                and not math.isfinite(value)
+                and (odd := self._faults.non_finite({"loss": tensor}))
+            ):
+                self._faults.report(self._faults.suspect(Symptom.LOSS, odd))
 
     @override
     def backward_ended(self) -> None:
-        if not self._training_failed and not self._session.step_may_be_over:
+        if not self._faults.training_failed and not self._session.step_may_be_over:
             self._screen_gradients(self._optimizers.parameters())
         # Within a closure, the script has no chance to drop or clean the gradients before the update.
         if self._suspect_gradients is not None and self._tracker.is_updating and self._scaler is None:
-            self._report_fault(self._suspect_gradients)
+            self._faults.report(self._suspect_gradients)
 
     @override
     def hand_update_expected(self, update: ByHand, gradients: dict[int, Tensor | None]) -> None:
-        if self._training_failed:
+        if self._faults.training_failed:
             return
         self._weights.meet_optimizer(update, self._tracker.steps)
         had_doubt = self._suspect_gradients is not None
         self._screen_gradients(update.parameters, lambda parameter: gradients[id(parameter)])
         # By the time that the fault is certain, the update has spoilt the weights, so they are copied now.
         if self._suspect_gradients is not None and not had_doubt:
-            self._sound_weights = evidence.arrays(self._framework, self._weights.named())
+            self._faults.sound_weights = evidence.arrays(self._framework, self._weights.named())
         self._response.before_update(Update(update))
 
     @override
     def hand_update_seen(self, update: ByHand) -> None:
         reached = zip(update.parameters, update.origins(), strict=True)
         harmed = {str(origin): parameter for parameter, origin in reached if origin in self._non_finite_ids}
-        if not self._training_failed and self._suspect_gradients is not None and harmed:
-            if self._non_finite(harmed):
-                self._report_fault(self._suspect_gradients)
+        if not self._faults.training_failed and self._suspect_gradients is not None and harmed:
+            if self._faults.non_finite(harmed):
+                self._faults.report(self._suspect_gradients)
             else:
-                self._excuse(Excuse.CLEANED)
+                self._faults.excuse(Excuse.CLEANED)
         self.hand_update_cancelled()
         self._end_step(update, skipped=False)
 
     @override
     def hand_update_cancelled(self) -> None:
-        self._suspect_gradients, self._non_finite_ids, self._sound_weights = None, set(), None
+        self._suspect_gradients, self._non_finite_ids, self._faults.sound_weights = None, set(), None
 
     def _screen_gradients(
         self, parameters: list[Tensor], read: Callable[[Tensor], Tensor | None] | None = None
@@ -256,17 +179,19 @@ class Screener(Listener):
         self._non_finite_ids = set()
         if not math.isfinite(self._now.norm):
             doubtful = {str(key): gradients[key] for key, n in zip(gradients, norms, strict=True) if not n < math.inf}
-            self._non_finite_ids = set(map(int, self._non_finite(doubtful)))
+            self._non_finite_ids = set(map(int, self._faults.non_finite(doubtful)))
+        if self._non_finite_ids:
+            self._faults.gradients_overflowed_at = self._tracker.steps
         if self._non_finite_ids and self._suspect_gradients is None:
             named = self._models.tensors(self._models.owning(parameters), parameters)[0].items()
             odd = {name: gradients[id(tensor)] for name, tensor in named if id(tensor) in self._non_finite_ids}
-            self._suspect_gradients = self._suspect(Symptom.GRADIENTS, odd)
+            self._suspect_gradients = self._faults.suspect(Symptom.GRADIENTS, odd)
         elif not self._non_finite_ids and self._suspect_gradients is not None and self._scaler is None:
-            self._report_fault(self._suspect_gradients, dropped=True)
+            self._faults.report(self._suspect_gradients, dropped=True)
 
     @override
     def update_begins(self, update: Update) -> None:
-        if self._training_failed:
+        if self._faults.training_failed:
             return
         optimizer = update.optimizer
         if not self._weights.knows(optimizer):
@@ -292,11 +217,11 @@ class Screener(Listener):
             fault = dataclasses.replace(doubt.fault, step=max(0, self._tracker.steps - skips + 1), skips=skips)
             self._last_skip = dataclasses.replace(doubt, fault=fault)
             if skips >= _MOST_SKIPS:
-                self._report_fault(self._last_skip)
-        elif self._non_finite(gradients) or doubt.fault.symptom is not Symptom.GRADIENTS:
-            self._report_fault(doubt)
+                self._faults.report(self._last_skip)
+        elif self._faults.non_finite(gradients) or doubt.fault.symptom is not Symptom.GRADIENTS:
+            self._faults.report(doubt)
         else:
-            self._excuse(Excuse.CLEANED)
+            self._faults.excuse(Excuse.CLEANED)
         self._non_finite_ids -= set(map(id, odd))
         self._suspect_gradients = self._suspect_gradients if self._non_finite_ids else None
 
@@ -304,48 +229,54 @@ class Screener(Listener):
     def update_ended(self, update: Update) -> None:
         self._end_step(update.optimizer, skipped=update.skipped)
 
-    @override
-    def last_weights(self, parameters: list[Tensor]) -> None:
-        if not self._training_failed and self._spoilt_at_last is None and (spoilt := self._weights.among(parameters)):
-            self._spoilt_at_last = spoilt, self._tracker.steps - 1
+    def _screen_weights(self, optimizer: Any) -> None:
+        faults, step = self._faults, self._tracker.steps
+        for each in self._optimizers.alive():
+            self._weights.meet_state(each, step)
+        found = self._weights.after_update(optimizer, faults.called_models(), step)
+        if found:  # the cause may lie in something that was not due
+            found += self._weights.everything(step)
+        elif self._is_time_for_copies(step + 1):
+            found = faults.spoilt_copies()
+        faults.report(faults.among(found, step))
+
+    def _is_time_for_copies(self, steps: int) -> bool:
+        """Searching the script's variables is slow, so the real training does it ever more rarely."""
+        if self._session.plan.is_rerun:
+            return self._weights.always_whole or steps % WHOLE_EVERY == 0
+        return steps >= WHOLE_EVERY and steps.bit_count() == 1
 
     def _end_step(self, optimizer: Any, *, skipped: bool) -> None:
         now, self._now = self._now, _Step()
-        called = [model for reference in now.models.values() if (model := reference()) is not None]
-        step, screened = self._tracker.steps, not self._training_failed
-        if screened and (spoilt := self._weights.after_update(optimizer, called, step)):
-            self._report_fault(self._spoilt(spoilt, step))
+        step, screened = self._tracker.steps, not self._faults.training_failed
+        if screened:
+            self._screen_weights(optimizer)
+        self._faults.called = {}
         digests = {Part.LOSS: hashing.digest_of_numbers(now.losses), Part.GRADIENTS: now.path}
         loss = sum(now.losses) if now.losses else None
         norms = (None if self._scaler else now.norm, self._weights.norm) if screened else None
         named = {part: f"{digest:016x}" for part, digest in digests.items()}
-        finite = not self._training_failed
+        finite = not self._faults.training_failed
         self._tracker.stream.write(Step(step, named, _LAYOUT, {}, loss, skipped or now.skipped, finite, norms))
 
     @override
     def run_ended(self) -> None:
-        if self._training_failed:
-            return
-        if (step := self._tracker.steps) and (spoilt := self._weights.everything(step)):
-            self._report_fault(self._spoilt(spoilt, step - 1))
-        elif self._spoilt_at_last is not None:
-            self._report_fault(self._spoilt(*self._spoilt_at_last))
-        elif (skip := self._last_skip) is not None and skip.fault.step and skip.fault.skips >= _MOST_LAST_SKIPS:
-            self._report_fault(skip)
+        if (skip := self._last_skip) is not None and skip.fault.step and skip.fault.skips >= _MOST_LAST_SKIPS:
+            self._faults.report(skip)
 
     @override
     def script_ended(self) -> None:
         """Decide on what is still in doubt. A loader's worker has nothing to decide."""
-        if self._training_failed or (self._tracker.stream.writer is None and lineage.worker_number()):
+        if self._faults.training_failed or (self._tracker.stream.writer is None and lineage.worker_number()):
             return
         if (left := self._suspect_loss or (None if self._scaler else self._suspect_gradients)) is not None:
-            self._report_fault(left, dropped=True)
+            self._faults.report(left, dropped=True)
         elif self._last_skip is not None and self._scaler is not None and self._scale() <= 1:
-            self._report_fault(self._last_skip)
+            self._faults.report(self._last_skip)
         elif crash := evidence.last_crash(self._fingerprint.is_tensor):
-            odd = {name: tensor for name, tensor in crash.tensors.items() if self._has_nan(tensor)}
-            if self._calls and (odd or crash.names_nan):
-                self._report_fault(self._suspect(Symptom.CRASH, odd, crash.site))
+            odd = {name: tensor for name, tensor in crash.tensors.items() if self._faults.has_nan(tensor)}
+            if self._faults.calls and (odd or crash.names_nan):
+                self._faults.report(self._faults.suspect(Symptom.CRASH, odd, crash.site))
 
     def _scale(self) -> float:
         return frameworks.backend(self._framework.name).optimizers.scale_of(self._scaler)

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 
 from samerun.callsite import Site, is_users, user_file
 from samerun.frameworks import nesting
-from samerun.frameworks.position import own_work
+from samerun.frameworks.position import own_work, running
 from samerun.frameworks.watch import Value, WatchAdapter
 from samerun.probe.core import lineage
 from samerun.probe.core.lines import LineWatcher, names_by_line
 from samerun.probe.core.variables import is_users_object
 from samerun.probe.session import Session
+from samerun.probe.watch.taint import FirstHeld
 from samerun.record.watch import MadeInWorker
 
 _MOST_ITEMS = 20_000
@@ -41,15 +42,17 @@ class _NonFinite(NamedTuple):
     inf: int
     is_mask: bool = False
     memory: Hashable = None
+    computed: bool = False
 
     @classmethod
     def of(cls, holder: object, value: Value) -> _NonFinite:
-        return cls(holder, value.stats.nan, value.stats.infinite, value.stats.is_additive_mask, value.memory)
+        stats = value.stats
+        return cls(holder, stats.nan, stats.infinite, stats.is_additive_mask, value.memory, bool(value.producer))
 
 
 class _Sourced(NamedTuple):
     odd: _NonFinite
-    site: Site
+    first: FirstHeld
     turn: int
 
 
@@ -70,7 +73,7 @@ class VariableTrace:
         """For each framework: the test for its tensors, and its adapter."""
         self._session, self._lines, self._seconds_left = session, lines, _SECONDS
         self._held: dict[int, _Sourced] = {}
-        self._by_memory: dict[Hashable, Site] = {}
+        self._by_memory: dict[Hashable, FirstHeld] = {}
         self._named: dict[tuple[int, str], _Sourced] = {}
         """What each variable of a frame last held. A line such as `x = f(x)` has overwritten its own input."""
         self._returned: _Sourced | None = None
@@ -142,9 +145,10 @@ class VariableTrace:
             before = self._held.get(key)
             if before is None or odd.nan + odd.inf > before.odd.nan + before.odd.inf:
                 source = _source(odd, [*earlier, self._returned])
-                self._held[key] = source._replace(odd=odd) if source else _Sourced(odd, site, next(self._turns))
+                here = FirstHeld(site, running.modules[-1] if running.modules else None, odd.computed)
+                self._held[key] = source._replace(odd=odd) if source else _Sourced(odd, here, next(self._turns))
             if odd.memory is not None:
-                self._by_memory.setdefault(odd.memory, self._held[key].site)
+                self._by_memory.setdefault(odd.memory, self._held[key].first)
         for name, entries in found.items():
             if entries and name != _RETURNED:
                 self._named[id(frame), name] = self._held[id(entries[0].holder)]
@@ -179,10 +183,10 @@ class VariableTrace:
             aside = lineage.worker_number() or threading.current_thread() is not threading.main_thread()
             for held in returned if aside and not is_users(frame.f_back) else ():
                 if not held.odd.is_mask:
-                    self._session.report_once(MadeInWorker(held.site))
+                    self._session.report_once(MadeInWorker(held.first.site))
             self._named = {key: held for key, held in self._named.items() if key[0] != id(frame)}
 
-    def line(self, value: Value) -> Site | None:
+    def line(self, value: Value) -> FirstHeld | None:
         """Where the non-finite values of this tensor first stood in a variable."""
         if value.memory in self._by_memory:
             return self._by_memory[value.memory]
@@ -194,6 +198,6 @@ class VariableTrace:
                 )
                 candidates = [self._returned, *(self._held.get(id(odd.holder)) for odd in at_hand)]
                 if source := _source(_NonFinite.of(value, value), candidates):
-                    return source.site
+                    return source.first
             frame = frame.f_back
         return None
