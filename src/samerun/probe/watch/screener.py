@@ -23,7 +23,7 @@ from samerun.probe.watch.faults import Faults
 from samerun.probe.watch.response import Suspicion
 from samerun.probe.watch.weights import WHOLE_EVERY
 from samerun.record.steps import Layout, Part, Step
-from samerun.record.watch import Excuse, Symptom
+from samerun.record.watch import Excuse, Symptom, Unguardable
 
 _LAYOUT = Layout((), ("the norms of watch",))
 _MOST_SKIPS = 32
@@ -39,6 +39,7 @@ class _Step:
     """A digest of the gradients' norms. With the losses it tells whether a rerun goes the same way."""
     norm: float | None = None
     skipped: bool = False
+    closure_passes: int = 0
 
 
 class Screener(Listener):
@@ -135,6 +136,10 @@ class Screener(Listener):
 
     @override
     def backward_ended(self) -> None:
+        if self._tracker.is_updating:
+            self._now.closure_passes += 1
+        if self._now.closure_passes == 2:
+            self._session.report_once(Unguardable("several backward passes within one update"))
         if not self._faults.training_failed and not self._session.step_may_be_over:
             self._screen_gradients(self._optimizers.parameters())
         # Within a closure, the script has no chance to drop or clean the gradients before the update.
