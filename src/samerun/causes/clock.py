@@ -50,9 +50,8 @@ class _Clock:
     def counter(self, name: str, *, for_user: bool = True) -> Wrap:
         def wrap(original: Function) -> Function:
             def read() -> Any:
-                real = original()  # the probe may be listening there
                 if (now := self.read(f"time.{name}()", for_user=for_user)) is None:
-                    return real
+                    return original()
                 # A stopwatch may be compared with one that a library read, so it stays near the real one.
                 now -= self._stopwatch_offset if name.startswith(_STOPWATCHES) else 0
                 return now if name.endswith("_ns") else now / 1e9

@@ -25,7 +25,7 @@ class Aspect(Enum):
     INPUTS = "what enters the model differs"
     OUTPUTS = "the model's inputs are identical, its outputs are not"
     EVALUATED_ONCE = "only one of the runs makes it"
-    SCORE = "what the models return is identical, {what} is not"
+    SCORE = "{what} there differs"
     SAVED = "the saved tensors differ"
     SAVED_ONCE = "the runs last save it at different steps"
 
@@ -67,7 +67,7 @@ class ResultDifference:
         process = f" in {name}" if (name := self.stream.partition("-inference")[0]) not in ("main", UNORDERED) else ""
         text = self.aspect.value
         if isinstance(ours, Score) and isinstance(theirs, Score):
-            text = text.format(what=f"the printed {ours.printed_name}" if ours.printed_name else "a value read there")
+            text = text.format(what=ours.what)
             if ours.value is not None and theirs.value is not None and ours.value != theirs.value:
                 text += f" ({ours.value:.9g} against {theirs.value:.9g})"
         elif self.aspect is Aspect.OUTPUTS and self.tensors:
@@ -84,6 +84,8 @@ class ResultComparison:
     difference: ResultDifference | None = None
     pictures: dict[Site | None, None] = field(default_factory=dict)
     """The lines whose samples for a picture differ."""
+    differing_keys: set[str] = field(default_factory=set)
+    """Of all the scores that differ, and the lines that save at different steps. The clock may be behind these."""
 
 
 @dataclass
@@ -138,6 +140,7 @@ class _Stream:
         # A run that has not finished was ended somewhere within its last interval.
         unfinished = (run.manifest.steps.get(name, 0) for run in self._runs if run.ending is not Ending.FINISHED)
         self._cut = min(unfinished, default=math.inf)
+        self._timed = {key for run in self._runs for key in run.manifest.timed}
         self._last_one_sided: Evaluation | None = None
         self._last_saves: tuple[dict[Site | None, ModelSave], ...] = {}, {}
 
@@ -147,17 +150,20 @@ class _Stream:
         return ResultDifference(ours.steps, self._name, aspect, ours, theirs, tensors, self._has_trained)
 
     def first_difference(self) -> ResultDifference | None:
+        """Differing scores do not end the comparison, so that all their keys become known."""
+        in_scores = None
         for steps, ours, theirs in _side_by_side(*(run.results(self._name) for run in self._runs)):
             if steps > self._cut:
                 break
             # Before the first step a script prepares, and a second run may find that done.
             is_whole = steps < self._cut and (steps > 0 or not self._has_trained)
             found = self._in_evaluations(ours, theirs, is_whole=is_whole)
-            if steps < self._cut or len(ours.evaluations) == len(theirs.evaluations):
-                found = found or self._in_scores(ours, theirs)
             if found := found or self._in_saves(ours, theirs, is_whole=is_whole):
-                return found
-        return self._in_last()
+                return in_scores or found
+            in_this = self._in_scores(ours, theirs)
+            in_scores = in_scores or in_this
+        in_last = self._in_last()
+        return in_scores or in_last
 
     def _in_evaluations(self, ours: _Interval, theirs: _Interval, *, is_whole: bool) -> ResultDifference | None:
         if _unmatched(theirs.samples, ours.samples) and (samples := _unmatched(ours.samples, theirs.samples)):
@@ -185,16 +191,18 @@ class _Stream:
     def _in_scores(self, ours: _Interval, theirs: _Interval) -> ResultDifference | None:
         if len(ours.evaluations) != len(theirs.evaluations):
             return None  # they are made from other calls
+        found = None
         for key, score in ours.scores.items():
-            if (other := theirs.scores.get(key)) is None:
+            if (other := theirs.scores.get(key)) is None or key in self._timed:
                 continue
             if not (score.for_picture and other.for_picture):
                 self._totals.scores += 1
                 if score.digest != other.digest:
-                    return self._differ(Aspect.SCORE, score, other)
+                    self._totals.differing_keys.add(key)
+                    found = found or self._differ(Aspect.SCORE, score, other)
             elif score.digest != other.digest and not (ours.samples and self._totals.pictures):
                 self._totals.pictures[score.site] = None
-        return None
+        return found
 
     def _in_saves(self, ours: _Interval, theirs: _Interval, *, is_whole: bool) -> ResultDifference | None:
         if is_whole:
@@ -211,8 +219,14 @@ class _Stream:
         if self._last_one_sided is not None:
             return self._differ(Aspect.EVALUATED_ONCE, self._last_one_sided)
         ours, theirs = (list(last.values()) for last in self._last_saves)
-        lone = max(_other_saves(ours, theirs) + _other_saves(theirs, ours), key=lambda each: each.steps, default=None)
-        return self._differ(Aspect.SAVED_ONCE, lone) if lone else None
+        lone = _other_saves(ours, theirs) + _other_saves(theirs, ours)
+        lone = [save for save in lone if _key_of(save) not in self._timed]
+        self._totals.differing_keys.update(map(_key_of, lone))
+        return self._differ(Aspect.SAVED_ONCE, max(lone, key=lambda save: save.steps)) if lone else None
+
+
+def _key_of(save: ModelSave) -> str:
+    return f"save at line {save.site.line if save.site else 0}"
 
 
 def _other_saves(ours: list[ModelSave], theirs: list[ModelSave]) -> list[ModelSave]:

@@ -64,7 +64,8 @@ def flaw(run: Run, name: str) -> str | None:
         )
     return (
         f"{name} took no step and made no evaluation: no model of torch or Paddle was updated or called. Not seen are "
-        f"Paddle's static programs, and in `align` updates by hand.{last_output(run)}"
+        "Paddle's static programs, calls within a compiled function, and in `align` updates by hand."
+        f"{last_output(run)}"
     )
 
 
@@ -134,13 +135,13 @@ def _reach(run: Run, comparison: RunComparison) -> str:
     passed = {event.landmark for event in run.events(Passed) if event.steps < comparison.steps}
     epoch = "crossed the end of an epoch" if Landmark.EPOCH in passed else "crossed no end of an epoch that was seen"
     evaluation = "an evaluation" if Landmark.EVALUATION in passed else "no evaluation"
-    return f"The runs were stopped there. They {epoch}, and {evaluation}."
+    return f"The runs were stopped there. They {epoch}, and made {evaluation}."
 
 
 def picture_notes(comparison: RunComparison) -> list[str]:
     return [
         f"The sample that is drawn for a picture{f' at {place(site)}' if site else ''} differs between the runs. "
-        "No step, score or saved model depends on it."
+        "The steps, the other evaluations, the reported scores and the saved models agree."
         for site in comparison.results.pictures
     ]
 

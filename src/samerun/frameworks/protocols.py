@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from samerun.callsite import Site
@@ -23,6 +24,9 @@ class Fingerprints(Protocol):
 
     def digests(self, tensors: Sequence[Tensor | None]) -> list[int]:
         """64 bits per tensor over its type, shape and values, computed on its own device. 0 for None."""
+
+    def has_shape(self, tensor: Tensor) -> bool:
+        """False for a lazy module's weight before its first call, and for a ragged tensor."""
 
     def is_floating(self, tensor: Tensor) -> bool: ...
 
@@ -46,6 +50,9 @@ class State(Protocol):
 
     def contents(self, module: Module) -> Contents: ...
 
+    def packed_weights(self, module: Module) -> list[Tensor]:
+        """Those that a quantized or frozen module holds in place of parameters."""
+
     def optimized(self, optimizer: Any) -> list[Tensor]: ...
 
     def gradient(self, parameter: Tensor) -> Tensor | None: ...
@@ -62,6 +69,14 @@ class State(Protocol):
     def rank(self) -> int | None: ...
 
     def environment(self) -> dict[str, str]: ...
+
+
+class Reader(Enum):
+    SCRIPT = auto()
+    """Its own code, or a library that it gives the tensor to as an array."""
+    PICKLE = auto()
+    LIBRARY = auto()
+    """What a library reads for itself may vary with its caches and timers."""
 
 
 class HookReceiver(Protocol):
@@ -106,8 +121,8 @@ class HookReceiver(Protocol):
     def targets_given(self, targets: object) -> None:
         """To a loss function outside any module."""
 
-    def tensor_read(self, tensor: Tensor) -> None:
-        """The script's own code takes a tensor's values out of the framework, or any code makes an array of it."""
+    def tensor_read(self, tensor: Tensor, reader: Reader) -> None:
+        """A tensor's values leave the framework."""
 
     def non_finite_read(self, tensor: Tensor) -> None:
         """The script reads or tests a single number, which is not finite."""

@@ -25,11 +25,9 @@ if TYPE_CHECKING:
     from samerun.probe.watch.variables import VariableTrace
 
 
-def choose(
-    session: Session, lines: LineWatcher, files: FileGuard | None, outlets: Outlets
-) -> Callable[[Tracker], None]:
+def choose(session: Session, lines: LineWatcher, files: FileGuard | None) -> Callable[[Tracker], None]:
     """Set up what the plan's command needs before the script starts. The result gives a tracker its listeners."""
-    plan = session.plan.command
+    plan, outlets = session.plan.command, Outlets()
     if isinstance(plan, WatchPlan):
         from samerun.probe.watch.variables import VariableTrace
 

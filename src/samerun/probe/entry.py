@@ -14,13 +14,12 @@ from samerun.frameworks import check
 from samerun.patching import Function, replace
 from samerun.probe import collector, commands, files, imports, sources, uploads
 from samerun.probe.check.ops import Tracer
-from samerun.probe.check.outlets import Outlets
 from samerun.probe.check.values import ValueTrace
 from samerun.probe.core.lines import LineWatcher
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.session import Session
 from samerun.record.events import Entered, NotFollowed, OpPinned, Problem, write_event
-from samerun.record.plan import PLAN_VARIABLE, CheckPlan, Plan, RunPlan
+from samerun.record.plan import PLAN_VARIABLE, CheckPlan, Plan
 
 _OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
@@ -79,14 +78,12 @@ def _install(session: Session) -> None:
     session.report(Entered(os.getpid()))
     replace(sys, "excepthook", _without_our_frames)
     collector.install(plan)
-    lines, outlets = LineWatcher(), Outlets()
-    if isinstance(plan.command, RunPlan | CheckPlan):
-        outlets.install_clocks()  # before the pins, which stand in front of them
+    lines = LineWatcher()
     guard = files.install(session)
     pins = sources.install(session, lines)
     tracing = plan.command if isinstance(plan.command, CheckPlan) else CheckPlan()
     values = ValueTrace(session, tracing, lines) if tracing.trace_values else None
-    add_listeners = commands.choose(session, lines, guard, outlets)
+    add_listeners = commands.choose(session, lines, guard)
 
     def on_pin(op: str) -> None:
         session.report_once(OpPinned(op))

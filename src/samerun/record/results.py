@@ -57,14 +57,14 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Score:
-    """All that one line has read from tensors between two steps, or a score that the script has printed."""
+    """All that one line has read from tensors between two steps, or a score that the script reports by name."""
 
     steps: int
     site: Site | None
     key: str
     """Equal in two runs for the same thing, even if its line has moved."""
-    printed_name: str
-    """Empty for a read."""
+    what: str
+    """Such as "the accuracy that is reported"."""
     digest: str
     value: float | None = None
     """The last one, if it is a single number."""
@@ -128,7 +128,7 @@ class ResultWriter:
             at = self._key((result.site, result.model, result.in_training_mode), entries)
             entry, tensors = {"evaluation": at, "inputs": result.inputs, "outputs": result.outputs}, result.weights
         elif isinstance(result, Score):
-            at = self._key((result.site, result.printed_name), entries)
+            at = self._key((result.site, result.what), entries)
             entry = {"score": at, "key": result.key, "digest": result.digest}
             if result.value is not None:
                 entry["value"] = repr(result.value)

@@ -53,6 +53,8 @@ class RunManifest:
     samerun: str = __version__
     evaluations: dict[str, int] | None = None
     """Per stream of results. None in a record of format 1, which holds steps alone."""
+    timed: tuple[str, ...] = ()
+    """The keys of the results that `check` has shown to vary with elapsed time alone. They are not compared."""
 
     def write(self, folder: Path) -> None:
         drafts.write_text(folder / MANIFEST_FILE, json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=1))

@@ -50,6 +50,30 @@ def test_a_cache_hides_no_cause(project):
     assert "only while it finds that one's files" in result["text"]
 
 
+TIMED = """
+    import random, time, paddle, tiny
+    began = time.perf_counter()
+    model = tiny.train()
+    seconds = paddle.to_tensor(time.perf_counter() - began).item()
+    print("accuracy", %s)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_duration_in_a_tensor_is_no_fault(project):
+    project.script(TIMED % "0.5")
+    result = project.check()
+    assert result["verdict"] == "identical", result["text"]
+    assert "elapsed time alone" in result["text"]
+
+
+@pytest.mark.slow
+def test_a_score_that_is_seeded_from_the_time_is_a_fault(project):
+    project.script(TIMED % "random.Random(time.time()).random()")
+    assert [(each["kind"], each["line"]) for each in project.check()["findings"]] == [("clock", 5)]
+
+
 @pytest.mark.slow
 def test_inference_that_the_second_run_finds_cached_is_no_fault(project):
     project.script("""

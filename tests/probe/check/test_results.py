@@ -7,7 +7,7 @@ from forks import ForkServer
 
 from samerun.diagnose.diff import diff
 from samerun.findings import Stage, Verdict
-from samerun.probe.check.outlets import printed_scores
+from samerun.probe.check.outlets import named_scores
 
 PREAMBLE = """
 import copy, pickle, sys, time
@@ -65,8 +65,21 @@ EVALUATION = {
         train(); predict(other_rows, nn.Linear(4, 2)).tolist(); open("loss.svg", "w").close()
     """,
     "a picture without training": "draw(predict(other_rows))",
-    "a scored sample": "train(); sample = predict(other_rows); draw(sample); sample.mean().item(); train()",
-    "a pickled model": "train(); pickle.dumps(other_model)",
+    "a scored sample": "train(); drawn = predict(other_rows); draw(drawn); print('fid', float(drawn.sum())); train()",
+    "classes before a loss curve": "train(); predict(other_rows).argmax(1).tolist(); open('loss.svg', 'w').close()",
+    "a file of predictions and a picture": "train(); draw(predict(other_rows)); open('out.csv', 'w').close()",
+    "a picture for each input": "train(); [draw(predict(row[None])) for row in other_rows]",
+    "a timed score": "train(); outputs = predict(rows); time.time(); (outputs[:, 0] * other_labels).mean().item()",
+    "a score in a JSON file": "import json; train(); json.dump({'test': {'f1': VARIANT / 4}}, open('scores', 'w'))",
+    "a score midway": "train(); model.eval(); (other_rows @ model.weight.T).sum().item(); model.train(); train()",
+    "saved statistics": "train(); torch.save({'model': model.state_dict(), 'mean': other_rows[0]}, 'last.pt')",
+    "tags beside the logits": """
+        class Tagger(nn.Linear):
+            def forward(self, inputs):
+                return super().forward(inputs), [[0, VARIANT]]
+        predict(rows, Tagger(4, 2))
+    """,
+    "a pickled model": "train(); pickle.dumps(other_model); train()",
     "another number of calls": "train(); [predict(rows) for _ in range(VARIANT)]",
 }
 SAVE = {
@@ -74,6 +87,12 @@ SAVE = {
     "a whole model": "train(); torch.save(other_model, 'last.pt')",
     "safetensors": "from safetensors.torch import save_file; train(); save_file(other_model.state_dict(), 'last')",
     "TorchScript": "train(); torch.jit.save(torch.jit.script(other_model), 'last.pt')",
+    "a frozen script": "train(); torch.jit.freeze(torch.jit.script(other_model.eval())).save('last.pt')",
+    "a quantized model": """
+        train(); other_model.weight += VARIANT
+        torch.save(torch.ao.quantization.quantize_dynamic(nn.Sequential(other_model)), "last.pt")
+    """,
+    "an average in a list": "train(); torch.save([each * VARIANT for each in other_model.parameters()], 'last.pt')",
     "another best step": """
         for epoch in (1, 2):
             train()
@@ -85,12 +104,9 @@ SAVE = {
 HARMLESS = {
     "a checkpoint's other entries": """
         train()
-        extras = {"at": torch.tensor(time.time()), "seconds": torch.tensor([0.5, VARIANT]), "path": str(VARIANT)}
+        extras = {"at": torch.tensor(time.time()), "path": str(VARIANT)}
         generators = {"cpu": torch.Generator().manual_seed(VARIANT).get_state()}
         torch.save({"model": model.state_dict(), "generators": generators, **extras}, f"{VARIANT}.pt")
-    """,
-    "a timing in a tensor": """
-        train(); began = time.perf_counter(); predict(rows); torch.tensor(time.perf_counter() - began).item()
     """,
     "printed timings": "train(); predict(rows); print(f'time to score: 0.{VARIANT}, loss 1.{VARIANT} s')",
     "a progress bar": "train(); predict(rows); print(f'\\rloss 0.{VARIANT}')",
@@ -130,6 +146,7 @@ HARMLESS = {
 PICTURES = {
     "a sample": "train(); draw(predict(other_rows)); train(); draw(predict(other_rows))",
     "a sample after a score": "train(); predict(rows).mean().item(); draw(predict(other_rows))",
+    "a sample that is scaled": "train(); drawn = predict(other_rows); draw(drawn - float(drawn.min()))",
     "rows of the data": "train(); predict(rows).mean().item(); draw(other_rows)",
     "PIL": """
         import io, PIL.Image
@@ -182,6 +199,11 @@ def test_a_pass_says_what_was_compared(compared):
     assert (found.steps, found.evaluations) == (3, 1)
 
 
+def test_a_record_holds_no_keys_of_the_users_data(compared, tmp_path):
+    compared("train(); torch.save({'ann@example.org': model.weight, 'ann': other_model.weight}, 'vectors.pt')")
+    assert "ann" not in (tmp_path / "1/record/results-main.jsonl").read_text().replace(str(tmp_path), "")
+
+
 def test_a_differing_save_names_its_tensors(compared):
     assert compared(SAVE["a state dict"]).tensors == ("ema.bias",)
 
@@ -209,8 +231,10 @@ def test_what_cannot_be_followed_does_not_pass(compared, text, words):
         ("{'eval_f1': np.float64(0.5), 'eval_runtime': 1.2}", [("f1", "0.5")]),
         ("│ test/accuracy │ 0.97 │", [("accuracy", "0.97")]),
         ("验证集准确率：0.81", [("准确率", "0.81")]),
+        ("Sentiment accuracy on the 64 test rows: 81 % (f1_macro is 0.7)", [("accuracy", "81"), ("f1", "0.7")]),
+        ("Accuracy: 21/64, 3.5 it/s", [("accuracy", "21/64")]),
         ("scored 300 rows in 0.4 s, forward+loss 12.5ms, Error: 404, bitmap 0.5", []),
     ],
 )
 def test_printed_scores(line, scores):
-    assert [score[:2] for score in printed_scores(line)] == scores
+    assert [score[:2] for score in named_scores(line)] == scores

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,11 @@ from pathlib import Path
 
 from samerun.diagnose import verdicts
 from samerun.diagnose.check import explain
-from samerun.diagnose.check.experiments import Experiments
+from samerun.diagnose.check.experiments import BASELINE, Experiments, with_timed
 from samerun.diagnose.check.search import Search
 from samerun.diagnose.compare import Difference, RunComparison, compare
 from samerun.diagnose.compare_results import ResultDifference
+from samerun.diagnose.lab.files.workspace import Changes
 from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, ExperimentError, Lab, LabProgress, open_lab, remarks
 from samerun.findings import Diagnosis, Verdict
 from samerun.record.events import GpuHazard, Sighting
@@ -51,6 +53,8 @@ class _Check:
         self._natural: list[Run] = []
         self._notes: list[str] = []
         self._search: Search | None = None
+        self._left: Changes = {}
+        """What the plain runs have left on disk."""
         self._starts_afresh = False
         """Each further run starts from the original files, and not from those that the last one left."""
         self._result = verdicts.inconclusive("interrupted before two runs were compared.")
@@ -90,6 +94,9 @@ class _Check:
         while len(self._natural) < self._wanted:
             rerun, comparison = self._rerun(first)
             self._natural.append(rerun)
+            if comparison.results.differing_keys and not self._experiments.knows_timed:
+                first = self._natural[0] = self._without_timed(first)
+                comparison = compare(first, rerun)
             if comparison.difference is not None:
                 self._investigate(comparison, comparison.difference)
                 return
@@ -128,11 +135,29 @@ class _Check:
             )
         return fresh, comparison
 
+    @functools.cached_property
+    def _experiments(self) -> Experiments:
+        return Experiments(self._lab, self._limit)
+
+    def _put_files_back(self) -> None:
+        self._left |= self._lab.restore(keep=not self._starts_afresh)
+
+    def _without_timed(self, first: Run) -> Run:
+        """The record keeps what is found, so that it can be stored for a regression test."""
+        self._put_files_back()
+        experiments = self._experiments
+        experiments.find_timed(experiments.run("pin everything", BASELINE))
+        if experiments.timed:
+            self._notes.append("Some numbers or checkpoints follow the elapsed time alone, and were not compared.")
+            first = with_timed(first, experiments.timed)
+            first.manifest.write(first.folder)
+        return first
+
     def _investigate(self, comparison: RunComparison, difference: Difference) -> None:
         self._result = verdicts.diverged(comparison, difference, self._natural)
         self._lab.progress.say(f"The runs {difference.describe()}. Looking for the causes.")
-        left = self._lab.restore(keep=not self._starts_afresh)
-        self._search = Search(Experiments(self._lab, self._limit), self._natural, difference, left)
+        self._put_files_back()
+        self._search = Search(self._experiments, self._natural, difference, self._left)
         self._search.run()
         if self._search.searched_to is not None:
             self._notes.append("The unconfirmed finding hides any further cause. Check again once it is mended.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
+from samerun.diagnose.check.suspects import sightings
 from samerun.diagnose.compare import Difference, compare
 from samerun.diagnose.compare_results import ResultDifference
 from samerun.diagnose.lab.files.workspace import Changes
@@ -32,6 +33,8 @@ class Experiment:
     tracing: CheckPlan = dataclasses.field(default_factory=CheckPlan)
     files: Changes | None = None
     """What an earlier run has left."""
+    clock_shift: int = 0
+    """The pinned clocks start so many seconds later."""
     keeps_files: bool = False
     """Its own files are wanted for a later experiment."""
 
@@ -44,6 +47,9 @@ class Experiments:
         self.lab, self.limit = lab, limit
         self.race_pins: tuple[Pin, ...] = ()
         """What the baseline pins besides the standard sources."""
+        self.timed: tuple[str, ...] = ()
+        """The keys of the results that vary with elapsed time alone, once `knows_timed`."""
+        self.knows_timed = False
         self._pins = experiment_pins()
 
     def _plan(self, experiment: Experiment, against: Run | None) -> Plan:
@@ -57,6 +63,8 @@ class Experiments:
             draws=experiment.draws,
             survey=experiment.survey,
             pauses=True,
+            clock_origin=self._pins.clock_origin + experiment.clock_shift,
+            stopwatch_origin=self._pins.stopwatch_origin + experiment.clock_shift,
         )
         command = dataclasses.replace(experiment.tracing, files_unread=not experiment.keeps_files)
         return Plan(command, pins, experiment.limit or self.limit, str(against.folder) if against else None)
@@ -72,10 +80,35 @@ class Experiments:
         return run
 
     def difference(self, purpose: str, against: Run, experiment: Experiment = BASELINE) -> Difference | None:
-        return made_by(experiment, against, self.run(purpose, experiment, against))
+        return self.made_by(experiment, against, self.run(purpose, experiment, against))
+
+    def made_by(self, experiment: Experiment, against: Run, run: Run) -> Difference | None:
+        comparison = compare(with_timed(against, self.timed), run)
+        found, keys = comparison.difference, comparison.results.differing_keys
+        if not isinstance(found, ResultDifference):
+            return found
+        if experiment.files and found.is_one_sided:  # it finds an earlier run's cache, and leaves work out
+            return None
+        if Suspect(Source.CLOCK) in experiment.released and keys and not self.knows_timed:
+            self.find_timed(against)
+            return self.made_by(experiment, against, run)
+        return found
+
+    def find_timed(self, baseline: Run) -> None:
+        """Find the results that are durations, or that a script makes every so many seconds. Those are no fault.
+
+        They change with the real clock, and not with a pinned one that starts later. A seed from the time does both.
+        """
+        self.knows_timed = True
+
+        def differing(purpose: str, experiment: Experiment) -> set[str]:
+            return compare(baseline, self.run(purpose, experiment, baseline)).results.differing_keys
+
+        if sightings(baseline, Source.CLOCK) and (
+            by_clock := differing("release the clock", Experiment((Suspect(Source.CLOCK),)))
+        ):
+            self.timed = tuple(sorted(by_clock - differing("start the clock later", Experiment(clock_shift=61))))
 
 
-def made_by(experiment: Experiment, against: Run, run: Run) -> Difference | None:
-    """A run that finds an earlier run's cache leaves work out, and that alone is no difference."""
-    found = compare(against, run).difference
-    return None if experiment.files and isinstance(found, ResultDifference) and found.is_one_sided else found
+def with_timed(run: Run, timed: tuple[str, ...]) -> Run:
+    return dataclasses.replace(run, manifest=dataclasses.replace(run.manifest, timed=timed))

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from samerun.callsite import place
 from samerun.diagnose.check import locate, suspects
-from samerun.diagnose.check.experiments import Experiment, Experiments, made_by
+from samerun.diagnose.check.experiments import Experiment, Experiments
 from samerun.diagnose.check.explain import Cause
 from samerun.diagnose.check.races import Races
 from samerun.diagnose.check.suspects import shortest_prefix
@@ -150,7 +150,7 @@ class Search:
             purpose = "release all other suspects" if count == len(remaining) > 1 else _describe(remaining[:count])
             experiment = self._releasing(innocent + remaining[:count])
             run = self._experiments.run(purpose, experiment, self._baseline)
-            difference = made_by(experiment, self._baseline, run)
+            difference = self._experiments.made_by(experiment, self._baseline, run)
             if difference is None:
                 self._agreements += 1
             else:

@@ -43,7 +43,9 @@ class ExperimentError(SamerunError):
 
 def experiment_pins() -> Pins:
     """What the experiments of one diagnosis share. Their clocks all start at the time of this call."""
-    return Pins(STANDARD_PINS, seed=1, experiment=True, clock_origin=time.time(), stopwatch_origin=time.monotonic())
+    # From whole seconds, a duration is rounded alike wherever the clock starts.
+    now, stopwatch = int(time.time()), int(time.monotonic())
+    return Pins(STANDARD_PINS, seed=1, experiment=True, clock_origin=now, stopwatch_origin=stopwatch)
 
 
 class Lab:

@@ -19,6 +19,10 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, paddle.Tensor)
 
 
+def has_shape(tensor: Tensor) -> bool:
+    return True
+
+
 def is_floating(tensor: Tensor) -> bool:
     return tensor.dtype in (*_FLOATING, paddle.complex64, paddle.complex128)
 

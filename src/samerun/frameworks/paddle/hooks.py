@@ -9,8 +9,7 @@ from typing import Any
 import paddle
 
 import samerun
-from samerun.callsite import direct_caller, is_users
-from samerun.frameworks import nesting
+from samerun.frameworks import nesting, reads
 from samerun.frameworks.paddle import graphs, threads
 from samerun.frameworks.paddle.fingerprint import all_finite, is_tensor
 from samerun.frameworks.position import own_work, running
@@ -188,13 +187,12 @@ def follow_fetches(receiver: HookReceiver) -> None:
 
 
 def follow_values(receiver: HookReceiver) -> None:
-    def read_by_user(tensor: Tensor, *_: Any, **__: Any) -> None:
-        if is_users(direct_caller()):
-            receiver.tensor_read(tensor)
+    def reading(method: str, tensor: Tensor, *_: Any, **__: Any) -> None:
+        if (reader := reads.reader_of(method)) is not None:
+            receiver.tensor_read(tensor, reader)
 
-    for name in ("item", "tolist", "numpy", "__float__", "__int__", "__format__", "__str__"):
-        before(paddle.Tensor, name, read_by_user)
-    before(paddle.Tensor, "__array__", lambda tensor, *_, **__: receiver.tensor_read(tensor))
+    for name in ("item", "__float__", "__int__", "__format__", "__str__", "__repr__", "tolist", "numpy", "__array__"):
+        before(paddle.Tensor, name, functools.partial(reading, name))
 
 
 def follow_reads(receiver: HookReceiver) -> None:

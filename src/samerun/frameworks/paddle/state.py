@@ -22,6 +22,10 @@ def contents(module: Module) -> Contents:
     return fields.get("_sub_layers", _NONE), fields.get("_parameters", _NONE), fields.get("_buffers", _NONE)
 
 
+def packed_weights(module: Module) -> list[Tensor]:
+    return []
+
+
 def optimized(optimizer: Any) -> list[Tensor]:
     # An optimizer has no public list of its parameters.
     entries = getattr(optimizer, "_param_groups", None) or getattr(optimizer, "_parameter_list", None) or []

@@ -19,6 +19,10 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor)
 
 
+def has_shape(tensor: Tensor) -> bool:
+    return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_nested)
+
+
 def is_floating(tensor: Tensor) -> bool:
     return bool(tensor.is_floating_point() or tensor.is_complex() or tensor.is_quantized)
 

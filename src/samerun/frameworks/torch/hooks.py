@@ -16,8 +16,7 @@ from typing import Any
 
 import torch
 
-from samerun.callsite import direct_caller, is_users
-from samerun.frameworks import nesting
+from samerun.frameworks import nesting, reads
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import HookReceiver, Module, Tensor
 from samerun.frameworks.torch.compiler import eagerly, uncompiled
@@ -260,13 +259,14 @@ class _Announced:
 
 
 def follow_values(receiver: HookReceiver) -> None:
-    def read_by_user(tensor: Tensor) -> None:
-        if is_users(direct_caller()):
-            receiver.tensor_read(tensor)
+    def reading(method: str, tensor: Tensor) -> None:
+        # Within torch.func, a tensor stands for a whole batch of them. No public call tells.
+        if (reader := reads.reader_of(method)) is not None and not torch._C._functorch.peek_interpreter_stack():
+            receiver.tensor_read(tensor, reader)
 
-    for name in ("item", "tolist", "numpy", "__float__", "__int__", "__format__", "__repr__", "__reduce_ex__"):
-        setattr(torch.Tensor, name, _Announced(getattr(torch.Tensor, name), read_by_user))
-    torch.Tensor.__array__ = _Announced(torch.Tensor.__array__, receiver.tensor_read)
+    numbers, texts = ("item", "__float__", "__int__"), ("__format__", "__repr__")
+    for name in (*numbers, *texts, "tolist", "numpy", "__array__", "__reduce_ex__"):
+        setattr(torch.Tensor, name, _Announced(getattr(torch.Tensor, name), functools.partial(reading, name)))
 
 
 def follow_reads(receiver: HookReceiver) -> None:

@@ -22,6 +22,15 @@ def contents(module: Module) -> Contents:
     return fields.get("_modules", _NONE), fields.get("_parameters", _NONE), fields.get("_buffers", _NONE)
 
 
+def packed_weights(module: Module) -> list[Tensor]:
+    values: Any = ()
+    if type(module).__module__.startswith("torch.ao.nn") and callable(getattr(module, "weight", None)):
+        values = [module.weight()]
+    elif isinstance(module, torch.jit.RecursiveScriptModule) and hasattr(module, "forward"):
+        values = module.code_with_constants[1].const_mapping.values()
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
 def optimized(optimizer: Any) -> list[Tensor]:
     """The script's parameters that the optimizer updates, if need be through copies."""
     held = shards.of_optimizer(optimizer)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dis
 import functools
+import re
 from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
 from samerun.callsite import direct_caller, is_users
 from samerun.frameworks import hashing, nesting
-from samerun.frameworks.protocols import Fingerprints
+from samerun.frameworks.protocols import Fingerprints, State
+from samerun.probe.core.models import Models
 from samerun.record.steps import summarize
 
 _TRACERS = (
@@ -26,22 +28,35 @@ def digest_of_inputs(inputs: object, fingerprint: Fingerprints) -> str:
 
 def digest_of_outputs(outputs: object, fingerprint: Fingerprints) -> str | None:
     """None if they hold nothing that can be read."""
-    if (tensors := nesting.find(outputs, fingerprint.is_tensor)) or outputs is None:
-        return summarize(fingerprint.digests(tensors))
 
-    # Such as a distribution, an array, or the tags that a decoder chose.
     def parts(value: Any) -> Iterable[Any] | None:
         if fingerprint.is_tensor(value) or isinstance(value, _PLAIN):
             return None
-        value = getattr(value, "__dict__", value) if not isinstance(value, Mapping | list | tuple) else value
+        if opens_objects and not isinstance(value, Mapping | list | tuple):
+            value = getattr(value, "__dict__", value)
         return [value[key] for key in sorted(value, key=str)] if isinstance(value, Mapping) else nesting.items(value)
 
+    tensors = nesting.find(outputs, fingerprint.is_tensor)
+    opens_objects = not tensors  # such as a distribution; beside tensors, an object is a cache or a config
     leaves = list(nesting.leaves(outputs, parts))
-    if tensors := list(filter(fingerprint.is_tensor, leaves)):
-        return summarize(fingerprint.digests(tensors))
+    tensors = tensors or list(filter(fingerprint.is_tensor, leaves))
+    # Whole numbers may be the tags that a decoder chose. Beside tensors, a float or a text may be a timing or an id.
     values = [leaf.tolist() if type(leaf).__module__ == "numpy" else leaf for leaf in leaves]
-    readable = [value for value in values if isinstance(value, (*_PLAIN, list))]
-    return summarize([hashing.plain_digest(readable)]) if readable or not leaves else None
+    readable = [value for value in values if isinstance(value, (int, list) if tensors else (*_PLAIN, list))]
+    if not (tensors or readable) and any(leaf is not None for leaf in leaves):
+        return None
+    return summarize([*fingerprint.digests(tensors), hashing.plain_digest(readable)])
+
+
+def public_names(paths: Iterable[str], models: Models, state: State) -> list[str]:
+    """Names for saved tensors that a record may hold. A script's dict may have its users or texts for keys."""
+    known = {"weight", "bias", "exp_avg", "exp_avg_sq"}
+    for module in models.modules():
+        known.update(name for table in state.contents(module)[1:] for name, _ in table.items())
+    return [
+        path if path.rpartition(".")[2] in known and re.fullmatch(r"[\w.]+", path, re.ASCII) else f"tensor {index}"
+        for index, path in enumerate(paths)
+    ]
 
 
 def is_dry_run() -> bool:

@@ -5,17 +5,17 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
+import weakref
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
 
 from samerun.callsite import Site, user_site
 from samerun.frameworks import nesting
 from samerun.frameworks.position import own_work, running
-from samerun.frameworks.protocols import Module, Tensor
+from samerun.frameworks.protocols import Module, Reader, Tensor
 from samerun.patching import override
 from samerun.probe.check import calls
-from samerun.probe.check.outlets import Outlets, PrintedScore
-from samerun.probe.check.scores import Scores
+from samerun.probe.check.intervals import Call, Interval, Samples
+from samerun.probe.check.outlets import NamedScore, Outlets
 from samerun.probe.core import lineage, variables
 from samerun.probe.core.events import ByHand, Listener, Save, Update
 from samerun.probe.core.tracker import Tracker
@@ -24,42 +24,8 @@ from samerun.record.steps import combine, summarize
 
 _MOST_WAITING = 20_000
 """Calls wait in memory until it is known what they were for. Beyond this many, they are an evaluation."""
-_NARROWEST_PICTURE = 16
-
-
-@dataclass
-class _Call:
-    evaluation: Evaluation
-    may_train: bool
-    """It was made with gradients on, so the next update may learn from it."""
-    gives_pictures: bool
-    """Its output has the shape of a batch of pictures."""
-    pictured: bool = False
-
-
-@dataclass
-class _Interval:
-    """What has happened since the last step."""
-
-    calls: list[_Call] = field(default_factory=list)
-    evaluations: int = 0
-    """How many calls there have been, including those that are written already."""
-    latest: int = 0
-    """The index of the first call that a picture would now be drawn from."""
-    latest_is_over: bool = False
-    """A score or a picture has been made, so a further call begins something new."""
-    with_gradients: dict[tuple[int, bool], set[Site | None]] = field(default_factory=lambda: defaultdict(set))
-    """The lines of the calls that may train, by the id and the mode of the module."""
-    weighed: set[int] = field(default_factory=set)
-    saves: list[ModelSave] = field(default_factory=list)
-    scores: Scores = field(default_factory=Scores)
-    after_backward: Scores | None = None
-    """Numbers read from a backward pass until the next evaluation. They describe the step, if an optimizer ends it."""
-    evaluates: bool = False
-    """Something was computed with gradients off. Without that, the scores only log the training."""
-    has_picture: bool = False
-    may_be_timing: bool = False
-    """The script has read the clock since its last evaluation, so a tensor may now hold a duration."""
+_LARGE = 2**16
+"""A tensor of more values is hashed only once if a loop reads it again and again, as in `table.numpy()[row]`."""
 
 
 class ResultFingerprints(Listener):
@@ -68,17 +34,29 @@ class ResultFingerprints(Listener):
         self._state, self._fingerprint = tracker.framework.state, tracker.framework.fingerprint
         self._training_calls: set[tuple[Site | None, bool]] = set()
         """The lines, and the modes, of the calls that steps have learned from."""
-        self._picture_calls: set[Site | None] = set()
+        self._samples = Samples()
         self._weighings: Counter[int] = Counter()
         self._names: dict[int, str] = {}
+        self._trained: weakref.ref[Module] | None = None
+        """A model that has been called in training mode with gradients."""
         self.forked()
         outlets.tell(self)
 
     @override
     def forked(self) -> None:
-        self._interval, self._thread, self._has_calls = _Interval(), threading.get_ident(), False
+        self._thread, self._has_calls = threading.get_ident(), False
         self._writer: ResultWriter | None = None
         self._unordered = ResultWriter(self._session.folder, UNORDERED)
+        self._begin_interval()
+
+    def _begin_interval(self) -> None:
+        self._interval = Interval()
+        self._after_backward: Interval | None = None
+        """Takes what is read from a backward pass until the next call. Before an optimizer's update, that is a log."""
+        self._with_gradients: dict[tuple[int, bool], set[Site | None]] = defaultdict(set)
+        """The lines of the calls that may train, by the id and the mode of the module."""
+        self._weighed: set[int] = set()
+        self._last_large: weakref.ref[Tensor] | None = None
 
     def _is_in_order(self) -> bool:
         """Whether this thread does the same things in the same order in every run."""
@@ -92,9 +70,8 @@ class ResultFingerprints(Listener):
     @override
     def call_ended(self, module: Module, inputs: object, outputs: object) -> None:
         site, with_gradients = user_site(), self._state.records_gradients()
-        training, interval = bool(getattr(module, "training", True)), self._interval
-        if with_gradients and training and interval.calls:
-            self._confirm_evaluations(module)
+        if (training := bool(getattr(module, "training", True))) and with_gradients:
+            self._back_to_training(module)
         if (with_gradients and (site, training) in self._training_calls) or self._state.is_loader_worker():
             return
         if self._models.model_of(module) is None and not self._state.contents(module)[0]:  # a loss or a metric
@@ -115,42 +92,35 @@ class ResultFingerprints(Listener):
             return
         if self._session.plan.is_rerun:
             evaluation = self._with_evidence(evaluation, module)
-        self._add(_Call(evaluation, with_gradients, self._gives_pictures(outputs)), module)
-
-    def _confirm_evaluations(self, module: Module) -> None:
-        """The model is back in training mode, so its calls in evaluation mode were an evaluation without `no_grad`."""
-        if (id(module), False) in self._interval.with_gradients:
-            self._interval.with_gradients.clear()
-            self._interval.evaluates = True
-            for call in self._interval.calls:
-                call.may_train = False
-
-    def _add(self, call: _Call, module: Module) -> None:
-        interval, self._has_calls = self._interval, True
-        if interval.latest_is_over:
-            interval.latest, interval.latest_is_over = len(interval.calls), False
-        interval.calls.append(call)
-        interval.evaluations += 1
-        interval.evaluates |= not call.may_train
-        interval.may_be_timing = False
-        if call.may_train:
-            interval.with_gradients[id(module), bool(getattr(module, "training", True))].add(call.evaluation.site)
+        shapes = [tuple(tensor.shape) for tensor in self._with_shape(outputs)]
+        self._has_calls = True
+        self._interval.add(Call(evaluation, shapes, may_train=with_gradients))
+        if with_gradients:
+            self._with_gradients[id(module), training].add(site)
         else:
-            interval.after_backward = None
-        if len(interval.calls) == _MOST_WAITING:
-            self._write([each.evaluation for each in interval.calls])
-            interval.calls, interval.latest = [], 0
+            self._after_backward = None
+        if self._interval.call_count % _MOST_WAITING == 0:
+            self._write(self._interval.take_calls())
 
-    def _gives_pictures(self, outputs: object) -> bool:
-        shapes = (tensor.shape for tensor in nesting.find(outputs, self._fingerprint.is_tensor))
-        return any(len(shape) > 2 or (len(shape) == 2 and shape[1] >= _NARROWEST_PICTURE) for shape in shapes)
+    def _with_shape(self, values: object) -> list[Tensor]:
+        return list(filter(self._fingerprint.has_shape, nesting.find(values, self._fingerprint.is_tensor)))
+
+    def _back_to_training(self, module: Module) -> None:
+        """If the module has just been called in evaluation mode, that was an evaluation without `no_grad`."""
+        if self._trained is None or self._trained() is None:
+            self._trained = weakref.ref(module) if self._models.model_of(module) is not None else None
+        if (id(module), False) in self._with_gradients:
+            self._with_gradients.clear()
+            self._interval.evaluates = True
+            for call in self._interval.calls():
+                call.may_train = False
 
     def _with_evidence(self, evaluation: Evaluation, module: Module) -> Evaluation:
         """Add what helps to explain a difference."""
         if any(getattr(member, "training", False) for member in self._models.members(module)):
             evaluation = dataclasses.replace(evaluation, model=self._name(module), in_training_mode=True)
-        if id(module) not in self._interval.weighed:
-            self._interval.weighed.add(id(module))
+        if id(module) not in self._weighed:
+            self._weighed.add(id(module))
             count = self._weighings[id(module)] = self._weighings[id(module)] + 1
             if math.log2(count).is_integer():  # a teacher or a policy is called before every step
                 named, _ = self._models.tensors([module], [])
@@ -166,20 +136,37 @@ class ResultFingerprints(Listener):
 
     @override
     def saving(self, save: Save) -> None:
-        digests, site = self._fingerprint.digests(list(save.tensors.values())), user_site()
-        if save.is_model:
-            tags = TensorTags.of(list(save.tensors), digests)
-            saved = ModelSave(self._tracker.steps, site, summarize(digests), tags)
-            self._interval.saves.append(saved)
-        elif self._is_in_order():
-            self._interval.evaluates = True
-            self._interval.scores.add_array(site, combine(digests))
+        interval, site = self._interval, user_site()
+        if save.model:
+            digests = self._fingerprint.digests(list(save.model.values()))
+            tags = TensorTags.of(calls.public_names(save.model, self._models, self._state), digests)
+            interval.saves.append(ModelSave(self._tracker.steps, site, summarize(digests), tags))
+            interval.latest.writes_binary = False  # the file that the script has just opened is this checkpoint
+        if save.others and self._is_in_order():
+            digest = combine(self._fingerprint.digests(list(save.others.values())))
+            interval.evaluates = True
+            scores = interval.kept if save.model else interval.latest.scores  # on their own they may be a sample
+            scores.add("a tensor that is saved", site, digest, is_array=True)
 
     # Scores.
 
+    def _reading(self) -> Interval | None:
+        """Where to note a number. None while the script is still preparing its data, and in other threads."""
+        if not (self._has_calls or self._session.stream) or not self._is_in_order():
+            return None
+        return self._after_backward or self._interval
+
     @override
-    def tensor_read(self, tensor: Tensor) -> None:
-        if not running.modules and not running.backward and not self._tracker.is_updating:
+    def tensor_read(self, tensor: Tensor, reader: Reader) -> None:
+        if running.modules or running.backward or self._tracker.is_updating or (interval := self._reading()) is None:
+            return
+        count = math.prod(tensor.shape) if self._fingerprint.has_shape(tensor) else 0
+        interval.latest.values_read += count
+        if self._fingerprint.is_floating(tensor) or tensor.element_size() == 1:
+            interval.latest.pixels_read += count
+        if reader is Reader.PICKLE:
+            interval.evaluates = True
+        if reader is not Reader.LIBRARY:
             self._read_all(tensor)
 
     @override
@@ -187,51 +174,54 @@ class ResultFingerprints(Listener):
         if not self._state.records_gradients():
             self._read_all(targets)
 
-    def _scores(self) -> Scores | None:
-        """Where to note a number. None while the script is still preparing its data, and in other threads."""
-        interval = self._interval
-        if not (self._has_calls or self._session.stream) or not self._is_in_order():
-            return None
-        return interval.after_backward or interval.scores
-
     def _read_all(self, values: object) -> None:
-        if (scores := self._scores()) is None:
+        if (interval := self._reading()) is None:
             return
-        interval, fingerprint, site = self._interval, self._fingerprint, user_site()
-        interval.evaluates |= not self._state.records_gradients()
-        for tensor in nesting.find(values, fingerprint.is_tensor):
-            is_flat = len(tensor.shape) < 2
-            if fingerprint.is_byte_string(tensor) or (
-                is_flat and interval.may_be_timing and fingerprint.is_floating(tensor)
-            ):
+        fingerprint, site = self._fingerprint, user_site()
+        trained = self._trained and self._trained()
+        interval.evaluates |= not (self._state.records_gradients() and getattr(trained, "training", True))
+        for tensor in self._with_shape(values):
+            count = math.prod(tensor.shape)
+            if fingerprint.is_byte_string(tensor) or (self._last_large and self._last_large() is tensor):
                 continue
-            (digest,) = fingerprint.digests([tensor])
-            if math.prod(tensor.shape) == 1:
-                scores.add_number(site, digest, fingerprint.scalar(tensor))
-                interval.latest_is_over = True
-            else:
-                scores.add_array(site, digest)
+            if count > _LARGE:
+                self._last_large = weakref.ref(tensor)
+            value = fingerprint.scalar(tensor) if count == 1 else None
+            interval.latest.scores.add(
+                "a value that is read", site, fingerprint.digests([tensor])[0], value, is_array=count > 1
+            )
+            interval.latest.is_used |= count == 1
 
-    def printed(self, score: PrintedScore) -> None:
-        if not own_work.active and (scores := self._scores()) is not None:
-            scores.add_printed(user_site(), score, self._interval.evaluations)
-            self._interval.latest_is_over = True
+    # What `Outlets` tells.
+
+    def reported(self, score: NamedScore) -> None:
+        if not own_work.active and (interval := self._reading()) is not None:
+            interval.kept.add_named(user_site(), score, self._interval.call_count)
+            interval.latest.is_used = True
+
+    def logged(self, value: object) -> None:
+        """A metric object holds its tensors as attributes."""
+        parts = vars(value).values() if self._state.is_module(value) else [value]
+        for tensor in filter(self._fingerprint.is_tensor, list(parts)):
+            self._tracker.tensor_read(tensor, Reader.SCRIPT)
 
     def picture_drawn(self) -> None:
-        interval = self._interval
-        interval.has_picture = interval.latest_is_over = True
-        for call in interval.calls[interval.latest :]:
-            call.pictured = True
+        latest = (self._after_backward or self._interval).latest
+        latest.draws_picture = latest.is_used = True
 
-    def clock_read(self) -> None:
-        self._interval.may_be_timing = True
+    def file_opened(self, *, binary: bool) -> None:
+        if not own_work.active:
+            interval = self._after_backward or self._interval
+            interval.latest.writes_text |= not binary
+            interval.latest.writes_binary |= binary
+            interval.evaluates |= binary  # as `numpy.savez` does for a model's weights
 
     # The end of an interval.
 
     @override
     def backward_begins(self, losses: object) -> None:
         self._thread = threading.get_ident()
-        self._interval.after_backward = self._interval.after_backward or Scores()
+        self._after_backward = self._after_backward or Interval()
 
     @override
     def update_ended(self, update: Update) -> None:
@@ -240,13 +230,12 @@ class ResultFingerprints(Listener):
     @override
     def hand_update_seen(self, update: ByHand) -> None:
         # The update was made some time ago, so what has been read since may belong to an evaluation.
-        ended = self._interval
+        following = self._after_backward
         self._end_with_step()
-        self._interval.scores = ended.after_backward or Scores()
-        self._interval.has_picture, self._interval.may_be_timing = ended.has_picture, ended.may_be_timing
+        self._interval = following or self._interval
 
     def _end_with_step(self) -> None:
-        for (_, training), sites in self._interval.with_gradients.items():
+        for (_, training), sites in self._with_gradients.items():
             self._training_calls.update((site, training) for site in sites)
         self._end_interval(is_last=False)
 
@@ -254,7 +243,9 @@ class ResultFingerprints(Listener):
     def script_ended(self) -> None:
         if self._session.stream and self._session.optimizers and not self._session.steps:
             self._session.cannot_follow("the training: there were backward passes and an optimizer, but no update")
-        self._interval.scores.extend(self._interval.after_backward or Scores())
+        if self._after_backward is not None:
+            self._interval.passes += self._after_backward.passes
+            self._interval.kept.extend(self._after_backward.kept)
         self._end_interval(is_last=True)
 
     @override
@@ -262,26 +253,9 @@ class ResultFingerprints(Listener):
         self._end_interval(is_last=False)
 
     def _end_interval(self, *, is_last: bool) -> None:
-        interval, self._interval = self._interval, _Interval()
-        has_trained = bool(self._tracker.steps) or not is_last
-        results: list[Result] = []
-        for call in interval.calls:
-            if is_last or not call.may_train:
-                for_picture = has_trained and self._is_for_picture(call, is_last=is_last)
-                results.append(
-                    dataclasses.replace(call.evaluation, for_picture=True) if for_picture else call.evaluation
-                )
-        if is_last or interval.evaluates:
-            for_picture = has_trained and interval.has_picture
-            results += interval.scores.results(self._tracker.steps, arrays_for_picture=for_picture)
-        self._write([*results, *interval.saves])
-
-    def _is_for_picture(self, call: _Call, *, is_last: bool) -> bool:
-        """After the last step a script makes its predictions, and may then draw its loss curve. Those are results."""
-        site = call.evaluation.site
-        if call.pictured and not is_last:
-            self._picture_calls.add(site)
-        return call.pictured and (call.gives_pictures or site in self._picture_calls)
+        interval, steps = self._interval, self._tracker.steps
+        self._begin_interval()
+        self._write(interval.results(steps, self._samples if steps or not is_last else None, is_last=is_last))
 
     def _write(self, results: list[Result]) -> None:
         if not results:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from samerun.frameworks.protocols import Module, Tensor
+from samerun.frameworks.protocols import Module, Reader, Tensor
 from samerun.record.resume import StateRole
 
 
@@ -28,10 +28,19 @@ class Update:
 class Save:
     """What a script is about to save, by a framework or by safetensors."""
 
-    tensors: dict[str, Tensor]
-    """By their paths in the saved object. Generator states and single logged numbers are not among them."""
-    is_model: bool
-    """They include weights. Otherwise they are an optimizer's state, predictions, or cached data."""
+    model: dict[str, Tensor]
+    """Weights, and what a state dict holds beside them, by their paths in the saved object."""
+    others: dict[str, Tensor]
+    """Such as predictions, statistics or a history. Generator states and single numbers are not among them."""
+
+    @property
+    def is_model(self) -> bool:
+        return bool(self.model)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The model's, and the other matrices."""
+        return self.model | {name: tensor for name, tensor in self.others.items() if len(tensor.shape) > 1}
 
 
 class ByHand:
@@ -102,8 +111,8 @@ class Listener:
     def targets_given(self, targets: object) -> None:
         """A loss outside any module was given these targets."""
 
-    def tensor_read(self, tensor: Tensor) -> None:
-        """The script's own code takes a tensor's values out of the framework, as `item`, `numpy` and printing do."""
+    def tensor_read(self, tensor: Tensor, reader: Reader) -> None:
+        """A tensor's values leave the framework, as by `item`, `numpy` or printing."""
 
     def non_finite_read(self, tensor: Tensor) -> None:
         """The script reads or tests a single number, which is not finite."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from samerun.frameworks.protocols import Framework, Tensor
@@ -15,7 +17,7 @@ from samerun.probe.core.models import Models
 
 _DEEPEST = 6
 _PLAIN = (str, bytes, int, float, type(None), type)
-_WEIGHT_NAMES = ("weight", "bias", ".w_0", ".b_0")
+_WEIGHT_NAME = re.compile(r"(?:^|[._])(?:weight|bias)$|\.[wb]_0$")
 _unclaimed = ["safetensors.numpy"]
 """The savers that belong to neither framework. The first tracker takes them."""
 
@@ -31,57 +33,74 @@ def follow_libraries(framework: str, saving: Callable[[object], None]) -> None:
     for module in (f"safetensors.{framework}", *_unclaimed):
         follow(module, ("save", "save_file"), "tensors", "tensor_dict")
     _unclaimed.clear()
+    follow(f"{framework}.export", ("save",), "ep")
     follow(f"{framework}.distributed.checkpoint.state_dict_saver", ("save", "async_save"), "state_dict")
     follow(f"{framework}.distributed.checkpoint.save_state_dict", ("save_state_dict",), "state_dict")
 
 
 class SavedTensors:
-    """A checkpoint also holds generator states, counters and logs. Those are no results, and are left out."""
+    """A checkpoint also holds generator states, counters and times. Those are no results, and are left out."""
 
     def __init__(self, framework: Framework, models: Models) -> None:
         self._state, self._fingerprint, self._models = framework.state, framework.fingerprint, models
+        self._model: dict[str, Tensor] = {}
+        self._others: dict[str, Tensor] = {}
+        self._seen: set[int] = set()
 
     def of(self, thing: object) -> Save:
-        found = dict(self._within("", [thing], _DEEPEST, set()))
-        tensors = {name.removeprefix("0").removeprefix(".") or "a tensor": tensor for name, tensor in found.items()}
-        is_model = any(name.endswith(_WEIGHT_NAMES) or self._is_parameter(each) for name, each in tensors.items())
-        return Save(tensors, is_model)
+        self._walk("", {"": thing}, _DEEPEST)
+        return Save(self._model, self._others)
 
-    def _is_parameter(self, tensor: Tensor) -> bool:
-        return self._state.is_trainable(tensor) and not self._state.is_computed(tensor)
-
-    def _within(self, path: str, container: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
-        if not depth or id(container) in seen:
+    def _walk(self, path: str, container: Any, depth: int) -> None:
+        if not depth or id(container) in self._seen:
             return
-        seen.add(id(container))
+        self._seen.add(id(container))
         if self._state.is_module(container):
-            yield from ((path + name, each) for name, each in self._models.tensors([container], [])[0].items())
+            self._model |= {path + name: each for name, each in self._models.tensors([container], [])[0].items()}
+            packed = (each for member in self._models.members(container) for each in self._state.packed_weights(member))
+            self._model |= {f"{path}packed.{index}.weight": each for index, each in enumerate(packed)}
             return
-        members = {f"{path}{key}": self._as_tensor(value) for key, value in _members(container)}
-        tensors = {name: value for name, value in members.items() if self._fingerprint.is_tensor(value)}
-        is_state_dict = isinstance(container, dict) and len(tensors) == len(members)
-        yield from self._results_among(tensors, is_state_dict=is_state_dict).items()
-        for name, value in members.items():
-            if name not in tensors and not isinstance(value, _PLAIN):
-                yield from self._within(f"{name}.", value, depth - 1, seen)
+        members = _members(container)
+        inner = {f"{path}{key}": self._as_tensor(value) for key, value in members if not isinstance(value, _PLAIN)}
+        tensors = {name: value for name, value in inner.items() if self._fingerprint.is_tensor(value)}
+        self._sort(tensors, is_state_dict=len(tensors) == len(members))
+        for name, value in inner.items():
+            if name not in tensors:
+                self._walk(name and f"{name}.", value, depth - 1)
 
     def _as_tensor(self, value: Any) -> Any:
         is_array = type(value).__module__ == "numpy" and type(value).__name__ == "ndarray"
-        if is_array and value.dtype.name in ("float16", "float32", "float64"):
+        if is_array and value.dtype.name in ("float16", "float32", "float64", "int64"):
             return self._fingerprint.from_array(value)
         return value
 
-    def _results_among(self, tensors: dict[str, Tensor], *, is_state_dict: bool) -> dict[str, Tensor]:
-        """Of the tensors that one container holds."""
-        tensors = {name: each for name, each in tensors.items() if not self._fingerprint.is_byte_string(each)}
-        floating = {name: each for name, each in tensors.items() if self._fingerprint.is_floating(each)}
-        if is_state_dict:
-            return tensors if floating else {}
-        # Beside values of other types, only a matrix or a weight shows that these are more than logged numbers.
-        weights = {name for name, each in floating.items() if name.endswith(_WEIGHT_NAMES) or self._is_parameter(each)}
-        if not weights and not any(len(each.shape) > 1 for each in floating.values()):
-            return {}
-        return {name: each for name, each in tensors.items() if name in weights or len(each.shape) > 0}
+    @functools.cached_property
+    def _weight_shapes(self) -> set[tuple[int, ...]]:
+        tables = (self._state.contents(module)[1] for module in self._models.modules())
+        weights = (each for table in tables for _, each in table.items() if each is not None)
+        return {tuple(each.shape) for each in weights if self._fingerprint.has_shape(each) and len(each.shape) > 1}
+
+    def _is_weight(self, name: str, tensor: Tensor) -> bool:
+        """The shape tells a moving average that is kept as a list, or an optimizer's moments."""
+        if not self._fingerprint.is_floating(tensor):
+            return False
+        is_parameter = self._state.is_trainable(tensor) and not self._state.is_computed(tensor)
+        return is_parameter or bool(_WEIGHT_NAME.search(name)) or tuple(tensor.shape) in self._weight_shapes
+
+    def _sort(self, tensors: dict[str, Tensor], *, is_state_dict: bool) -> None:
+        """The tensors that one container holds."""
+        fingerprint = self._fingerprint
+        tensors = {
+            name: each
+            for name, each in tensors.items()
+            if fingerprint.has_shape(each) and not fingerprint.is_byte_string(each)
+        }
+        weights = {name for name, each in tensors.items() if self._is_weight(name, each)}
+        for name, tensor in tensors.items():
+            if name in weights or (weights and is_state_dict):
+                self._model[name or "a tensor"] = tensor
+            elif math.prod(tensor.shape) > 1:
+                self._others[name or "a tensor"] = tensor
 
 
 def _members(container: Any) -> list[tuple[object, Any]]:
@@ -89,7 +108,7 @@ def _members(container: Any) -> list[tuple[object, Any]]:
     if isinstance(container, dict):
         return list(dict.items(container))
     if isinstance(container, list | tuple):
-        return [(index, value) for index, value in enumerate(container) if not isinstance(value, _PLAIN)]
+        return list(enumerate(container))
     try:
         return list(object.__getattribute__(container, "__dict__").items())
     except AttributeError:

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Concatenate, NoReturn, ParamSpec
 
 from samerun.frameworks.position import own_work
-from samerun.frameworks.protocols import Framework, Module, Tensor
+from samerun.frameworks.protocols import Framework, Module, Reader, Tensor
 from samerun.patching import Function, replace
 from samerun.probe import imports
 from samerun.probe.core import saves
@@ -197,7 +197,7 @@ class Tracker:
         with self.session.guarded():
             with own_work():
                 save = saves.SavedTensors(self.framework, self.models).of(thing)
-            if save.tensors:
+            if save.model or save.others:
                 for catch_up in self.session.catch_up:
                     catch_up()
                 self.emit(Listener.saving, save)
@@ -205,8 +205,8 @@ class Tracker:
     def targets_given(self, targets: object) -> None:
         self.emit(Listener.targets_given, targets)
 
-    def tensor_read(self, tensor: Tensor) -> None:
-        self.emit(Listener.tensor_read, tensor)
+    def tensor_read(self, tensor: Tensor, reader: Reader) -> None:
+        self.emit(Listener.tensor_read, tensor, reader)
 
     def non_finite_read(self, tensor: Tensor) -> None:
         self.emit(Listener.non_finite_read, tensor)
