@@ -206,7 +206,7 @@ def test_the_commands_of_a_page_run(project, page):
 def test_the_script_that_does_not_repeat_gives_the_report_shown(project):
     page = "docs/runs-differ.md"
     project.write("train.py", python_blocks(page)[0])
-    (shown,) = (text for language, text in BLOCK.findall(PAGES[page]) if language == "text")
+    shown = next(text for language, text in BLOCK.findall(PAGES[page]) if language == "text")
     assert shown in project.check()["text"]
     done = project.call(sys.executable, "-c", python_blocks("docs/python.md")[0])
     assert "\ntrain.py 10 give it a seed" in done.stdout, done.stderr
