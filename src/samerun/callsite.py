@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import csv
 import functools
 import os
 import sys
+import threading
 from types import FrameType
 from typing import NamedTuple
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_list_folder = os.listdir
+"""As it was before any pin."""
 
 
 class Site(NamedTuple):
@@ -34,8 +39,45 @@ def _library_roots() -> tuple[str, ...]:
 
 
 @functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """The Python files that an installer has put into a folder, as `pip install --target` does. It lists them there."""
+    files: set[str] = set()
+    names = []
+    with contextlib.suppress(OSError):
+        names = _list_folder(folder)
+    for record in (os.path.join(folder, name, "RECORD") for name in names if name.endswith(".dist-info")):
+        with contextlib.suppress(OSError, csv.Error), open(record, encoding="utf-8", errors="replace") as rows:
+            files.update(row[0] for row in csv.reader(rows) if row and row[0].endswith(".py"))
+    return frozenset(files)
+
+
+def _is_installed(path: str) -> bool:
+    parts = path.split(os.sep)
+    return any("/".join(parts[at:]) in _installed_in(os.sep.join([*parts[:at], ""])) for at in range(1, len(parts)))
+
+
+class _Lookup(threading.local):
+    is_active = False
+
+
+_lookup = _Lookup()
+_user_files: dict[str, str | None] = {}
+
+
 def user_file(filename: str) -> str | None:
     """The absolute form of a code object's file name if that file is the user's, else None."""
+    if _lookup.is_active:  # the probe sees the folders that a lookup reads, and must not take that for the user's doing
+        return None
+    if filename not in _user_files:
+        _lookup.is_active = True
+        try:
+            _user_files[filename] = _look_up(filename)
+        finally:
+            _lookup.is_active = False
+    return _user_files[filename]
+
+
+def _look_up(filename: str) -> str | None:
     if filename.startswith("<"):
         return None
     path = os.path.abspath(filename)
@@ -45,7 +87,7 @@ def user_file(filename: str) -> str | None:
     below = path.removeprefix(os.path.join(os.getcwd(), ""))
     if "torchinductor_" in below or "to_static_tmp" in below or not os.path.isfile(path):
         return None
-    return path
+    return None if _is_installed(path) else path
 
 
 def is_users(frame: FrameType | None) -> bool:

@@ -80,6 +80,10 @@ class Finding:
     """For a port: the reference's line that stands beside the port's, which is `file` and `line`."""
     fix_verified: bool = False
     """An experiment showed that the fix, as worded, cures the fault."""
+    fix_evidence: str = ""
+    """How the fix was tried, or that it was not."""
+    diff: str | None = None
+    """For a fix that was tried as an edit, the changed lines. It is for reading: `Diagnosis.patch` is for applying."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,8 @@ class Diagnosis:
     folder: str | None = None
     evaluations: int = 0
     """How many calls of a model in evaluation or inference were compared or screened."""
+    patch: str | None = None
+    """The file to which the edits that cure all findings were written."""
 
     @property
     def exit_status(self) -> int:

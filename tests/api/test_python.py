@@ -129,7 +129,7 @@ def test_align_gives_the_fields_of_its_json(project):
 @pytest.mark.slow
 def test_the_finding_is_the_failure_message(project):
     project.script("import random, tiny\nvalues = [random.random()]\ntiny.train(values)")
-    with pytest.raises(AssertionError, match=r"(?s)unseeded generator.*train.py:2 .*fix: call random.seed"):
+    with pytest.raises(AssertionError, match=r"(?s)unseeded generator.*train.py:2 .*fix: call `random.seed"):
         assert_repeatable("python train.py", cwd=project.folder)
     project.script("import tiny\ntiny.train()")
     assert assert_repeatable("python train.py", cwd=project.folder, runs=3).runs == 3

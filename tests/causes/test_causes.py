@@ -233,3 +233,80 @@ def test_processes_that_mostly_finish_in_order_are_found(project):
     """)
     result = project.check()
     assert [(each["kind"], each["confirmed"]) for each in result["findings"]] == [("data-order", True)], result["text"]
+
+
+@pytest.mark.slow
+def test_an_installed_library_is_named_with_the_call_that_first_differs(project):
+    project.write("vendor/dice-1.dist-info/RECORD", "dice.py,,")
+    project.write("vendor/dice.py", """
+        import functools, random
+        class Die:
+            def __init__(self):
+                self._rng = random.Random()
+            def seed(self, value):
+                self._rng.seed(value)
+            def roll(self):
+                return self._rng.random()
+        make = functools.singledispatch(lambda name: Die())
+    """)  # fmt: skip
+    project.environment["PYTHONPATH"] = str(project / "vendor")
+    project.script("""
+        import dice, tiny
+        die = dice.make("fair")
+        values = [die.roll(), die.roll()]
+        tiny.train(values)
+    """)
+    (finding,) = project.check()["findings"]
+    assert (finding["file"], finding["line"], finding["fix_verified"]) == ("train.py", 2, True)
+    assert re.match(r"dice takes .* train.py:3: values = ", finding["message"])
+    assert finding["diff"].endswith("\n+die.seed(1234)")
+
+
+@pytest.mark.slow
+def test_the_leftover_that_matters_is_named_and_a_cache_folder_stays_whole(project):
+    project.script("""
+        import pathlib, tiny
+        cache, best = pathlib.Path("cache"), pathlib.Path("best.txt")
+        if not cache.exists():
+            cache.mkdir()
+            for name in "abc": (cache / name).write_text("1")
+        values = [len((cache / "a").read_text()), (cache / "b").stat().st_size]
+        values.append(len(best.read_text()) if best.exists() else 0)
+        tiny.train(values)
+        best.write_text("done")
+    """)
+    result = project.check()
+    (finding,) = result["findings"]
+    assert (finding["line"], finding["confirmed"]) == (7, True), result["text"]
+    assert re.search(r"finds best.txt as .* train.py:9", finding["message"])
+
+
+VARYING_OPS = {
+    "paddle.class_center_sample": """
+        import paddle, tiny
+        _, chosen = paddle.nn.functional.class_center_sample(paddle.arange(2), 1000, 5, group=False)
+        tiny.train(chosen.tolist()[::-1])
+    """,
+    "native.jitter": """
+        import ctypes, torch
+        @torch.library.custom_op("native::jitter", mutates_args=())
+        def jitter(x: torch.Tensor) -> torch.Tensor:
+            ctypes.CDLL(None).getrandom(ctypes.byref(noise := ctypes.c_uint32()), 4, 0)
+            return x + noise.value / 2**32
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 1)
+        model(jitter(torch.ones(2))).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", VARYING_OPS)
+def test_an_op_that_no_switch_makes_repeat_is_confirmed(project, op):
+    project.script(VARYING_OPS[op])
+    result = project.check()
+    (finding,) = result["findings"]
+    assert (finding["op"], finding["confirmed"], finding["workaround"]) == (op, True, None), result["text"]
+    assert op.partition(".")[2] in finding["code"]
+    assert not (project / result["folder"] / "op-results").exists()

@@ -209,4 +209,4 @@ def test_the_script_that_does_not_repeat_gives_the_report_shown(project):
     shown = next(text for language, text in BLOCK.findall(PAGES[page]) if language == "text")
     assert shown in project.check()["text"]
     done = project.call(sys.executable, "-c", python_blocks("docs/python.md")[0])
-    assert "\ntrain.py 10 give it a seed" in done.stdout, done.stderr
+    assert "\ntrain.py 10 pass `1234` to" in done.stdout, done.stderr

@@ -94,8 +94,12 @@ def steps_under(influences, count=STEPS):
 
 
 class FakeLab:
-    def __init__(self, *lines, fails_under=None, interrupted_at=None):
-        """The script crashes under the pin `fails_under`. Ctrl-C comes in the experiment `interrupted_at`."""
+    def __init__(self, *lines, fails_under=None, interrupted_at=None, hangs_in=None):
+        """The script crashes under the pin `fails_under`. Ctrl-C comes in the experiment `interrupted_at`.
+
+        The experiments with the purpose `hangs_in` time out.
+        """
+        self._hangs_in = hangs_in
         self.runs, self.changes, self.experiments = 0, {}, Experiments(self, None)
         self.purposes, self.steps_taken, self._recorded = [], [], {}
         self._lines, self._fails_under, self._interrupted_at = lines, fails_under, interrupted_at
@@ -118,6 +122,8 @@ class FakeLab:
         plan = dataclasses.replace(plan, leftovers=tuple(files or ()))
         if self.runs == self._interrupted_at:
             raise KeyboardInterrupt
+        if purpose == self._hangs_in:
+            return MemoryRun.of(f"run-{self.runs}", [], ending=Ending.TIMED_OUT)
         if self._fails_under in plan.pins.sources:
             return MemoryRun.of(f"run-{self.runs}", [], ending=Ending.FAILED)
         run = self._record(f"run-{self.runs}", plan, lambda line: self._value(line, plan))
@@ -133,7 +139,7 @@ class FakeLab:
             return "read" if line.file in plan.leftovers else None
         if line.source in plan.pins.sources and not plan.pins.releases(line.source, line.site):
             return None
-        if line.op in plan.pins.ops and line.pinned_by_name:
+        if (line.op in plan.pins.ops and line.pinned_by_name) or line.op in plan.pins.remembered_ops:
             return None
         if line.source is Source.HEAP and line.source in plan.pins.sources:
             return "another fill"

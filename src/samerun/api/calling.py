@@ -106,19 +106,20 @@ def check(
     runs: int = 2,
     timeout: float | None = None,
     resume_with: Command | None = None,
+    patch: AnyPath | None = None,
     **options: Unpack[Options],
 ) -> Diagnosis:
     """Tell whether a training command repeats, and if not, why. Its files are left as they were.
 
     With `resume_with`, tell instead whether that command goes on from a checkpoint as if the run had never stopped.
     The command runs in the folder `cwd`, with the variables of `env` added. Records go to `out`, and the result also
-    to `json_file`.
+    to `json_file`. The edits that were shown to cure the findings go to the file `patch`, for `patch -p1` in `cwd`.
     """
     setting = _setting(options, Options)
     resume = None if resume_with is None else shlex.join(_words(resume_with, "resume_with", setting))
     call = functools.partial(
         diagnosing.check, _words(command, "command", setting), steps=_limit(steps), runs=_count(runs, "runs", 2),
-        timeout=_seconds(timeout), resume_with=resume, **_outputs(options),
+        timeout=_seconds(timeout), resume_with=resume, patch=_path(patch), **_outputs(options),
     )  # fmt: skip
     return _in_turn(setting, call)
 

@@ -70,29 +70,40 @@ def check(
     runs: int = 2,
     timeout: float | None = None,
     resume_with: str | None = None,
+    patch: Path | None = None,
     out: Path | None = None,
     json_file: Path | None = None,
 ) -> Diagnosis:
     """Tell whether a command repeats over `steps` steps (None: all of them), and if not, why.
 
     With `resume_with`, tell instead whether that command goes on from a checkpoint as if the run had never stopped.
+    The edits that were shown to cure the findings go to the file `patch`.
     """
 
     def diagnose() -> Diagnosis:
         system.require_probe()
         from samerun.diagnose.check import diagnosis as checking
+        from samerun.diagnose.check.fixes import patches
         from samerun.diagnose.resume import diagnosis as resuming
 
         _require(command, "check")
         resume = None if resume_with is None else parse_command(resume_with)
         if resume and runs != 2:
             raise SamerunError("--runs does not apply to --resume-with. Check that the command repeats first.")
+        if patch is not None:
+            if resume:
+                raise SamerunError("--patch does not apply to --resume-with, whose fixes are given in words.")
+            if json_file is not None and os.path.realpath(patch) == os.path.realpath(json_file):
+                raise SamerunError(f"--patch and --json both name {patch}. Give each a file of its own.")
+            patches.require_replaceable(patch)
         folder = folders.new_folder("check", out)
         with terminal.TerminalProgress() as progress:
             if resume:
                 diagnosis = resuming.check(command, resume, folder, progress, steps=steps, timeout=timeout)
             else:
-                diagnosis = checking.check(command, folder, progress, steps=steps, runs=runs, timeout=timeout)
+                diagnosis = checking.check(
+                    command, folder, progress, steps=steps, runs=runs, timeout=timeout, patch=patch
+                )
         return dataclasses.replace(diagnosis, folder=os.path.relpath(folder))
 
     return conclude(diagnose, json_file)

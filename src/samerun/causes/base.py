@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
@@ -10,14 +11,19 @@ from typing import NamedTuple
 from samerun.callsite import Site
 from samerun.causes.context import Context
 from samerun.findings import Kind
-from samerun.record.events import SEEDED_LATE, OpTraced, Sighting
+from samerun.record.events import SEEDED, SEEDED_LATE, OpTraced, Sighting
 from samerun.record.plan import Pins, Source
 
 Sightings = Sequence[Sighting]
 
 
 def sites(seen: Iterable[Sighting]) -> list[Site]:
-    return list(dict.fromkeys(each.site for each in seen if each.site is not None and each.what != SEEDED_LATE))
+    return list(dict.fromkeys(each.site for each in seen if each.site and each.what not in (SEEDED, SEEDED_LATE)))
+
+
+def only_imports(site: Site) -> bool:
+    """Some libraries draw as they are imported, Paddle for one. That seldom matters, so it is tried last."""
+    return linecache.getline(*site).lstrip().startswith(("import ", "from "))
 
 
 class Pinned(Enum):
@@ -77,6 +83,13 @@ class Evidence:
     confirmed: bool = False
     by_switch: bool = False
     """Pinning the op alone did not help, and pinning all kernels did."""
+    by_remembering: bool = False
+    """No pin made the op repeat. The runs agreed once it returned the results of an earlier run."""
+    first_value: tuple[Site, str] | None = None
+    """For a library's entropy, the first line whose values differed, and its text."""
+    files: tuple[str, ...] = ()
+    written_at: Site | None = None
+    """For leftovers, the files that made the difference, and the line that wrote them."""
 
     @property
     def sighting(self) -> Sighting | None:

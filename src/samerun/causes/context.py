@@ -39,7 +39,9 @@ class Context(Protocol):
     def created(self) -> Mapping[str, int]:
         """The paths that the main thread has written, in order."""
 
-    def sight(self, source: Source, site: Site | None, what: str, *, direct: bool = True, pinned: bool = True) -> None:
+    def sight(
+        self, source: Source, site: Site | None, what: str, *, direct: bool = True, pinned: bool = True, value: str = ""
+    ) -> None:
         """Report that a line has touched the source. The fields are those of `Sighting`."""
 
     def after_import(self, name: str, action: Callable[[], None]) -> None: ...

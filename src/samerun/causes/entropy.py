@@ -7,8 +7,18 @@ import random
 import sys
 from typing import TYPE_CHECKING, Any
 
-from samerun.callsite import libraries_between, user_site
-from samerun.causes.base import Definition, Evidence, Explanation, InTraining, Likelihood, Pinned, Ranked, Seen
+from samerun.callsite import is_users, libraries_between, place, user_site
+from samerun.causes.base import (
+    Definition,
+    Evidence,
+    Explanation,
+    InTraining,
+    Likelihood,
+    Pinned,
+    Ranked,
+    Seen,
+    only_imports,
+)
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace
@@ -24,6 +34,8 @@ _NAMING = {"uuid", "tempfile"}
 _LONGEST_SEED = 8
 """More bytes than this may be a key, which real training must not be able to predict."""
 _LIKE_A_KEY = ", called as for a key,"
+_SEED_PARAMETERS = ("seed", "random_state", "random_seed")
+INSIDE = " inside "
 
 
 def _makes_a_secret() -> bool:
@@ -33,6 +45,25 @@ def _makes_a_secret() -> bool:
         frame = frame.f_back
         names.add(frame.f_code.co_name)
     return bool(names & {"token_bytes", "choice", "choices"})
+
+
+def _library_name(libraries: list[str]) -> str:
+    """The one that the user's line called. A call may first pass through a decorator of the standard library."""
+    return next((name for name in reversed(libraries) if name not in sys.stdlib_module_names), libraries[-1])
+
+
+def _unused_seed_parameter() -> str:
+    """The outermost library function on the stack that takes a seed and was given none, and that parameter."""
+    found, frame = "", sys._getframe().f_back
+    while frame is not None and not is_users(frame):
+        code, values = frame.f_code, frame.f_locals
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        for name in _SEED_PARAMETERS:
+            if name in parameters and values.get(name) is None:
+                function = type(values.get("self")).__name__ if code.co_name == "__init__" else code.co_name
+                found = f"{function} {name}"
+        frame = frame.f_back
+    return found
 
 
 def install(context: Context) -> None:
@@ -51,10 +82,11 @@ def install(context: Context) -> None:
             return None
         seen = what
         if others:
-            seen += f" inside {others[-1]}"
+            seen += INSIDE + _library_name(others)
         elif may_be_secret:
             seen += _LIKE_A_KEY
-        context.sight(Source.ENTROPY, site, seen, direct=direct)
+        parameter = _unused_seed_parameter() if others and context.pins.survey else ""
+        context.sight(Source.ENTROPY, site, seen, direct=direct, value=parameter)
         return context.seeds.draw(Source.ENTROPY, site, f"{what} {others[:1]}")
 
     def seeding(original: Function) -> Function:
@@ -102,15 +134,18 @@ def install(context: Context) -> None:
 def _suspects(seen: Seen) -> Ranked:
     for sighting in seen.baseline:
         if sighting.site is not None:
-            yield sighting.site, Likelihood.LIKELY if sighting.direct else Likelihood.UNLIKELY
+            in_library = Likelihood.UNLIKELY if only_imports(sighting.site) else Likelihood.POSSIBLE
+            yield sighting.site, Likelihood.LIKELY if sighting.direct else in_library
     yield NOWHERE, Likelihood.UNSEEN
 
 
 def _words(found: Evidence) -> Explanation:
     what = found.what("A library")
-    if " inside " in what or not found.sighting:
-        library = what.rpartition(" inside ")[2]
+    if INSIDE in what or not found.sighting:
+        library = what.rpartition(INSIDE)[2]
         message = f"{library} takes fresh entropy from the operating system here, whatever the global seeds are."
+        if found.first_value is not None and found.first_value[0] != found.site:
+            message += f" The first values that differ come from {place(found.first_value[0])}: {found.first_value[1]}"
         if library in ("uuid", "tempfile"):
             return Explanation(
                 Kind.UNSEEDED_RNG, message, "keep the random name out of the data, its order and the seeds"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import random
 import sys
@@ -23,18 +22,19 @@ from samerun.causes.base import (
     Ranked,
     Seen,
     Sightings,
+    only_imports,
     sites,
 )
 from samerun.causes.context import Context
 from samerun.findings import Kind
 from samerun.patching import Function, replace
-from samerun.record.events import SEEDED_LATE
+from samerun.record.events import SEEDED, SEEDED_LATE
 from samerun.record.plan import Source, Suspect
 
 if TYPE_CHECKING:
     from samerun.causes.context import Framework, GlobalGenerator
 
-_FORKED = "a draw in a forked process"
+FORKED = "a draw in a forked process"
 _NAMES = {
     Source.PYTHON_RNG: ("Python's global generator", "random.seed(SEED)"),
     Source.NUMPY_RNG: ("numpy's global generator", "numpy.random.seed(SEED)"),
@@ -122,16 +122,16 @@ class _Generators:
     def see_draws(self, site: Site | None, _frame: FrameType) -> None:
         for source, generator in list(self._generators.items()):
             if not generator.unseeded():
-                if source in self._drawn and site is not None:
-                    self._drawn.remove(source)
-                    self._context.sight(source, site, SEEDED_LATE)
+                if site is not None and (source in self._drawn or source in self._positions):
+                    self._context.sight(source, site, SEEDED_LATE if source in self._drawn else SEEDED)
+                    self._drawn.discard(source)
                 self._positions.pop(source, None)
                 continue
             before, self._positions[source] = self._positions.get(source), generator.position()
             if site is not None and before not in (None, self._positions[source]):
                 self._drawn.add(source)
                 forked = source is Source.PYTHON_RNG and self._context.forked
-                self._context.sight(source, site, _FORKED if forked else "draw")
+                self._context.sight(source, site, FORKED if forked else "draw")
 
 
 def install(context: Context) -> None:
@@ -154,26 +154,21 @@ def install(context: Context) -> None:
         context.before_line(generators.own_stream)
 
 
-def _only_imports(site: Site) -> bool:
-    """Some libraries draw as they are imported, Paddle for one. That seldom matters, so it is tried last."""
-    return linecache.getline(*site).lstrip().startswith(("import ", "from "))
-
-
 def _suspects(seen: Seen) -> Ranked:
     if lines := sites(seen.baseline):
-        yield None, Likelihood.UNLIKELY if all(map(_only_imports, lines)) else Likelihood.LIKELY
+        yield None, Likelihood.UNLIKELY if all(map(only_imports, lines)) else Likelihood.LIKELY
     else:
         yield None, Likelihood.UNSEEN
 
 
 def _lines(baseline: Sightings, _released: Sightings) -> Lines:
-    return Lines(sorted(sites(baseline), key=_only_imports), complete=True)
+    return Lines(sorted(sites(baseline), key=only_imports), complete=True)
 
 
 def _words(found: Evidence) -> Explanation:
     assert found.source is not None
     name, call = _NAMES[found.source]
-    if found.what("") == _FORKED:
+    if found.what("") == FORKED:
         message = f"This line draws from {name} in a forked process, where Python reseeds it from entropy."
         return Explanation(Kind.UNSEEDED_RNG, message, f"call {call} in the worker, with a seed per task", "--pin")
     late = next((sighting.site for sighting in found.sightings if sighting.what == SEEDED_LATE), None)

@@ -18,7 +18,8 @@ from samerun.findings import Kind
 from samerun.patching import Function, replace, replace_slot
 from samerun.record.plan import Pins, Source, Suspect
 
-_BY_ADDRESS = "the order of a set of objects"
+BY_ADDRESS = "the order of a set of objects"
+HASH_CALL = "hash() of a string"
 _OUR_SEED = "SAMERUN_HASH_SEED"
 _SAMPLE = 8
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
@@ -80,7 +81,7 @@ def install(context: Context) -> None:
             if not any(map(varies, sample)):
                 return original(members)
             site, by_address = user_site(), any(map(_by_address, sample))
-            context.sight(Source.HASH, site, _BY_ADDRESS if by_address else "the order of a set")
+            context.sight(Source.HASH, site, BY_ADDRESS if by_address else "the order of a set")
             turned = _turns_all(pins) or Suspect(Source.HASH, site) in pins.released
             if not turned and (not by_address or pins.releases(Source.HASH)):
                 return original(members)
@@ -95,7 +96,7 @@ def install(context: Context) -> None:
             if not is_users(sys._getframe().f_back) or not varies(value):
                 return result
             site = user_site()
-            context.sight(Source.HASH, site, "hash() of a string")
+            context.sight(Source.HASH, site, HASH_CALL)
             return original((result, pins.variant)) if Suspect(Source.HASH, site) in pins.released else result
 
         return salted_hash
@@ -112,7 +113,7 @@ def _suspects(seen: Seen) -> Ranked:
 
 def _words(found: Evidence) -> Explanation:
     what = found.what("the order of a set, or a string's hash,")
-    if what == _BY_ADDRESS:
+    if what == BY_ADDRESS:
         message = "The order of a set of objects follows their addresses in memory, which change from run to run."
         return Explanation(Kind.HASH_ORDER, message, "keep the objects in a list or a dict, or sort them by name")
     message = (
@@ -121,7 +122,7 @@ def _words(found: Evidence) -> Explanation:
     )
     if others := [place(site) for site in sites(found.sightings) if site != found.site]:
         message += f" These lines use hash order too, and may need the same fix: {', '.join(others[:5])}."
-    fix = "use a stable hash, such as zlib.crc32(text.encode())" if what.startswith("hash()") else "use sorted(...)"
+    fix = "use a stable hash, such as zlib.crc32(text.encode())" if what == HASH_CALL else "use sorted(...)"
     return Explanation(Kind.HASH_ORDER, message, f"{fix}, or set PYTHONHASHSEED=0 in the shell", "--pin")
 
 

@@ -41,6 +41,10 @@ def _words(found: Evidence) -> Explanation:
     message = f"{op.op} gave {seen}, on equal inputs and with equal generator state."
     if not found.confirmed:
         return Explanation(kind, message, "replace the op by one that computes the same in a fixed order")
+    if found.by_remembering:
+        message += " It still varies on one thread and under the determinism switches."
+        fix = f"compute this without {op.op}; if it draws random numbers, draw them from a seeded generator instead"
+        return Explanation(kind, message, fix)
     if found.by_switch:
         return Explanation(kind, message, _ALL_KERNELS_FIX, "--pin")
     if op.switchable:

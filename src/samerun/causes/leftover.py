@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from samerun.callsite import short_path
+from samerun.callsite import place, short_path
 from samerun.causes.base import (
     Definition,
     Evidence,
@@ -16,6 +16,9 @@ from samerun.causes.base import (
     sites,
 )
 from samerun.findings import Kind
+from samerun.wording import counted, enumerated, plural
+
+_FILES_NAMED = 3
 
 
 def _suspects(seen: Seen) -> Ranked:
@@ -28,11 +31,15 @@ def _lines(_baseline: Sightings, released: Sightings) -> Lines:
 
 
 def _words(found: Evidence) -> Explanation:
-    what = short_path(found.sighting.value) if found.sighting else "a file"
-    message = f"The second run finds {what} as the first run left it, and so starts from something else."
-    return Explanation(
-        Kind.LEFTOVER_STATE, message, "give each run a folder of its own, and load old files only on request"
-    )
+    names = [short_path(path) for path in found.files[:_FILES_NAMED]] or ["a file"]
+    if len(found.files) > _FILES_NAMED:
+        names.append(counted(len(found.files) - _FILES_NAMED, "more file"))
+    them = plural(len(names), "it", "them")
+    message = f"The second run finds {enumerated(names)} as the first run left {them}, and so computes something else."
+    if found.written_at is not None:
+        message += f" The line that writes {them} is {place(found.written_at)}."
+    fix = f"start each run without {them}: write {them} to a folder of the run's own, or read {them} only on request"
+    return Explanation(Kind.LEFTOVER_STATE, message, fix)
 
 
 DEFINITION = Definition(Pinned.BY_FILES, _words, suspects=_suspects, lines=_lines)

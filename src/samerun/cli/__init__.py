@@ -61,6 +61,9 @@ def check(
     resume_with: Annotated[
         str | None, typer.Option(metavar='"CMD"', help="Test the resume: stop after a checkpoint, and go on with CMD.")
     ] = None,
+    patch: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Try edits until the runs agree, and save them for patch -p1.")
+    ] = None,
     out: Out = None,
     json_file: JsonFile = None,
 ) -> None:
@@ -72,7 +75,14 @@ def check(
 
     limit = _step_limit(steps)
     diagnosis = api.check(
-        command or [], steps=limit, runs=runs, timeout=timeout, resume_with=resume_with, out=out, json_file=json_file
+        command or [],
+        steps=limit,
+        runs=runs,
+        timeout=timeout,
+        resume_with=resume_with,
+        patch=patch,
+        out=out,
+        json_file=json_file,
     )
     raise typer.Exit(diagnosis.exit_status)
 

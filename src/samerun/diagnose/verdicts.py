@@ -49,7 +49,8 @@ def flaw(run: Run, name: str) -> str | None:
     if run.ending is Ending.FAILED:
         return f"{name} {_exit(run.manifest.exit_status)} after {steps}.{last_output(run)}"
     if run.ending is Ending.TIMED_OUT:
-        advice = "Raise --timeout, or lower --steps."
+        advice = f"Give a --timeout above {run.manifest.seconds:.0f}"
+        advice += f", or --steps {run.step_count // 2}." if run.step_count > 1 else "."
         return f"{name} timed out after {run.manifest.seconds:.0f} s and {steps}. {advice}{last_output(run)}"
     if run.ending is Ending.UNFINISHED:
         return f"{name} has no end: it is still running, or was killed after {steps}."

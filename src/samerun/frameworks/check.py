@@ -6,7 +6,7 @@ import functools
 import importlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from samerun.frameworks.protocols import Place
 
@@ -33,8 +33,19 @@ class OpTracer(Protocol):
     def ran(self, op: str, place: Place, *, backward: bool, inputs: list[int], outputs: list[int]) -> None: ...
 
 
+class OpMemory(Protocol):
+    """Holds an op fixed that nothing else makes repeat."""
+
+    def holds(self, op: str) -> bool: ...
+
+    def recall(self, op: str, inputs: list[int], outputs: list[Any]) -> list[Any]:
+        """The arrays that this call returned in the first run that made it. In that run, they are `outputs`."""
+
+
 class CheckAdapter(Protocol):
-    def intercept(self, tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None]) -> None:
+    def intercept(
+        self, tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None], memory: OpMemory
+    ) -> None:
         """Show each op to `tracer`, and run the `pinned` ones, forward and backward, on one CPU thread."""
 
 

@@ -59,6 +59,9 @@ class State(Protocol):
 
     def is_trainable(self, parameter: Tensor) -> bool: ...
 
+    def is_shared(self, parameter: Tensor) -> bool:
+        """Whether it lies in memory that several processes can write to."""
+
     def is_computed(self, tensor: Tensor) -> bool:
         """True for the result of differentiable ops, which is never part of the batch."""
 

@@ -13,7 +13,7 @@ from samerun import __version__, frameworks
 from samerun.frameworks import check
 from samerun.patching import Function, replace
 from samerun.probe import collector, commands, files, imports, sources, uploads
-from samerun.probe.check.ops import Tracer
+from samerun.probe.check.ops import RememberedResults, Tracer
 from samerun.probe.check.values import ValueTrace
 from samerun.probe.core.lines import LineWatcher
 from samerun.probe.core.tracker import Tracker
@@ -82,6 +82,10 @@ def _install(session: Session) -> None:
     guard = files.install(session)
     pins = sources.install(session, lines)
     tracing = plan.command if isinstance(plan.command, CheckPlan) else CheckPlan()
+    if tracing.edited:
+        from samerun.probe.check import edited
+
+        edited.install(session, tracing.edited)
     values = ValueTrace(session, tracing, lines) if tracing.trace_values else None
     add_listeners = commands.choose(session, lines, guard)
 
@@ -98,9 +102,9 @@ def _install(session: Session) -> None:
             values.frameworks.append(framework)
         pins(framework)
         add_listeners(tracker)
-        if tracing.trace_ops or plan.pins.ops:
+        if tracing.trace_ops or plan.pins.ops or plan.pins.remembered_ops:
             tracer = Tracer(tracker, tracing) if tracing.trace_ops else None
-            check.adapter(name).intercept(tracer, plan.pins.ops, on_pin)
+            check.adapter(name).intercept(tracer, plan.pins.ops, on_pin, RememberedResults(tracker))
 
     for name in frameworks.NAMES:
         imports.after_import(name, session.guard(functools.partial(attach, name)))

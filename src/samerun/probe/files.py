@@ -16,7 +16,7 @@ from samerun.probe import imports, journalling
 from samerun.probe.session import Session
 from samerun.probe.sources.listing import ListingEvidence
 from samerun.record import file_changes
-from samerun.record.events import SideEffect, Sighting
+from samerun.record.events import SideEffect, Sighting, Wrote
 from samerun.record.file_changes import Change, Effect, is_exempt
 from samerun.record.journal import respelled
 from samerun.record.plan import Source
@@ -35,6 +35,7 @@ _NATIVE_READERS = (
     ("safetensors.torch", "load_file", 0, "filename"),
     ("safetensors.numpy", "load_file", 0, "filename"),
     ("safetensors.paddle", "load_file", 0, "filename"),
+    ("pyarrow", "memory_map", 0, "path"),
 )
 
 
@@ -169,6 +170,8 @@ class FileGuard:
             self._journalling.before(changes, native=native)
         for path in (change.path for change in changes):
             self._session.note_created(path)
+            if self._session.plan.pins.survey:
+                self._session.report_once(Wrote(path, user_site()))
             if path in self._read:
                 what = f"{os.path.relpath(path)}, which this run read and then changed"
                 self._session.sight(Source.LEFTOVER, self._read.pop(path), what, pinned=False)

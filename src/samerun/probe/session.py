@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import os
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from samerun.callsite import Site, user_site
+from samerun.callsite import Site, user_frames, user_site
 from samerun.errors import SamerunError
 from samerun.record import supervision
 from samerun.record.events import INTACT_FILE, Event, Halted, NotFollowed, Problem, Sighting, write_event
@@ -47,6 +49,7 @@ class Session:
         self.created: dict[str, int] = {}
         """The paths that the main thread has written, in order."""
         self._reported: set[str] = set()
+        self._sighted: Counter[Sighting] = Counter()
         self._running_file = str(folder / supervision.RUNNING_FILE)
         self._shares_machine_with_supervisor = False
         if plan.is_rerun:
@@ -72,8 +75,16 @@ class Session:
             self._reported.add(what)
             self.report(NotFollowed(what, user_site()))
 
-    def sight(self, source: Source, site: Site | None, what: str, *, direct: bool = True, pinned: bool = True) -> None:
-        self.report_once(Sighting(source, site, what, direct, pinned))
+    def sight(
+        self, source: Source, site: Site | None, what: str, *, direct: bool = True, pinned: bool = True, value: str = ""
+    ) -> None:
+        sighting = Sighting(source, site, what, direct, pinned, value)
+        if not self.plan.pins.survey:
+            self.report_once(sighting)
+        elif self._sighted[sighting] < 2:  # the second time shows that a constant seed would not do there
+            self._sighted[sighting] += 1
+            callers = tuple(filter(None, map(user_site, user_frames())))
+            self.report(dataclasses.replace(sighting, callers=callers))
 
     def tell(self, message: str) -> None:
         """A word to the user, during their real training."""

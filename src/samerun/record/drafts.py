@@ -130,8 +130,11 @@ def is_stream(path: Path) -> bool:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode("utf-8", "backslashreplace"))
+
+
+def write_bytes(path: Path, data: bytes) -> None:
     """In place only where nothing else works: `/dev/stdout`, a mounted file, or one in a folder of someone else's."""
-    data = text.encode("utf-8", "backslashreplace")
     try:
         if not is_stream(path):
             with replacing(path) as draft:

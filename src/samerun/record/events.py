@@ -102,8 +102,8 @@ class Passed:
     steps: int
 
 
-SEEDED_LATE = "seeded late"
-"""A value of `Sighting.what` that the diagnosis tells apart."""
+SEEDED, SEEDED_LATE = "seeded", "seeded late"
+"""Values of `Sighting.what` for the line that first seeds a global generator: before its first draw, or after it."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,26 @@ class Sighting:
     """The user's code did it itself, rather than a library on its behalf."""
     pinned: bool = True
     value: str = ""
-    """For a listing, the order that the file system gave. For a leftover, its path."""
+    """For a listing, the order that the file system gave. For a leftover, its path. For a library's entropy, the
+    function that was given no seed and its parameter for one, as in `shuffle seed`."""
+    callers: tuple[Site, ...] = ()
+    """In a survey, the user's lines on the stack, outermost first. A survey also reports a sighting's second time."""
+
+
+@dataclass(frozen=True)
+class Wrote:
+    """In a survey, a line of the user's code changed a file."""
+
+    path: str
+    site: Site | None
+
+
+@dataclass(frozen=True)
+class SeedUsed:
+    """A seed that an edit has added was computed."""
+
+    site: Site | None
+    value: str
 
 
 @dataclass(frozen=True)
@@ -249,7 +268,7 @@ class Restored:
 
 Event = (
     Entered | Problem | Training | Halted | Exited | Bystanders | NotFollowed | Passed
-    | Sighting | GpuHazard | OpPinned | SideEffect | Spawned | OpTraced | ValueTraced
+    | Sighting | Wrote | SeedUsed | GpuHazard | OpPinned | SideEffect | Spawned | OpTraced | ValueTraced
     | WrongOptimizer | Saved | Loaded | EpochBegan | Holding | Restored
     | Fault | Blame | MadeInWorker | Excused | ClockRead | GuardActed | Cleared | Screened | Unguardable
 )  # fmt: skip

@@ -18,6 +18,10 @@ FORMAT = 2
 PLAN_FILE = "plan.json"
 PLAN_VARIABLE = "SAMERUN_PLAN"
 """Holds the path of the plan, which lies in the run's folder. Its presence starts the probe."""
+SEED_REPORTER = "__samerun_seed__"
+"""In an edited copy of a file, each new seed passes through the built-in function of this name, which reports it."""
+REMEMBERED_RESULTS = "op-results"
+"""The folder, beside those of the runs, in which `Pins.remembered_ops` keep their results."""
 
 
 class Source(str, Enum):
@@ -41,6 +45,7 @@ class Source(str, Enum):
     LIBRARY_CLOCK = "library-clock"
     HEAP = "heap"
     PROCESS_ID = "process-id"
+    SHARED_WEIGHTS = "shared-weights"
 
 
 GLOBAL_GENERATORS = (Source.PYTHON_RNG, Source.NUMPY_RNG, Source.TORCH_RNG, Source.PADDLE_RNG)
@@ -79,6 +84,8 @@ class Pins:
     """Follow the user's code line by line, to see where the unseeded global generators are drawn from."""
     pauses: bool = False
     """Hold up threads and worker processes for moments, so that a race between them shows."""
+    remembered_ops: tuple[str, ...] = ()
+    """Ops that return what they returned, for the same inputs, in the first run that made the call."""
 
     def releases(self, source: Source, site: Site | None = None) -> bool:
         return Suspect(source) in self.released or Suspect(source, site or NOWHERE) in self.released
@@ -107,6 +114,8 @@ class CheckPlan:
     """Put the model into evaluation mode for its calls at this line, and for all calls without gradients."""
     files_unread: bool = False
     """Nothing will read the files that the run leaves."""
+    edited: dict[str, str] = field(default_factory=dict)
+    """For the real path of a source file, an edited copy to run in its place."""
 
 
 Side = Literal["ref", "twin", "port"]

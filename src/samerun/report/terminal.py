@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import TextIO
 
@@ -21,6 +21,7 @@ from samerun.report import text as words
 _COLOURS = ("green", "red", "yellow")
 """By exit status."""
 _TENSORS_SHOWN = 6
+_DIFF_STYLES = {"+": "green", "-": "red"}
 Piece = str | tuple[str, str]
 """Some text, or some text and its style."""
 output_is_saved = ContextVar("output_is_saved", default=False)
@@ -75,7 +76,7 @@ def _indented(text: str) -> str:
     return re.sub(r"\n(?! )", "\n  ", text)
 
 
-def _finding(finding: Finding) -> Iterator[tuple[Piece, ...]]:
+def _cause(finding: Finding) -> Iterator[tuple[Piece, ...]]:
     yield ((words.title(finding), "bold"),)
     if finding.file is not None:
         yield _place(finding.file, finding.line, finding.code)
@@ -84,7 +85,15 @@ def _finding(finding: Finding) -> Iterator[tuple[Piece, ...]]:
     for text in (finding.message, *finding.details):
         yield (f"  {_indented(text)}",)
     yield ((f"  {_indented(finding.evidence)}", "dim" if finding.confirmed else "yellow"),)
+
+
+def _finding(finding: Finding) -> Iterator[tuple[Piece, ...]]:
+    yield from _cause(finding)
     yield ("  fix: ", "bold"), _indented(finding.fix)
+    for line in finding.diff.split("\n") if finding.diff else ():
+        yield ((f"    {line}", _DIFF_STYLES.get(line[:1], "dim")),)
+    if finding.fix_evidence:
+        yield ((f"  {_indented(finding.fix_evidence)}", "dim" if finding.fix_verified else "yellow"),)
     if finding.workaround is not None:
         yield ("  or, unchanged: ", "bold"), _indented(finding.workaround)
 
@@ -103,6 +112,8 @@ def _lines(diagnosis: Diagnosis) -> Iterator[tuple[Piece, ...]]:
         yield ()
     for note in diagnosis.notes:
         yield ("note: ", "bold"), _indented(note)
+    if diagnosis.patch is not None:
+        yield ("to apply the fixes: ", "bold"), words.one_line(words.patch_command(diagnosis.patch))
     if diagnosis.folder is not None:
         yield ((words.one_line(f"records: {diagnosis.folder}"), "dim"),)
 
@@ -160,3 +171,9 @@ class TerminalProgress:
 
     def say(self, text: str) -> None:
         self._screen.line(text)
+
+    def found(self, findings: Sequence[Finding]) -> None:
+        for finding in findings:
+            for pieces in [(), *_cause(finding)]:
+                self._screen.line(*pieces)
+        self._screen.line("\nTrying a fix on a copy of your source. Ctrl-C ends this and keeps the findings.")

@@ -78,6 +78,7 @@ def reworded(diagnosis: Diagnosis, change: Callable[[str], str]) -> Diagnosis:
             message=change(each.message),
             fix=change(each.fix),
             evidence=change(each.evidence),
+            fix_evidence=change(each.fix_evidence),
             workaround=each.workaround and change(each.workaround),
             details=tuple(map(change, each.details)),
         )
@@ -103,6 +104,10 @@ def title(finding: Finding) -> str:
         if finding.stage is not None:
             words += f", {finding.stage.value}" + (f" of {finding.module}" if finding.module else "")
     return one_line(words if finding.step is None else f"{words}, from step {finding.step}")
+
+
+def patch_command(patch: str) -> str:
+    return f"patch -p1 < {shlex.quote(patch)}"
 
 
 def tensors(diagnosis: Diagnosis, most: int) -> str:

@@ -73,14 +73,7 @@ def test_of_several_pools_the_one_whose_order_matters_is_blamed():
     assert blamed(FakeLab(Line(1, Source.ARRIVAL), race, Line(3, Source.ARRIVAL)).search()) == confirmed(race)
 
 
-_FRAMES_THE_CLOCK = pytest.mark.xfail(
-    strict=True, reason="runs with the real clock are never alike, so their difference is not asked to show twice"
-)
-
-
-@pytest.mark.parametrize(
-    "framed", [Source.ENTROPY, Source.PYTHON_RNG, pytest.param(Source.CLOCK, marks=_FRAMES_THE_CLOCK)]
-)
+@pytest.mark.parametrize("framed", [Source.ENTROPY, Source.PYTHON_RNG, Source.CLOCK])
 @pytest.mark.parametrize("part", [Part.BATCH, Part.LOSS, Part.GRADIENTS])
 def test_a_race_that_strikes_just_as_a_suspect_is_released_does_not_frame_it(part, framed):
     options = {"step": 2, "part": part, "strikes": once_on_release_of(framed)}
@@ -115,6 +108,24 @@ def test_leftovers_on_the_heap_that_are_equal_by_chance_are_found_by_another_fil
 
 def test_a_race_that_strikes_in_no_experiment_is_not_confirmed():
     assert blamed(FakeLab(*INNOCENT, kernel(5, strikes=never)).search()) == [(None, None, False)]
+
+
+def test_an_op_that_varies_under_every_switch_is_confirmed_by_its_remembered_results():
+    (cause,) = FakeLab(*INNOCENT, Line(5, None, 2, Part.LOSS, op="aten.sample", pinned_by_name=False)).search().causes
+    assert (cause.op.op, cause.site.line, cause.confirmed, cause.by_remembering) == ("aten.sample", 5, True, True)
+
+
+def test_shared_weights_are_pinned_before_any_suspect_is_released():
+    """Otherwise the race would be blamed on whatever is released first, as its difference precedes all kernels."""
+    race = Line(5, Source.SHARED_WEIGHTS, step=0)
+    lab = FakeLab(*INNOCENT, race)
+    assert blamed(lab.search()) == confirmed(race)
+    assert lab.purposes.count("pin everything") == 1
+
+
+def test_shared_weights_that_race_in_no_experiment_are_still_the_suspect():
+    race = Line(5, Source.SHARED_WEIGHTS, step=0, strikes=never)
+    assert blamed(FakeLab(*INNOCENT, race).search()) == [(race.source, 5, False)]
 
 
 def test_a_kernel_that_no_pin_settles_is_named_but_not_confirmed():

@@ -31,6 +31,7 @@ def test_a_forgotten_eval_is_named(project):
     assert finding["confirmed"]
     assert result["first_step"] is None
     assert "`ranker.eval()`" in finding["fix"]
+    assert finding["fix_verified"] and finding["diff"].endswith("\n+ranker.eval()")
     assert "its outputs are not" in (project / result["folder"] / "report.html").read_text("utf-8")
 
 

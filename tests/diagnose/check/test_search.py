@@ -95,6 +95,23 @@ def test_an_interrupted_search_keeps_what_it_found_and_confirms_none_of_it():
     assert blamed(search) == [(Source.ENTROPY, 1, False), (Source.ENTROPY, 2, False)]
 
 
+def test_a_timeout_while_a_line_is_sought_costs_only_that_line():
+    draws = [Line(1, Source.NUMPY_RNG), Line(2, Source.NUMPY_RNG, step=1)]
+    lab = FakeLab(*draws, other := Line(3, Source.MEMORY, step=2), hangs_in="find the line")
+    assert blamed(lab.search()) == [(Source.NUMPY_RNG, None, True), *confirmed(other)]
+    (note,) = lab.experiments.notes
+    assert f"run {lab.purposes.index('find the line') + 1} (find the line) timed out" in note
+    assert "--timeout" in note and "--steps" not in note  # it took no step, so fewer would not help
+
+
+def test_a_timeout_while_a_race_is_confirmed_keeps_the_other_causes():
+    lines = Line(1, Source.ENTROPY, step=0), Line(2, Source.SHARED_WEIGHTS, step=2)
+    search = FakeLab(*lines, hangs_in="release shared-weights").new_search()
+    with pytest.raises(ExperimentError, match="timed out"):
+        search.run()
+    assert blamed(search) == confirmed(lines[0])
+
+
 def test_the_likeliest_suspect_takes_three_experiments_and_one_of_them_is_short():
     lab = FakeLab(*innocents(Source.CLOCK, Source.HASH, Source.MEMORY), Line(7, Source.PYTHON_RNG, step=1))
     lab.search()

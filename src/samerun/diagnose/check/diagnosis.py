@@ -6,28 +6,44 @@ import dataclasses
 import functools
 import os
 import shlex
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from samerun.diagnose import verdicts
 from samerun.diagnose.check import explain
-from samerun.diagnose.check.experiments import BASELINE, Experiments, with_timed
+from samerun.diagnose.check.experiments import BASELINE, RERUN_PINS, Experiments, with_timed
+from samerun.diagnose.check.fixes import patches
+from samerun.diagnose.check.fixes.trials import Trials
 from samerun.diagnose.check.search import Search
+from samerun.diagnose.check.suspects import is_log
 from samerun.diagnose.compare import Difference, RunComparison, compare
 from samerun.diagnose.compare_results import ResultDifference
 from samerun.diagnose.lab.files.workspace import Changes
-from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, ExperimentError, Lab, LabProgress, open_lab, remarks
-from samerun.findings import Diagnosis, Verdict
+from samerun.diagnose.lab.reruns import (
+    WHAT_IS_UNDONE,
+    ExperimentError,
+    ExperimentTimeoutError,
+    Lab,
+    LabProgress,
+    open_lab,
+    remarks,
+)
+from samerun.errors import SamerunError
+from samerun.errors import explain as explain_error
+from samerun.findings import Diagnosis, Finding, Verdict
 from samerun.record.events import GpuHazard, Sighting
-from samerun.record.plan import CheckPlan, Pins, Plan, Source, Suspect
+from samerun.record.plan import REMEMBERED_RESULTS, CheckPlan, Plan, Source
 from samerun.record.run import Ending, Run
 from samerun.wording import counted, duration
 
 _USUAL_RUNS = 5
-# Uninitialised memory and the order in which workers finish are often equal in two runs by chance. So a rerun fills
-# such memory with other contents, and pauses its workers. A script that depends on neither computes the same bits.
-_RERUN_PINS = Pins((Source.MEMORY,), released=(Suspect(Source.MEMORY),), pauses=True)
-_LOG_ENDINGS = (".log", ".out", ".png", ".wandb")
+
+
+class CheckProgress(LabProgress, Protocol):
+    def found(self, findings: Sequence[Finding]) -> None:
+        """The causes are known, and their fixes are about to be tried."""
 
 
 def _version(path: str) -> tuple[int, int] | None:
@@ -43,12 +59,22 @@ def _may_have_used(written: Mapping[str, object], rerun: Run) -> bool:
     if any(sighting.source is Source.LEFTOVER for sighting in rerun.events(Sighting)):
         return True
     kept = (path for path, version in written.items() if _version(path) == version)
-    return any(not path.endswith(_LOG_ENDINGS) and "tfevents" not in path for path in kept)
+    return not all(map(is_log, kept))
 
 
 class _Check:
-    def __init__(self, lab: Lab, command: Sequence[str], runs: int, limit: int | None) -> None:
-        self._limit = limit
+    def __init__(
+        self,
+        lab: Lab,
+        progress: CheckProgress,
+        command: Sequence[str],
+        runs: int,
+        limit: int | None,
+        *,
+        for_patch: bool,
+    ) -> None:
+        self.trials: Trials | None = None
+        self._limit, self._progress, self._for_patch = limit, progress, for_patch
         self._lab, self._command, self._wanted = lab, command, runs
         self._natural: list[Run] = []
         self._notes: list[str] = []
@@ -64,6 +90,8 @@ class _Check:
             self._compare_runs()
         except KeyboardInterrupt:
             self._notes.append("The check was interrupted. This is what it had learned.")
+        except ExperimentTimeoutError as error:
+            self._notes.append(f"The search for causes ended early, and this is what it had learned: {error}")
         except ExperimentError as error:
             advice = "The script may not bear one of the pins; `samerun run --pin` uses gentler ones."
             self._notes.append(f"The search for causes ended early, because an experiment failed. {advice} {error}")
@@ -71,10 +99,20 @@ class _Check:
             if self._result.verdict is not Verdict.DIVERGED:
                 raise
             self._notes.append(f"The search for causes ended early: {error}")
-        causes = sorted(self._search.causes, key=lambda cause: cause.difference.step) if self._search else []
-        findings = tuple(explain.finding(cause, self._command) for cause in causes)
         notes = (*self._notes, *self._result.notes, *self._advice())
-        return dataclasses.replace(self._result, findings=findings, notes=notes, runs=self._lab.runs)
+        return dataclasses.replace(self._result, findings=self._findings(), notes=notes, runs=self._lab.runs)
+
+    def _findings(self) -> tuple[Finding, ...]:
+        causes = self._search.causes if self._search else []
+        findings = []
+        for number, cause in sorted(enumerate(causes), key=lambda pair: pair[1].difference.step):
+            finding = explain.finding(cause, self._command)
+            if self.trials is not None and (outcome := self.trials.outcomes.get(number)):
+                finding = dataclasses.replace(finding, fix_evidence=outcome.evidence)
+                if (edit := outcome.cure) is not None:
+                    finding = dataclasses.replace(finding, fix=edit.words, fix_verified=True, diff=patches.shown(edit))
+            findings.append(finding)
+        return tuple(findings)
 
     def _compare_runs(self) -> None:
         lab = self._lab
@@ -112,7 +150,7 @@ class _Check:
         if self._starts_afresh:
             lab.restore()
         written = {path: _version(path) for path in lab.workspace.written()}
-        plan = Plan(CheckPlan(), _RERUN_PINS, self._limit, against=str(first.folder), leftovers=tuple(written))
+        plan = Plan(CheckPlan(), RERUN_PINS, self._limit, against=str(first.folder), leftovers=tuple(written))
         rerun = lab.observe("rerun from the original files" if self._starts_afresh else "rerun and compare", plan)
         comparison = compare(first, rerun)
         found = comparison.difference
@@ -158,11 +196,20 @@ class _Check:
         self._lab.progress.say(f"The runs {difference.describe()}. Looking for the causes.")
         self._put_files_back()
         self._search = Search(self._experiments, self._natural, difference, self._left)
-        self._search.run()
+        try:
+            self._search.run()
+        finally:
+            self._notes += self._experiments.notes
         if self._search.searched_to is not None:
             self._notes.append("The unconfirmed finding hides any further cause. Check again once it is mended.")
         elif self._natural[0].ending is not Ending.FINISHED:
             self._notes.append(f"Causes were sought in the first {counted(self._natural[0].step_count, 'step')}.")
+        self.trials = Trials(
+            self._experiments, self._search, thorough=self._for_patch, starts_afresh=self._starts_afresh
+        )
+        if self.trials.has_work:
+            self._progress.found(self._findings())
+            self.trials.run()
 
     def _advice(self) -> list[str]:
         notes: list[str] = []
@@ -178,11 +225,42 @@ class _Check:
         return notes + remarks(self._lab)
 
 
+def _with_patch(diagnosis: Diagnosis, trials: Trials | None, path: Path) -> Diagnosis:
+    """A patch is written only if it cures all, so that applying one always gives a script that repeats."""
+    edits = trials.whole_cure if trials else []
+    if not diagnosis.findings:
+        reason = "there is nothing to cure" if diagnosis.verdict is Verdict.IDENTICAL else "no cause is known"
+    elif not edits:
+        reason = "not every finding has an edit that was shown to cure it"
+    elif outside := patches.out_of_reach(edits):
+        reason = f"{outside[0]} lies outside the working folder, where `patch -p1` cannot change it"
+    else:
+        try:
+            patches.write(patches.exact(edits), path)
+            return dataclasses.replace(diagnosis, patch=str(path))
+        except (SamerunError, OSError) as error:
+            reason = explain_error(error).removesuffix(".")
+    older = f" {path} is from an earlier time." if path.is_file() and path.stat().st_size else ""
+    return dataclasses.replace(diagnosis, notes=(*diagnosis.notes, f"No patch was written: {reason}.{older}"))
+
+
 def check(
-    command: Sequence[str], folder: Path, progress: LabProgress, *, steps: int | None, runs: int, timeout: float | None
+    command: Sequence[str],
+    folder: Path,
+    progress: CheckProgress,
+    *,
+    steps: int | None,
+    runs: int,
+    timeout: float | None,
+    patch: Path | None = None,
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
         reach = "to its end" if steps is None else f"for up to {counted(steps, 'step')}"
         progress.say(f"samerun will run your command several times, each {reach}. {WHAT_IS_UNDONE}")
-        diagnosis = _Check(lab, command, runs, steps).diagnose()
-    return dataclasses.replace(diagnosis, notes=(*diagnosis.notes, *dict.fromkeys(lab.workspace.notes)))
+        checking = _Check(lab, progress, command, runs, steps, for_patch=patch is not None)
+        try:
+            diagnosis = checking.diagnose()
+        finally:
+            shutil.rmtree(folder / REMEMBERED_RESULTS, ignore_errors=True)  # they are the user's data
+    diagnosis = dataclasses.replace(diagnosis, notes=(*diagnosis.notes, *dict.fromkeys(lab.workspace.notes)))
+    return diagnosis if patch is None else _with_patch(diagnosis, checking.trials, patch)

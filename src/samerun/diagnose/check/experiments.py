@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from samerun.diagnose.check.suspects import sightings
 from samerun.diagnose.compare import Difference, compare
 from samerun.diagnose.compare_results import ResultDifference
 from samerun.diagnose.lab.files.workspace import Changes
-from samerun.diagnose.lab.reruns import STANDARD_PINS, ExperimentError, Lab, experiment_pins
+from samerun.diagnose.lab.reruns import STANDARD_PINS, ExperimentError, ExperimentTimeoutError, Lab, experiment_pins
 from samerun.diagnose.verdicts import flaw
-from samerun.record.plan import CheckPlan, Plan, Source, Suspect
+from samerun.record.plan import CheckPlan, Pins, Plan, Source, Suspect
 from samerun.record.run import Ending, Run
 
-Pin = Source | str
-"""A source, or the name of an op."""
+
+class Remembered(NamedTuple):
+    """The pin of an op that varies even on one thread: it returns the results of an earlier run."""
+
+    op: str
+
+
+Pin = Source | str | Remembered
+"""A string is the name of an op, to be run on one thread."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,9 @@ class Experiment:
 
 
 BASELINE = Experiment()
+# Uninitialised memory and the order in which workers finish are often equal in two runs by chance. So a rerun fills
+# such memory with other contents, and pauses its workers. A script that depends on neither computes the same bits.
+RERUN_PINS = Pins((Source.MEMORY,), released=(Suspect(Source.MEMORY),), pauses=True)
 
 
 class Experiments:
@@ -50,6 +61,8 @@ class Experiments:
         self.timed: tuple[str, ...] = ()
         """The keys of the results that vary with elapsed time alone, once `knows_timed`."""
         self.knows_timed = False
+        self.notes: list[str] = []
+        """On experiments that failed without ending the search."""
         self._pins = experiment_pins()
 
     def _plan(self, experiment: Experiment, against: Run | None) -> Plan:
@@ -57,7 +70,8 @@ class Experiments:
         pins = dataclasses.replace(
             self._pins,
             sources=STANDARD_PINS + tuple(pin for pin in race_pins if isinstance(pin, Source)),
-            ops=tuple(pin for pin in race_pins if not isinstance(pin, Source)),
+            ops=tuple(pin for pin in race_pins if not isinstance(pin, Source | Remembered)),
+            remembered_ops=tuple(pin.op for pin in race_pins if isinstance(pin, Remembered)),
             released=experiment.released,
             variant=experiment.variant,
             draws=experiment.draws,
@@ -76,7 +90,8 @@ class Experiments:
         failed = run.ending not in (Ending.FINISHED, Ending.STOPPED) or (against is None and run.is_empty)
         # A crash after a difference has already shown that difference.
         if failed and not (against is not None and compare(against, run).difference):
-            raise ExperimentError(flaw(run, f"run {self.lab.runs} ({purpose})"))
+            error = ExperimentTimeoutError if run.ending is Ending.TIMED_OUT else ExperimentError
+            raise error(flaw(run, f"run {self.lab.runs} ({purpose})"))
         return run
 
     def difference(self, purpose: str, against: Run, experiment: Experiment = BASELINE) -> Difference | None:
@@ -90,11 +105,11 @@ class Experiments:
         if experiment.files and found.is_one_sided:  # it finds an earlier run's cache, and leaves work out
             return None
         if Suspect(Source.CLOCK) in experiment.released and keys and not self.knows_timed:
-            self.find_timed(against)
+            self.find_timed(against, CheckPlan(edited=experiment.tracing.edited))
             return self.made_by(experiment, against, run)
         return found
 
-    def find_timed(self, baseline: Run) -> None:
+    def find_timed(self, baseline: Run, plan: CheckPlan = BASELINE.tracing) -> None:
         """Find the results that are durations, or that a script makes every so many seconds. Those are no fault.
 
         They change with the real clock, and not with a pinned one that starts later. A seed from the time does both.
@@ -102,7 +117,8 @@ class Experiments:
         self.knows_timed = True
 
         def differing(purpose: str, experiment: Experiment) -> set[str]:
-            return compare(baseline, self.run(purpose, experiment, baseline)).results.differing_keys
+            run = self.run(purpose, dataclasses.replace(experiment, tracing=plan), baseline)
+            return compare(baseline, run).results.differing_keys
 
         if sightings(baseline, Source.CLOCK) and (
             by_clock := differing("release the clock", Experiment((Suspect(Source.CLOCK),)))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from samerun import causes
 from samerun.callsite import place
 from samerun.causes.base import Evidence, Explanation
+from samerun.diagnose.check.experiments import Pin
 from samerun.diagnose.compare import Difference
 from samerun.diagnose.compare_results import ResultDifference
 from samerun.diagnose.quoting import quote
@@ -22,6 +23,8 @@ class Cause(Evidence):
     """What this cause alone does to the runs."""
     trials: int = 0
     """For a race, the runs that it took to see it with everything else pinned."""
+    pin: Pin | None = None
+    """For a race, what held it fixed."""
     cured_by_eval: Evaluation | None = None
     """A call in training mode. With the model in evaluation mode there, the generator no longer mattered."""
 
@@ -81,6 +84,7 @@ def finding(cause: Cause, command: Sequence[str]) -> Finding:
         fix=words.fix,
         confirmed=cause.confirmed,
         evidence=_evidence(cause),
+        fix_evidence="not tried",
         step=difference.first_step,
         stage=stage,
         details=details,

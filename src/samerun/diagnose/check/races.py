@@ -9,18 +9,19 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from samerun import causes
 from samerun.callsite import Site
 from samerun.causes.base import Pinned
 from samerun.diagnose.check import locate
-from samerun.diagnose.check.experiments import BASELINE, Experiment, Experiments, Pin
+from samerun.diagnose.check.experiments import BASELINE, Experiment, Experiments, Pin, Remembered
 from samerun.diagnose.check.explain import Cause
 from samerun.diagnose.check.suspects import sightings
 from samerun.diagnose.compare import Difference
 from samerun.diagnose.lab.reruns import ExperimentError
+from samerun.findings import Stage
 from samerun.record.events import OpTraced
 from samerun.record.plan import CheckPlan, Source, Suspect
 from samerun.record.run import Run
@@ -54,6 +55,10 @@ class Races:
         self.pins: list[Pin] = []
         self._ops: dict[str, OpTraced] = {}
         """Every op that was seen to vary, at the first line where it did."""
+        self._still_varying: list[OpTraced] = []
+        """The ops that varied in the latest traces, pinned or not."""
+        self._shared_update: Site | None = None
+        """A line at which a process updates weights that it shares with others."""
         self._seen_without: dict[Pin, tuple[frozenset[Pin], Difference, int]] = {}
         """For a pin, the other pins under which runs differed without it, and in how many trials."""
         self._unusable: set[Pin] = set()
@@ -70,16 +75,39 @@ class Races:
     def may_lurk(self, baseline: Run) -> bool:
         return any(sightings(baseline, source) for source in self._untried(_SIGHTED))
 
+    def pin_shared_weights(self, natural: Run) -> None:
+        """From the start, since such a race would strike in most experiments, and pass for what they release."""
+        if seen := sightings(natural, Source.SHARED_WEIGHTS):
+            self._shared_update = seen[0].site
+            self._use([Source.SHARED_WEIGHTS], newest=[Source.SHARED_WEIGHTS])
+
     def pin_more(self, baseline: Run, difference: Difference, trials: int) -> bool:
         """Runs under the present pins differed. Add the likeliest further pins; False if none are left."""
+        if any(isinstance(pin, Remembered) for pin in self.pins):
+            return False
         sighted: list[Pin] = [source for source in self._untried(_SIGHTED) if sightings(baseline, source)]
-        backed = (sighted[:1] if difference.precedes_kernels else []) or self._varying_ops(difference.step)
+        backed = (sighted[:1] if difference.precedes_kernels else []) or list[Pin](self._varying_ops(difference.step))
         more = backed or sighted[:1] or list[Pin](self._untried(_LAST_RESORTS))
+        if not more:
+            return self._remember_results(difference, trials)
         if len(backed) == 1:
             self._seen_without[more[0]] = (frozenset(self.pins), difference, trials)
         self.agreements_wanted = max(self.agreements_wanted, min(TRIALS, trials - 1) if backed else TRIALS - 1)
         self._use(self.pins + more, newest=more)
         return bool(more)
+
+    def _remember_results(self, difference: Difference, trials: int) -> bool:
+        """The last pin, for ops that vary under all others. It takes the place of those that did not help."""
+        # Paddle's backward ops never pass through Python.
+        reachable = (op for op in self._still_varying if op.stage is not Stage.BACKWARD or op.op.startswith("aten."))
+        wanted = dict.fromkeys(Remembered(op.op) for op in reachable if op.op in self._ops)
+        if not (more := [pin for pin in wanted if pin not in self._unusable]):
+            return False
+        if len(more) == 1:
+            self._seen_without[more[0]] = (frozenset(self.pins), difference, trials)
+        useless = {*_LAST_RESORTS, *(pin.op for pin in more)}
+        self._use([*(pin for pin in self.pins if pin not in useless), *more], newest=list(more))
+        return True
 
     def retract(self) -> bool:
         """Drop the newest pins, as the script fails under them (psutil does on a made-up process id). False if none."""
@@ -115,8 +143,8 @@ class Races:
                 if difference := self._experiments.difference(_TRACING.format(step), first, self._tracing(step)):
                     self.pin_more(first, difference, trials=2)
 
-    def _varying_ops(self, step: int) -> list[Pin]:
-        def new(ops: list[OpTraced], *, auxiliary: bool) -> list[Pin]:
+    def _varying_ops(self, step: int) -> list[str]:
+        def new(ops: list[OpTraced], *, auxiliary: bool) -> list[str]:
             chosen = [op for op in ops if op.auxiliary == auxiliary and op.op not in (*self.pins, *self._unusable)]
             for op in chosen:
                 self._ops.setdefault(op.op, op)
@@ -132,6 +160,7 @@ class Races:
         # Only the first: what differs after it may come from inputs that are not tensors.
         between = _unequal_on_equal_inputs(first, second)
         varying += [op for op in between if not op.auxiliary][:1] + [op for op in between if op.auxiliary]
+        self._still_varying = varying
         return new(varying, auxiliary=False) or new(varying, auxiliary=True)
 
     def _trial(self, purpose: str, experiment: Experiment, trials: int = TRIALS) -> tuple[Difference | None, int]:
@@ -141,35 +170,36 @@ class Races:
                 return difference, trial
         return None, trials
 
-    def confirm(self, baseline: Run) -> list[Cause]:
+    def confirm(self, baseline: Run) -> Iterator[Cause]:
         """The runs agree under all the pins. Release each in turn, and drop those that they agree without."""
-        needed, confirmed = list(self.pins), []
+        needed = list(self.pins)
         for pin in self.pins:
             others = [other for other in needed if other != pin]
             known = self._seen_without.get(pin)
             if known is not None and known[0].issuperset(others):
                 difference, trials = known[1:]
             else:
-                name = pin.value if isinstance(pin, Source) else pin
+                name = pin.value if isinstance(pin, Source) else pin.op if isinstance(pin, Remembered) else pin
                 found, trials = self._trial(f"release {name}", Experiment(race_pins=tuple(others)))
                 if found is None:
                     needed = others
                     continue
                 difference = found
-            confirmed.append(self._cause(pin, baseline, difference, trials, others))
-        return confirmed
+            yield self._cause(pin, baseline, difference, trials, others)
 
     def _cause(self, pin: Pin, baseline: Run, difference: Difference, trials: int, others: list[Pin]) -> Cause:
-        confirmed = functools.partial(Cause, difference=difference, confirmed=True, trials=trials)
+        confirmed = functools.partial(Cause, difference=difference, confirmed=True, trials=trials, pin=pin)
+        if isinstance(pin, Remembered):
+            return confirmed(Source.KERNELS, self._ops[pin.op].site, op=self._ops[pin.op], by_remembering=True)
         if not isinstance(pin, Source):
             return confirmed(Source.KERNELS, self._ops[pin].site, op=self._ops[pin])
         seen = sightings(baseline, pin)
-        if pin in _SIGHTED:
+        if pin is Source.SHARED_WEIGHTS:
+            site = self._shared_update or seen[0].site
+        elif pin in _SIGHTED:
             site = self._line_that_suffices(pin, causes.definition(pin).lines(seen, ()).candidates, difference)
         elif pin is Source.KERNELS and (varied := self._likeliest_op()):
-            return Cause(
-                pin, varied.site, difference=difference, op=varied, confirmed=True, trials=trials, by_switch=True
-            )
+            return confirmed(pin, varied.site, op=varied, by_switch=True)
         else:
             without = Experiment(race_pins=tuple(others))
             site = locate.by_values(self._experiments, difference, without, without)
@@ -187,12 +217,19 @@ class Races:
 
     def unexplained(self, difference: Difference) -> Cause:
         """No pin makes the runs agree. Name the best suspect."""
+        if self._shared_update is not None:
+            return Cause(Source.SHARED_WEIGHTS, self._shared_update, difference=difference)
         if op := self._likeliest_op():
             return Cause(Source.KERNELS, op.site, difference=difference, op=op)
-        return Cause(None, locate.by_values(self._experiments, difference, BASELINE, BASELINE), difference=difference)
+        site = locate.by_values(self._experiments, difference, BASELINE, BASELINE)
+        # An op whose later outputs vary is often harmless, but not at the very line where the values part.
+        op = next((op for op in self._ops.values() if site is not None and op.site == site), None)
+        return Cause(Source.KERNELS if op else None, site, difference=difference, op=op)
 
     def too_rare(self, difference: Difference) -> Cause:
         """The pinned runs never differed, whatever was released. Try what no suspect covers."""
+        if self._shared_update is not None:
+            return Cause(Source.SHARED_WEIGHTS, self._shared_update, difference=difference)
         # The heap often holds the same leftovers in run after run, so fill it with something else.
         filled = Experiment(race_pins=(*self.pins, Source.HEAP), limit=difference.step + 1)
         other = replace(filled, released=(Suspect(Source.HEAP),))
@@ -201,7 +238,7 @@ class Races:
             agreed = self._experiments.difference("zero the heap again", zeros, filled) is None
             site = locate.by_values(self._experiments, found, filled, other)
             return Cause(Source.HEAP, site, difference=found, confirmed=agreed)
-        ops = [self._ops[pin] for pin in self._varying_ops(difference.step) if not self._ops[pin].auxiliary]
+        ops = [self._ops[op] for op in self._varying_ops(difference.step) if not self._ops[op].auxiliary]
         if ops:
             return Cause(Source.KERNELS, ops[0].site, difference=difference, op=ops[0])
         return Cause(None, difference=difference)

@@ -10,6 +10,12 @@ from samerun.record.events import Sighting
 from samerun.record.plan import Source, Suspect
 from samerun.record.run import Run
 
+_LOG_ENDINGS = (".log", ".out", ".png", ".wandb")
+
+
+def is_log(path: str) -> bool:
+    return path.endswith(_LOG_ENDINGS) or "tfevents" in path
+
 
 def sightings(run: Run, source: Source) -> tuple[Sighting, ...]:
     return tuple(dict.fromkeys(event for event in run.events(Sighting) if event.source is source))

@@ -41,6 +41,10 @@ class ExperimentError(SamerunError):
     """An experiment crashed or hung, so it shows nothing either way."""
 
 
+class ExperimentTimeoutError(ExperimentError):
+    """An experiment did not end in its time."""
+
+
 def experiment_pins() -> Pins:
     """What the experiments of one diagnosis share. Their clocks all start at the time of this call."""
     # From whole seconds, a duration is rounded alike wherever the clock starts.

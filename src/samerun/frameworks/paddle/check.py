@@ -12,11 +12,12 @@ import numpy
 import paddle
 
 from samerun.frameworks import check, hashing, nesting, position
-from samerun.frameworks.check import OpTracer, Variation
+from samerun.frameworks.check import OpMemory, OpTracer, Variation
 from samerun.frameworks.paddle import generators, pinned_op
 from samerun.frameworks.paddle.fingerprint import digests, is_tensor
 from samerun.frameworks.paddle.generators import under_same_draws
 from samerun.frameworks.paddle.ops import UNTRACED_PREFIXES, wrap_bindings
+from samerun.frameworks.paddle.tensors import from_numpy, to_numpy
 from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Place, Tensor
 from samerun.patching import Function
@@ -80,6 +81,22 @@ def _trace_gradients(
                 tensor._register_grad_hook(hook)
 
 
+def _input_digests(args: Any, kwargs: Any) -> list[int]:
+    constants = nesting.constants((args, kwargs))
+    return [*digests(_tensors((args, kwargs))), hashing.plain_digest((constants, generators.position()))]
+
+
+def _run_from_memory(memory: OpMemory, name: str, run: Function, args: Any, kwargs: Any) -> Any:
+    inputs = _input_digests(args, kwargs)
+    result = run(*args, **kwargs)
+    outputs = [output for output in _tensors(result) or _tensors(args)[:1] if output._is_initialized()]
+    for output, array in zip(outputs, memory.recall(name, inputs, list(map(to_numpy, outputs))), strict=True):
+        remembered = from_numpy(array, output)  # `get_tensor` does not keep its tensor alive
+        # The public `set_value` refuses another shape, and counts as a change that autograd would object to.
+        output.get_tensor()._share_data_with(remembered.get_tensor())
+    return result
+
+
 def _trace(tracer: OpTracer, name: str, run: Function, args: Any, kwargs: Any) -> Any:
     place, inputs = position.current_place(), _tensors((args, kwargs))
     learns = paddle.is_grad_enabled() and any(not tensor.stop_gradient for tensor in inputs)
@@ -88,7 +105,7 @@ def _trace(tracer: OpTracer, name: str, run: Function, args: Any, kwargs: Any) -
         tracer.replay(name, place, Variation(False, under_same_draws(lambda: _replay_forward(run, args, kwargs))))
         if learns:
             tracer.replay(name, place, Variation(True, under_same_draws(lambda: _replay_backward(run, args, kwargs))))
-    before = [*digests(inputs), hashing.plain_digest((nesting.constants((args, kwargs)), generators.position()))]
+    before = _input_digests(args, kwargs)
     result = run(*args, **kwargs)
     outputs = _tensors(result) or inputs[:1]
     tracer.ran(name, place, backward=False, inputs=before, outputs=digests(outputs))
@@ -97,11 +114,12 @@ def _trace(tracer: OpTracer, name: str, run: Function, args: Any, kwargs: Any) -
     return result
 
 
-def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None]) -> None:
+def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None], memory: OpMemory) -> None:
     def wrap(short_name: str, original: Function) -> Function | None:
         name = f"paddle.{short_name}"
         pin = check.matching(name, pinned)
-        if pin is None and (tracer is None or short_name.startswith(UNTRACED_PREFIXES)):
+        is_traced = tracer is not None and not short_name.startswith(UNTRACED_PREFIXES)
+        if pin is None and not is_traced and not memory.holds(name):
             return None
         run = original if pin is None else pinned_op.pin(original, in_place=short_name.endswith("_"))
 
@@ -111,6 +129,8 @@ def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[
             if pin is not None:
                 on_pin(pin)
             with own_work():
+                if memory.holds(name):
+                    return _run_from_memory(memory, name, run, args, kwargs)
                 if tracer is not None and tracer.active():
                     return _trace(tracer, name, run, args, kwargs)
                 return run(*args, **kwargs)

@@ -42,6 +42,11 @@ def is_trainable(parameter: Tensor) -> bool:
     return not parameter.stop_gradient
 
 
+def is_shared(parameter: Tensor) -> bool:
+    """Paddle has no public way to put a model into shared memory."""
+    return False
+
+
 def is_computed(tensor: Tensor) -> bool:
     return not tensor.is_leaf and not tensor.stop_gradient
 

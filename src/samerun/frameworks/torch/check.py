@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from samerun.frameworks import check, hashing, nesting, position
-from samerun.frameworks.check import OpTracer, Variation
+from samerun.frameworks.check import OpMemory, OpTracer, Variation
 from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Place
 from samerun.frameworks.torch import generators
 from samerun.frameworks.torch.fingerprint import digests, is_tensor
 from samerun.frameworks.torch.ops import Mode, OpKind, deterministic, in_users_backward, kind_of, overwritten
+from samerun.frameworks.torch.tensors import from_numpy, to_numpy
 
 
 def _run_on_one_thread(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -54,10 +55,32 @@ def _generators(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return [torch.default_generator, *generators.on_gpus(), *private]
 
 
+def _name(op: Any) -> str:
+    return str(op._schema.name).replace("::", ".")
+
+
+def _input_digests(op: Any, args: Any, kwargs: Any) -> list[int]:
+    draws = _generators(args, kwargs) if torch.Tag.nondeterministic_seeded in op.tags else []
+    inputs = digests(nesting.find((args, kwargs), is_tensor) + [generator.get_state() for generator in draws])
+    return [*inputs, hashing.plain_digest(nesting.constants((args, kwargs)))]
+
+
+def _run_from_memory(memory: OpMemory, op: Any, args: Any, kwargs: Any) -> Any:
+    inputs = _input_digests(op, args, kwargs)
+    result = op(*args, **kwargs)
+    outputs = nesting.find(result, is_tensor) + overwritten(op, args, kwargs)
+    with own_work():
+        for output, array in zip(outputs, memory.recall(_name(op), inputs, list(map(to_numpy, outputs))), strict=True):
+            (output if output.shape == array.shape else output.resize_(array.shape)).copy_(from_numpy(array))
+    return result
+
+
 class _Interceptor(Mode):
-    def __init__(self, tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None]) -> None:
+    def __init__(
+        self, tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None], memory: OpMemory
+    ) -> None:
         super().__init__()
-        self._tracer, self._pinned, self._on_pin = tracer, pinned, on_pin
+        self._tracer, self._pinned, self._on_pin, self._memory = tracer, pinned, on_pin, memory
         self._pin_names: dict[Any, str | None] = {}
         # Autograd nodes are numbered as they are made; no public API ties a backward op to its forward call.
         self._places: dict[int, Place] = {}
@@ -68,6 +91,8 @@ class _Interceptor(Mode):
         kwargs = kwargs or {}
         if own_work.active or not hasattr(op, "_schema"):
             return op(*args, **kwargs)
+        if self._memory.holds(_name(op)):
+            return _run_from_memory(self._memory, op, args, kwargs)
         node = torch._C._current_autograd_node()
         made = torch.autograd._get_sequence_nr() - 1
         # Autograd makes an op's node just before the op runs, so the first op to see a number owns it.
@@ -119,20 +144,18 @@ class _Interceptor(Mode):
                 for generator, state in states:
                     generator.set_state(state)
 
-        name = op._schema.name.replace("::", ".")
+        name = _name(op)
         # Attention heeds the switch only where it is strict. Other ops might then raise.
         switch = functools.partial(deterministic, strict="attention" in name)
         tensors = nesting.find((args, kwargs), is_tensor)
         # An op on a DTensor may hold a collective, and the ranks do not replay equally often.
         if not any(hasattr(tensor, "device_mesh") for tensor in tensors):
             tracer.replay(name, place, Variation(backward, replay, switch))
-        draws = _generators(args, kwargs) if torch.Tag.nondeterministic_seeded in op.tags else []
-        inputs = digests(tensors + [generator.get_state() for generator in draws])
-        inputs.append(hashing.plain_digest(nesting.constants((args, kwargs))))
+        inputs = _input_digests(op, args, kwargs)
         result = run(args, kwargs)
         tracer.ran(name, place, backward=backward, inputs=inputs, outputs=results(result, args, kwargs))
         return result
 
 
-def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None]) -> None:
-    _Interceptor(tracer, pinned, on_pin).stay()
+def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None], memory: OpMemory) -> None:
+    _Interceptor(tracer, pinned, on_pin, memory).stay()

@@ -54,6 +54,12 @@ def is_trainable(parameter: Tensor) -> bool:
     return bool(parameter.requires_grad)
 
 
+def is_shared(parameter: Tensor) -> bool:
+    # torch calls every tensor on a GPU shared. Sparse tensors and those of subclasses may have no storage to ask.
+    is_plain = type(parameter) in (torch.Tensor, torch.nn.Parameter) and parameter.layout is torch.strided
+    return bool(is_plain and parameter.is_cpu and parameter.is_shared())
+
+
 def is_computed(tensor: Tensor) -> bool:
     return tensor.grad_fn is not None
 

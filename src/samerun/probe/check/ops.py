@@ -1,19 +1,22 @@
-"""Trace one step op by op, and replay each op to see whether it varies on equal inputs."""
+"""Trace one step op by op, and replay each op to see whether it varies on equal inputs. Hold one that does."""
 
 from __future__ import annotations
 
 import contextlib
+import pickle
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from samerun.findings import Stage
+from samerun.frameworks import hashing
 from samerun.frameworks.check import Variation
 from samerun.frameworks.protocols import Place
 from samerun.probe.core import lineage
 from samerun.probe.core.tracker import Tracker
 from samerun.record.events import OpTraced
-from samerun.record.plan import CheckPlan
+from samerun.record.plan import REMEMBERED_RESULTS, CheckPlan
 from samerun.record.steps import summarize
 
 _CALLS_REPLAYED = 4
@@ -21,6 +24,8 @@ _CALLS_REPLAYED = 4
 _FEWEST_REPLAYS, _MOST_REPLAYS = 4, 12
 _SECONDS_PER_CALL = 0.1
 _MOST_STEPS_BEFORE = 4
+_MOST_REMEMBERED_BYTES = 2**30
+"""For each process. Later calls stay free, so the runs differ and the op is not confirmed."""
 
 
 class Tracer:
@@ -71,6 +76,31 @@ class Tracer:
             auxiliary = not variation.backward and len({result[:1] for result in results}) == 1
             facts = {"replays": len(results), "distinct": len(set(results)), "auxiliary": auxiliary}
             self._report(op, place, variation.backward, "", [], switchable=switchable, **facts)
+
+
+class RememberedResults:
+    """The probe's side of `frameworks.check.OpMemory`. The runs of a diagnosis share its folder."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._ops, self._state = tracker.session.plan.pins.remembered_ops, tracker.framework.state
+        self._folder = tracker.session.folder.with_name(REMEMBERED_RESULTS)
+        self._calls: Counter[object] = Counter()
+        self._bytes = 0
+
+    def holds(self, op: str) -> bool:
+        return op in self._ops
+
+    def recall(self, op: str, inputs: list[int], outputs: list[Any]) -> list[Any]:
+        call = lineage.role(self._state.rank()), op, summarize(inputs)
+        self._calls[call] += 1
+        self._bytes += sum(output.nbytes for output in outputs)
+        path = self._folder / f"{hashing.plain_digest((call, self._calls[call])):016x}"
+        with contextlib.suppress(FileNotFoundError, EOFError, pickle.UnpicklingError):  # a run may be killed mid-write
+            return list(pickle.loads(path.read_bytes()))
+        if self._bytes <= _MOST_REMEMBERED_BYTES:
+            self._folder.mkdir(0o700, exist_ok=True)
+            path.write_bytes(pickle.dumps(outputs))
+        return outputs
 
 
 def _repeat(replay: Callable[[], list[int]]) -> list[tuple[int, ...]]:
