@@ -23,6 +23,10 @@ class Site(NamedTuple):
     line: int
 
 
+Stack = tuple[Site, ...]
+"""The user's lines that led to something, the outermost first."""
+
+
 def short_path(path: str) -> str:
     relative = os.path.relpath(path)
     return path if relative.startswith(os.pardir) else relative
@@ -121,6 +125,10 @@ def user_frames() -> list[FrameType]:
             frames.append(frame)
         frame = frame.f_back
     return frames[::-1]
+
+
+def user_stack() -> Stack:
+    return tuple(filter(None, map(user_site, user_frames())))
 
 
 def libraries_between() -> list[str]:

@@ -35,6 +35,7 @@ class Kind(str, Enum):
     LOST_SCALER = "lost-scaler"
     NON_FINITE = "non-finite"
     PORT_MISMATCH = "port-mismatch"
+    SPLIT_MISMATCH = "split-mismatch"
 
 
 class Stage(str, Enum):

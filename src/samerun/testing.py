@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING
 
 from samerun.api import calling, regression
 from samerun.api.calling import AnyPath, Command, Steps, Where
-from samerun.findings import Diagnosis, Verdict
+from samerun.findings import Diagnosis
 from samerun.report import terminal
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["assert_repeatable", "assert_resumes", "assert_same_run"]
+__all__ = ["assert_aligned", "assert_repeatable", "assert_resumes", "assert_same_run"]
 __tracebackhide__ = __unittest = True  # both runners then show the failure at the test's own line
 
 
-def _require_identical(diagnosis: Diagnosis, *advice: str) -> Diagnosis:
-    if diagnosis.verdict is not Verdict.IDENTICAL:
+def _require_pass(diagnosis: Diagnosis, *advice: str) -> Diagnosis:
+    if diagnosis.exit_status:
         raise AssertionError(
             terminal.as_text(dataclasses.replace(diagnosis, notes=(*diagnosis.notes, *advice))).rstrip()
         )
@@ -34,7 +34,7 @@ def assert_repeatable(
     command: Command, *, steps: Steps = 200, runs: int = 2, timeout: float | None = None, **where: Unpack[Where]
 ) -> Diagnosis:
     """Fail, with the cause and the fix, unless the runs of a training command agree bit for bit."""
-    return _require_identical(calling.check(command, steps=steps, runs=runs, timeout=timeout, **where))
+    return _require_pass(calling.check(command, steps=steps, runs=runs, timeout=timeout, **where))
 
 
 def assert_resumes(
@@ -50,7 +50,23 @@ def assert_resumes(
     Without `resume_with`, the command is expected to find its checkpoint by itself.
     """
     resume = command if resume_with is None else resume_with
-    return _require_identical(calling.check(command, resume_with=resume, steps=steps, timeout=timeout, **where))
+    return _require_pass(calling.check(command, resume_with=resume, steps=steps, timeout=timeout, **where))
+
+
+def assert_aligned(
+    ref: Command,
+    port: Command,
+    *,
+    steps: int = 20,
+    mapping: AnyPath | None = None,
+    timeout: float | None = None,
+    **where: Unpack[Where],
+) -> Diagnosis:
+    """Fail, with what differs and its line, unless two commands compute the same up to rounding.
+
+    They may be two splits of a batch, a switch off and on, an evaluated and a served model, or a model and its port.
+    """
+    return _require_pass(calling.align(ref, port, steps=steps, mapping=mapping, timeout=timeout, **where))
 
 
 def assert_same_run(
@@ -67,6 +83,6 @@ def assert_same_run(
     folder = Path(record).expanduser().resolve()
     if update:
         check = functools.partial(calling.check, command, steps=steps, timeout=timeout, **where)
-        return _require_identical(regression.renew(folder, check))
+        return _require_pass(regression.renew(folder, check))
     found = calling.against_record(command, folder, steps=steps, timeout=timeout, **where)
-    return _require_identical(found, f"To make the run as it is now the record, {how_to_update}.")
+    return _require_pass(found, f"To make the run as it is now the record, {how_to_update}.")

@@ -216,7 +216,7 @@ PAIRS = [
     Pair("table/through-numpy", {"body(x)": "paddle.to_tensor(body(x).numpy())"}, BACKWARD),
     Pair("table/no-activation", {"nn.Silu(), ": ""}, FORWARD, ("Sequential",)),
     Pair("table/no-last-activation", {", nn.Tanh()": ""}, FORWARD, ("Sequential",)),
-    Pair("table/dropout-rate", {"Dropout(0.2)": "Dropout(0.5)"}, says="0.5 at port.py"),
+    Pair("table/dropout-rate", {"Dropout(0.2)": "Dropout(0.5)"}, FORWARD, says="0.5 at port.py"),
     Pair("table/dropout-mode", {"Dropout(0.2)": 'Dropout(0.2, mode="downscale_in_infer")'}, FORWARD),
     Pair("table/other-order", OTHER_ORDER, ref_edits=SHUFFLED, says="another order"),
     Pair("table/other-order-fault", OTHER_ORDER | {"nn.Tanh()": "nn.Softsign()"}, FORWARD, ref_edits=SHUFFLED),

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import importlib
+import sys
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
-from samerun.callsite import Site, user_site
+from samerun.callsite import Site, is_users, user_site
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import Function, Wrap, before
+from samerun.patching import Function, Wrap
 from samerun.record.align.sketches import Array
 from samerun.record.align.steps import UpdateRule, WeightRole
+
+T = TypeVar("T")
 
 
 class Operand(NamedTuple):
@@ -53,6 +60,9 @@ class Memory(NamedTuple):
 
 
 class Observer(Protocol):
+    SEES_INFERENCE_MODE: ClassVar[bool]
+    """There torch's layers run as single ops, such as `linear`, whose weights have no known roles."""
+
     def active(self) -> bool: ...
 
     def op(self, op: Op) -> Any:
@@ -60,6 +70,16 @@ class Observer(Protocol):
 
     def fetch(self, run: Callable[[], Any]) -> Any:
         """A loader is asked for a batch."""
+
+
+@dataclass
+class Dropout:
+    """What stands in for a script's dropout."""
+
+    report: Callable[[float], None]
+    """Called with the rate of each dropout that is in force, outside compiled code."""
+    shrink: float | None = 0.0
+    """No mask is drawn, and the input is multiplied by 1 - shrink * rate. None leaves dropout as it is."""
 
 
 class AlignAdapter(Protocol):
@@ -87,8 +107,10 @@ class AlignAdapter(Protocol):
     def usual_role(self, owner: Module, name: str) -> tuple[WeightRole, bool] | None:
         """How a library's layer uses its weight of this name, and whether it stores it transposed."""
 
-    def remove_randomness(self, dropped: Callable[[float], None], permutation: Callable[[int], list[int]]) -> None:
-        """Turn dropout off, reporting each rate, and shuffle data sets by `permutation`."""
+    def replace_dropout(self, dropout: Dropout) -> None: ...
+
+    def shuffle_by(self, permutation: Callable[[int], list[int]]) -> None:
+        """Have random samplers take their order from `permutation`, which is given the size of the data set."""
 
     def follow_calls(self, called: Callable[[str], None], clipped: Callable[[Tensor, Tensor], None]) -> None:
         """Report the calls that `Step.calls` lists, and each parameter whose gradient the optimizer itself clips."""
@@ -115,15 +137,44 @@ LOW_SCALE = 1024.0
 """At this scale a gradient scaler skips no update."""
 
 
+class ByIdentity(Generic[T]):
+    """Values for the user's objects, for as long as those live. An attribute would end up in what the script saves."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], T]] = {}
+
+    def get(self, thing: Any) -> T | None:
+        entry = self._entries.get(id(thing))
+        return entry[1] if entry is not None and entry[0]() is thing else None
+
+    def put(self, thing: Any, value: T) -> None:
+        key, entries = id(thing), self._entries
+        entries[key] = weakref.ref(thing, lambda _: entries.pop(key, None)), value
+
+
+_marks: dict[str, ByIdentity[Site]] = defaultdict(ByIdentity)
+
+
 def mark(thing: Any, event: str) -> None:
-    """Keep the user's current line on the object itself, so that a deep copy of it keeps the line too."""
+    """Note the user's current line."""
     if (site := user_site()) is not None:
-        vars(thing)[f"_samerun_{event}"] = site
+        _marks[event].put(thing, site)
 
 
 def marked(thing: Any, event: str) -> Site | None:
-    site: Site | None = getattr(thing, "__dict__", {}).get(f"_samerun_{event}")
-    return site
+    return _marks[event].get(thing)
+
+
+def mark_built(module: Module) -> None:
+    """A deep copy keeps the line of its original, which only the copying frames know."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_users(frame):
+        original = frame.f_locals.get("x") if frame.f_globals.get("__name__") == "copy" else None
+        if type(original) is type(module) and (site := marked(original, "built")) is not None:
+            _marks["built"].put(module, site)
+            return
+        frame = frame.f_back
+    mark(module, "built")
 
 
 def describe_settings(values: Any) -> str:
@@ -144,27 +195,42 @@ def fetching(observer: Observer) -> Wrap:
     return lambda original: lambda iterator: observer.fetch(lambda: original(iterator))
 
 
-def attending_without_dropout(dropped: Callable[[float], None]) -> Wrap:
+def attending(dropout: Dropout, report: Callable[[float], None]) -> Wrap:
     def wrap(original: Function) -> Function:
         def attend(
             query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *args: Any, **more: Any
         ) -> Any:
-            dropped(dropout_p if more.get("training", True) else 0.0)
-            return original(query, key, value, attn_mask, 0.0, *args, **more)
+            if not dropout_p or not more.get("training", True):
+                return original(query, key, value, attn_mask, dropout_p, *args, **more)
+            report(dropout_p)
+            if dropout.shrink is None:
+                return original(query, key, value, attn_mask, dropout_p, *args, **more)
+            result = original(query, key, value, attn_mask, 0.0, *args, **more)
+            return result * (1 - dropout.shrink * dropout_p) if dropout.shrink else result
 
         return attend
 
     return wrap
 
 
-def recur_without_dropout(base: type, dropped: Callable[[float], None]) -> None:
-    def recurring(module: Any, *_: Any, **__: Any) -> None:
-        rate = vars(module).setdefault("_samerun_dropout", module.dropout)
-        module.dropout = 0.0
-        if module.training and module.num_layers > 1:
-            dropped(rate)
+def recurring(dropout: Dropout, report: Callable[[float], None]) -> Wrap:
+    """For the `forward` of a recurrent layer, whose kernel drops out between the layers of its stack."""
 
-    before(base, "forward", recurring)
+    def wrap(original: Function) -> Function:
+        def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+            rate = module.dropout
+            if not (rate and module.training and module.num_layers > 1):
+                return original(module, *args, **kwargs)
+            report(rate)
+            module.dropout = rate if dropout.shrink is None else 0.0
+            try:
+                return original(module, *args, **kwargs)
+            finally:
+                module.dropout = rate
+
+        return forward
+
+    return wrap
 
 
 def shuffling(permutation: Callable[[int], list[int]], unless: Callable[[Any], object] = lambda _: False) -> Wrap:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING
 
+from samerun.callsite import Site
+from samerun.probe import imports
 from samerun.probe.check.fingerprints import StepFingerprints
 from samerun.probe.check.outlets import Outlets
 from samerun.probe.check.results import ForcedEvaluationMode, ResultFingerprints
 from samerun.probe.core.events import Listener
-from samerun.probe.core.lines import LineWatcher
+from samerun.probe.core.lines import Leaving, LineWatcher
 from samerun.probe.core.listeners import LiveOptimizers, StepLimit, WrongOptimizerLoads
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.files import FileGuard
 from samerun.probe.session import Session
-from samerun.record.plan import AlignPlan, CheckPlan
+from samerun.record.plan import AlignBySamplePlan, AlignPlan, CheckPlan
 from samerun.record.resume import ResumePlan
 from samerun.record.watch import WatchPlan
 
@@ -35,6 +38,8 @@ def choose(session: Session, lines: LineWatcher, files: FileGuard | None) -> Cal
         return functools.partial(_watch, plan, VariableTrace(session, lines) if follows_variables else None)
     if isinstance(plan, AlignPlan):
         return functools.partial(_align, plan)
+    if isinstance(plan, AlignBySamplePlan):
+        return _align_by_sample(session, plan, lines)
     if isinstance(plan, ResumePlan) and files is not None:
         from samerun.probe.resume.listeners import ProcessState
 
@@ -105,12 +110,40 @@ def _watch(plan: WatchPlan, variables: VariableTrace | None, tracker: Tracker) -
 
 
 def _align(plan: AlignPlan, tracker: Tracker) -> None:
+    from samerun.frameworks.align import Dropout
+    from samerun.probe.align.by_sample.setup import Evaluations
     from samerun.probe.align.port import Port
     from samerun.probe.align.reference import Reference
     from samerun.probe.align.side import Side
 
     side = Side(tracker, plan, Reference if plan.side == "ref" else Port)
+    evaluations = Evaluations(tracker, str(side.step_files.calls(plan.side)), side.dropped)
     side.adapter.follow(side)
-    side.adapter.remove_randomness(side.dropped, side.graph.draws.permutation)
+    side.adapter.replace_dropout(Dropout(evaluations.dropped))
+    side.adapter.shuffle_by(side.graph.draws.permutation)
     side.adapter.follow_calls(side.called_by_script, side.clipped)
-    tracker.listen([*_recording(tracker), side], by_hand=False)
+    # The evaluations come after the side, which gives the port the reference's weights as a call begins.
+    tracker.listen([*_recording(tracker), side, evaluations, evaluations.calls], by_hand=False)
+
+
+def _align_by_sample(session: Session, plan: AlignBySamplePlan, lines: LineWatcher) -> Callable[[Tracker], None]:
+    after_lines: list[Leaving] = []
+
+    def line_ended(site: Site | None, frame: FrameType) -> None:
+        for tell in after_lines:
+            tell(site, frame)
+
+    def follow_onnx_runtime() -> None:
+        from samerun.probe.align.by_sample import setup
+
+        setup.follow_onnx_runtime(session, plan.tape)
+
+    def listen(tracker: Tracker) -> None:
+        from samerun.probe.align.by_sample import setup
+
+        tracker.listen([*_recording(tracker), *setup.listeners(tracker, plan, lines, after_lines)], by_hand=False)
+
+    if plan.traced_step is not None:
+        lines.leaving.append(line_ended)
+    imports.after_import("onnxruntime", session.guard(follow_onnx_runtime))
+    return listen

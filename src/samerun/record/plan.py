@@ -143,7 +143,32 @@ class AlignPlan:
     mapping: dict[str, list[str]] = field(default_factory=dict)
 
 
-CommandPlan = RunPlan | CheckPlan | ResumePlan | WatchPlan | AlignPlan
+@dataclass(frozen=True)
+class AlignBySamplePlan:
+    """What one run of `align` is to do where both sides have the same model, or only infer."""
+
+    tape: str
+    """The folder in which it leaves its steps."""
+    leader: str | None = None
+    """The reference's tape, from whose weights each step is to start. None in the reference itself."""
+    budget: int = 0
+    """The reference stops once its tape holds more bytes than this."""
+    shuffle_seed: int | None = None
+    """Shuffle data sets as a sampler with this seed does, which deals them out to ranks."""
+    shared_draws: list[Site] = field(default_factory=list)
+    """At these lines, every sample gets the same random numbers."""
+    nudge: float = 0.0
+    """Move each weight by up to this share of its value, to see how far rounding carries."""
+    traced_step: int | None = None
+    """Run eagerly, and record this step op by op."""
+    traced_call: int | None = None
+    """Of that step, only this call of a model. Otherwise those that train."""
+    watched: str | None = None
+    """Record the lines of that step that change this weight or buffer."""
+    real_dropout: bool = False
+
+
+CommandPlan = RunPlan | CheckPlan | ResumePlan | WatchPlan | AlignPlan | AlignBySamplePlan
 _COMMANDS = {cls.__name__: cls for cls in CommandPlan.__args__}
 
 

@@ -97,7 +97,7 @@ def title(finding: Finding) -> str:
         words = "unknown cause"
     if finding.kind is Kind.NON_FINITE:
         words = "non-finite value" + (f" in the {finding.stage.value}" if finding.stage and not finding.op else "")
-    if finding.kind is Kind.PORT_MISMATCH and finding.stage and not finding.op:
+    if finding.kind in (Kind.PORT_MISMATCH, Kind.SPLIT_MISMATCH) and finding.stage and not finding.op:
         words += f" in the {finding.stage.value}" + (f" of {finding.module}" if finding.module else "")
     if finding.op is not None:
         words += f": {finding.op}"

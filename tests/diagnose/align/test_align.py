@@ -9,8 +9,8 @@ from projects import ROOT, SCRIPTS
 
 from samerun.diagnose.align import mapping_file
 from samerun.errors import SamerunError
-from samerun.probe.align.tolerances import gap
 from samerun.record.align import measures
+from samerun.record.align.sketches import gap
 
 EXAMPLE = ROOT / "examples" / "port"
 NAMED = {pair.name: pair for pair in PAIRS}

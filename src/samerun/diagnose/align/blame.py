@@ -19,6 +19,12 @@ _SUBJECTS = {
     "output": "the output of {}",
     "statistic": "the running statistic {}",
     "loss": "the {}",
+    "sample": "a sample's {}",
+    "evaluation": "an evaluated sample's {}",
+    "weight": "the weight of a {} in the loss",
+    "state": "the value of {}",
+    "saved": "the saved {}",
+    "clipping": "the gradient before clipping",
     "gradient": "the gradient of {}",
     "rate": "the learning rate of {}",
     "update": "the update of {}",
@@ -87,10 +93,10 @@ def size(measure: Measure) -> str:
     return f"{subject(measure)} is off by {measure.error:.3g}{times} the tolerance of {measure.tolerance:.2g}"
 
 
-def finding(cause: PortCause, step: int, measures: list[Measure]) -> Finding:
+def finding(cause: PortCause, step: int | None, measures: list[Measure], kind: Kind) -> Finding:
     theirs = quote(cause.ref_site)
     return Finding(
-        Kind.PORT_MISMATCH,
+        kind,
         cause.message,
         cause.fix,
         confirmed=True,

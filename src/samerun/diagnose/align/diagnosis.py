@@ -1,186 +1,90 @@
-"""`samerun align`: run a port against its reference, and give the verdict."""
+"""`samerun align`: choose how to compare the two commands, and give the verdict.
+
+Two scripts that train are compared op by op, which pairs the weights of any two models but needs the same batches in
+one eager process. One script under two settings is compared by sample, which needs the same model but takes any split
+of the batch. So are two scripts that only infer. Either way hands over to the other where it cannot decide.
+"""
 
 from __future__ import annotations
 
+import itertools
+import os
+import shlex
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from samerun.diagnose import verdicts
-from samerun.diagnose.align import ambiguities, backward, blame, data, forward, notes, structure, update
-from samerun.diagnose.align.blame import PortCause, StepGraphs
-from samerun.diagnose.align.runs import AlignRuns, Attempt
-from samerun.diagnose.align.split import first_layer, split
-from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, LabProgress, open_lab, remarks
+from samerun.diagnose.align.by_op import ByOp
+from samerun.diagnose.align.by_sample.diagnosis import BySample, redrawn_mask
+from samerun.diagnose.align.by_sample.evidence import OtherModel
+from samerun.diagnose.align.by_sample.runs import SampleRuns
+from samerun.diagnose.align.runs import AlignRuns
+from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, Lab, LabProgress, open_lab, remarks
 from samerun.errors import SamerunError
-from samerun.findings import Diagnosis, Stage, Verdict
-from samerun.record.align import batches
-from samerun.record.align import mapping as mappings
-from samerun.record.align.measures import Alignment, Measure, save
-from samerun.record.align.outcome import Outcome
-from samerun.record.align.step_files import Arrays
+from samerun.findings import Diagnosis, Kind, Verdict
 from samerun.record.plan import AlignPlan
 from samerun.wording import counted
 
-_UNREPEATABLE = 1e-2
-_MOST_ATTEMPTS = 16
+
+def script_of(command: Sequence[str]) -> str:
+    """The script or module that a command runs, whichever launcher starts it."""
+    words = shlex.split(command[2]) if list(command[:2]) == ["sh", "-c"] and len(command) == 3 else list(command)
+    scripts = [os.path.abspath(word) for word in words if word.endswith((".py", ".sh"))]
+    modules = [word for flag, word in itertools.pairwise(words) if flag == "-m"]
+    return next(iter([*scripts, *modules[-1:], shlex.join(words)]))
 
 
-def _explain(outcome: Outcome) -> tuple[PortCause, list[Measure]] | None:
-    graphs, misses = StepGraphs(outcome), outcome.misses
-    measures = [miss.measure for miss in misses[:1]]
-    kinds = {miss.measure.what for miss in misses}
-    loss = misses[0] if "loss" in kinds else None
-    if loss and (cause := update.accumulation(graphs)):
-        return cause, measures
-    # A slight difference may leave the loss alone, and still show in the gradients.
-    layer_differs = "gradient" in kinds and first_layer(outcome)
-    found = split(outcome) if loss or layer_differs else None
-    if cause := structure.cause(graphs, found) or (structure.untied(graphs) if misses and not loss else None):
-        return cause, measures
-    if not misses:
-        return None
-    if "gradient" in kinds and not loss and (cause := backward.evident(graphs, misses)):
-        return cause, measures
-    if found is not None:
-        return forward.cause(found, loss), found.measures() + measures
-    if loss or "gradient" in kinds:
-        return backward.cause(graphs, misses), measures
-    if misses[0].measure.what == "statistic":
-        return forward.statistic(graphs, misses[0]), measures
-    return update.cause(graphs, misses), measures
+@dataclass
+class _Comparison:
+    lab: Lab
+    ref: Sequence[str]
+    port: Sequence[str]
+    folder: Path
+    plan: AlignPlan
+    timeout: float | None
 
+    def __post_init__(self) -> None:
+        self._same_script = script_of(self.ref) == script_of(self.port)
+        self._kind = Kind.SPLIT_MISMATCH if self._same_script else Kind.PORT_MISMATCH
+        self._runs = SampleRuns(self.lab, self.ref, self.port, self.folder, self.plan.steps, self.timeout)
 
-def _in_data(difference: data.BatchDifference) -> PortCause:
-    own, ref = difference.describe()
-    return PortCause(
-        Stage.DATA,
-        f"The port's batches hold other values, and on the reference's it agrees for longer. {difference.reason}",
-        "prepare the data as the reference does: the same scaling, layout, padding and labels. If the samples are "
-        "augmented at random, turn that off on both sides for this comparison",
-        difference.batch.site,
-        difference.ref_site,
-        details=(f"port:      {own}", f"reference: {ref}"),
-    )
+    def _by_sample(self) -> Diagnosis:
+        return BySample(self._runs, self.folder, same_script=self._same_script).diagnose()
 
-
-class _Alignment:
-    def __init__(self, runs: AlignRuns, folder: Path, plan: AlignPlan) -> None:
-        self.notes: list[str] = []
-        self._runs, self._folder, self._plan = runs, folder, plan
-        self._attempts = 0
-
-    def _attempt(self, purpose: str, plan: AlignPlan) -> Attempt:
-        self._attempts += 1
-        return self._runs.attempt(purpose, plan)
-
-    def _batches(self, attempt: Attempt) -> tuple[data.Pairs, Arrays, Arrays]:
-        return attempt.outcome.batches, Arrays(attempt.batches), self._runs.step_files.batches("ref")
-
-    def _best(self) -> Attempt:
-        """The run of the port that agreed for longest."""
-
-        def better(other: Attempt) -> bool:
-            return other.failure is None and ambiguities.progress(other.outcome) > ambiguities.progress(best.outcome)
-
-        best = self._attempt("the port", self._plan)
-        if best.outcome.misses and data.differ(*self._batches(best)):
-            fed = self._attempt("the port, on the reference's batches", replace(self._plan, feed=True))
-            best = fed if better(fed) else best
-        tried: set[str] = set()
-        while others := list(ambiguities.alternatives(best.outcome, best.plan.choices, tried)):
-            for choices in others[: max(0, _MOST_ATTEMPTS - self._attempts)]:
-                other = self._attempt(
-                    "the port, with like weights paired otherwise", replace(best.plan, choices=choices)
-                )
-                if better(other):
-                    best = other
-                    if not ambiguities.in_doubt(best.outcome, set(choices)):
-                        break
-        if best.plan.feed and (constants := data.constants(*self._batches(best))):
-            plan = replace(best.plan, unfed=[batches.label(each) for each in constants])
-            return self._attempt("the port, with its own constants", plan)
-        return best
-
-    def _save(self, outcome: Outcome) -> None:
-        losses = tuple(outcome.ref_losses), tuple(outcome.losses)
-        save(Alignment(tuple(outcome.measures.values()), *losses, outcome.pairs), self._folder)
-
-    def _check_mapping(self, outcome: Outcome) -> None:
-        names = [each.name for each in (*outcome.step.weights.values(), *outcome.step.idle)] if outcome.step else []
-        for name in self._plan.mapping if names else ():
-            if name not in names:
-                raise mappings.unknown(name, "port", names)
-
-    def _diverged(self, outcome: Outcome, cause: PortCause, step: int, measures: list[Measure]) -> Diagnosis:
-        what = "the batch" if cause.stage is Stage.DATA else blame.subject(measures[0]) if measures else "the model"
-        tensors = tuple(dict.fromkeys(miss.measure.name for miss in outcome.misses if miss.weight is not None))
-        return Diagnosis(
-            Verdict.DIVERGED,
-            f"diverged at step {step}: {what} differs",
-            max(outcome.steps, step + 1),
-            first_step=step,
-            tensors=() if cause.stage is Stage.DATA or "loss" in (each.what for each in measures) else tensors,
-            findings=(blame.finding(cause, step, measures),),
-        )
-
-    def _aligned(self, outcome: Outcome) -> Diagnosis:
-        runs, steps = self._runs, outcome.steps
-        if steps == self._plan.steps or outcome.went_on:
-            runs.finish()
-        if failure := runs.ref_failure():
-            return verdicts.inconclusive(f"the two agree for {counted(steps, 'step')}, but {failure}", steps)
-        if not any(each.what == "gradient" and each.scale for each in outcome.measures.values()):
-            return verdicts.inconclusive("the reference's gradients are all zero, so no training was compared.", steps)
-        ref_steps = runs.step_files.steps()
-        if outcome.went_on or ref_steps > steps:
-            shorter, longer = ("reference", "port") if outcome.went_on else ("port", "reference")
-            self.notes.append(f"The {shorter} ends after {counted(steps, 'step')}, and the {longer} goes on.")
-        nearest = max((each for each in outcome.measures.values() if each.what != "output"), key=lambda m: m.excess)
-        complete = runs.both_finished()
-        reach = f"{'all' if complete else 'the first'} {counted(steps, 'step')}"
-        summary = (
-            f"aligned: the port follows the reference over {reach}, "
-            f"in loss, gradients, statistics and updates.\n{counted(len(outcome.pairs), 'tensor')} paired. Nearest to "
-            f"its tolerance came {blame.subject(nearest)}, at {nearest.excess:.0%} of it."
-        )
-        return Diagnosis(Verdict.ALIGNED, summary, steps, complete)
+    def _by_op(self, other_model: OtherModel | None = None) -> Diagnosis:
+        runs = AlignRuns(self.lab, self.ref, self.port, self.folder, self.plan, self.timeout)
+        try:
+            result = ByOp(runs, self.folder, self.plan, self._kind).diagnose()
+        finally:
+            runs.close()
+        if result.try_by_sample and other_model is None:
+            try:
+                return self._by_sample()
+            except OtherModel as error:
+                other_model = error
+        if result.obstacle:
+            return verdicts.inconclusive(
+                f"{result.obstacle}. That is followed only where both sides have the same model"
+                f"{f', but {other_model}' if other_model else ', in the same framework'}. Compare the two models "
+                "without it, and then that side with itself."
+            )
+        if result.diagnosis.verdict is Verdict.ALIGNED:
+            return redrawn_mask(self._runs, result.recomputes, self._kind) or result.diagnosis
+        return result.diagnosis
 
     def diagnose(self) -> Diagnosis:
-        runs = self._runs
-        runs.start()
-        runs.measure_rounding()
-        if runs.twin_failure and not runs.twin.steps:
-            return verdicts.inconclusive(runs.twin_failure)
-        best = self._best()
-        outcome = best.outcome
-        self._check_mapping(outcome)
-        if best.failure or outcome.step is None:
-            agreed = f"the two agree for {counted(outcome.steps, 'step')}, but " if outcome.steps else ""
-            reason = best.failure or runs.ref_failure() or "the port took no step."
-            return verdicts.inconclusive(agreed + reason, outcome.steps)
-        self._save(outcome)
-        if outcome.non_finite is not None:
-            reason = f"the reference's loss or gradients are NaN or infinite at step {outcome.non_finite}"
-            return verdicts.inconclusive(f"{reason}. Mend that first: samerun watch finds the op.", outcome.steps)
-        if mismatch := structure.other_architecture(StepGraphs(outcome)):
-            return verdicts.inconclusive(mismatch)
-        if outcome.misses and runs.twin.noise.get(("loss", 0), 0.0) > _UNREPEATABLE:
-            return verdicts.inconclusive(
-                "the reference does not follow itself, even from the same weights and seeds. Run samerun check on it."
-            )
-        self.notes += notes.about(outcome)
-        if best.plan.feed:
-            judged = data.judge(*self._batches(best))
-            if isinstance(judged, data.BatchDifference):
-                return self._diverged(outcome, _in_data(judged), judged.batch.step, [judged.measure()])
-            if judged.samples:
-                self.notes.append(judged.note())
-        if explained := _explain(outcome):
-            return self._diverged(outcome, explained[0], outcome.step.index, explained[1])
-        if unpaired := [*outcome.unpaired.values(), *outcome.ref_unpaired.values()]:
-            return verdicts.inconclusive(f"{blame.listed([each.name for each in unpaired])} could not be paired.")
-        return self._aligned(outcome)
+        try:
+            if not self._same_script or self.plan.mapping:
+                return self._by_op()
+            try:
+                return self._by_sample()
+            except OtherModel as error:
+                return self._by_op(error)
+        except SamerunError as error:
+            return verdicts.inconclusive(str(error))
+        finally:
+            self._runs.close()
 
 
 def align(
@@ -196,13 +100,6 @@ def align(
     plan = AlignPlan("ref", str(folder.absolute() / "tape"), steps, mapping=mapping)
     with open_lab(ref, folder, progress, timeout) as lab:
         progress.say(f"samerun will run both commands, each for up to {counted(steps, 'step')}. {WHAT_IS_UNDONE}")
-        runs = AlignRuns(lab, ref, port, folder, plan, timeout)
-        work = _Alignment(runs, folder, plan)
-        try:
-            diagnosis = work.diagnose()
-        except SamerunError as error:
-            diagnosis = verdicts.inconclusive(str(error))
-        finally:
-            runs.close()
-    said = (*work.notes, *remarks(lab), *dict.fromkeys(lab.workspace.notes))
+        diagnosis = _Comparison(lab, ref, port, folder, plan, timeout).diagnose()
+    said = (*diagnosis.notes, *remarks(lab), *dict.fromkeys(lab.workspace.notes))
     return replace(diagnosis, notes=said, runs=lab.runs)

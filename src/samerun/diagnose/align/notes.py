@@ -25,7 +25,7 @@ _EQUIVALENCES = {
 }
 
 
-def _dropouts(step: AlignStep) -> str:
+def dropouts(step: AlignStep) -> str:
     rates = Counter(f"{each.rate:g}" for each in step.dropouts)
     sites = {f"{each.rate:g}": f" at {place(each.site)}" if each.site else "" for each in reversed(step.dropouts)}
     described = [rate + sites[rate] + (f" ({times} times)" if times > 1 else "") for rate, times in rates.items()]
@@ -36,8 +36,8 @@ def _hidden(outcome: Outcome, step: AlignStep, ref: AlignStep) -> Iterator[str]:
     own_rates, ref_rates = (sorted(round(each.rate, 6) for each in side.dropouts) for side in (step, ref))
     if own_rates != ref_rates:
         yield (
-            f"Dropout was turned off on both sides, which hides a difference. The port has {_dropouts(step)}; the "
-            f"reference has {_dropouts(ref)}."
+            f"Dropout was turned off on both sides, and they do not use it alike. The port has {dropouts(step)}; the "
+            f"reference has {dropouts(ref)}."
         )
     starts = {name: each for name, each in outcome.starts.items() if not each.equal}
     loads = [

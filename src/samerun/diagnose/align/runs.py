@@ -15,6 +15,7 @@ from samerun.diagnose.lab.launch import Launch
 from samerun.diagnose.lab.reruns import Lab, experiment_pins
 from samerun.diagnose.verdicts import flaw
 from samerun.errors import SamerunError
+from samerun.record.align.by_sample import Tape
 from samerun.record.align.outcome import Outcome
 from samerun.record.align.step_files import StepFiles
 from samerun.record.events import Problem
@@ -36,6 +37,9 @@ class Attempt(NamedTuple):
     plan: AlignPlan
     batches: Path
     """The file that holds the port's own batches."""
+    calls: Tape
+    """Its evaluations."""
+    run: Run
 
 
 class _Dismissed(Exception):
@@ -70,6 +74,9 @@ class AlignRuns:
         self._port_ending: Ending | None = None
 
     def _prepare(self, purpose: str, command: Sequence[str], aligning: AlignPlan) -> Launch:
+        calls = self.step_files.calls(aligning.side)
+        shutil.rmtree(calls, ignore_errors=True)
+        calls.mkdir()
         return self._lab.prepare(purpose, Plan(aligning, self._pins), command, _ROLES.get(aligning.side))
 
     def _ended(self, run: Run) -> Run:
@@ -149,7 +156,9 @@ class AlignRuns:
         kept.touch()
         if (own := self.step_files.batches("port").path).exists():
             own.replace(kept)
-        return Attempt(outcome, _failure(run, "the port", concluded=bool(outcome.misses)), plan, kept)
+        calls = Tape(kept.with_suffix(".calls"))
+        self.step_files.calls("port").replace(calls.folder)
+        return Attempt(outcome, _failure(run, "the port", concluded=bool(outcome.misses)), plan, kept, calls, run)
 
     def dismiss(self) -> None:
         if self._leader is not None and not self._leader.done():

@@ -148,17 +148,17 @@ def _kind_of_gradient(update_rule: UpdateRule) -> str:
     return "sparse" if update_rule.sparse else "dense"
 
 
-def _settings(graphs: StepGraphs, weight: Weight, ours: UpdateRule, theirs: UpdateRule) -> tuple[list[str], str]:
+def other_settings(ours: UpdateRule, theirs: UpdateRule, *, across: bool) -> tuple[list[str], str]:
     """The settings that differ, each as the port's against the reference's, and the fix."""
     if _family(ours) != _family(theirs):
         return [f"the port uses {ours.optimizer}, the reference {theirs.optimizer}"], "use the reference's optimizer"
     found, fix = [], "give the optimizer the reference's settings"
     for key in sorted({*ours.settings, *theirs.settings}):
         own, ref = ours.settings.get(key, 0.0), theirs.settings.get(key, 0.0)
-        squared = graphs.across and (key, _family(ours)) == ("epsilon", "rmsprop")
+        squared = across and (key, _family(ours)) == ("epsilon", "rmsprop")
         if not (_same(min(own, ref), max(own, ref) ** 2) if squared else _same(own, ref)):
             found.append(f"{key} is {own:.6g} against {ref:.6g}")
-    fix = known_differences.advice(_family(ours) if found else "", graphs.across, fix)
+    fix = known_differences.advice(_family(ours) if found else "", across, fix)
     if _decay(ours) != _decay(theirs):
         found.append(f"weight decay is {_decay(ours)} against {_decay(theirs)}")
         if ours.decay and theirs.decay and ours.decoupled != theirs.decoupled:
@@ -166,12 +166,10 @@ def _settings(graphs: StepGraphs, weight: Weight, ours: UpdateRule, theirs: Upda
         else:
             fix = "decay the same parameters by the same amount; AdamW decays all by 0.01 unless told otherwise"
     if not found and _family(ours) == "rmsprop" and ours.settings.get("momentum"):
-        fix = known_differences.advice("rmsprop-momentum", graphs.across, fix)
+        fix = known_differences.advice("rmsprop-momentum", across, fix)
     if not found and _family(ours) == "adam" and (ours.sparse or theirs.sparse):
         found.append("the gradient is {} against {}".format(*map(_kind_of_gradient, (ours, theirs))))
-        fix = known_differences.advice(
-            "sparse-adam", graphs.across, "use a sparse embedding on both sides, or on neither"
-        )
+        fix = known_differences.advice("sparse-adam", across, "use a sparse embedding on both sides, or on neither")
     return found, fix
 
 
@@ -190,7 +188,7 @@ def cause(graphs: StepGraphs, misses: list[Miss]) -> PortCause:
     if ours is not None and theirs is not None:
         if found := _rate(graphs, weight, ours, theirs) or _resting(graphs, weight, partner):
             return found
-        settings, fix = _settings(graphs, weight, ours, theirs)
+        settings, fix = other_settings(ours, theirs, across=graphs.across)
         if not settings and (found := _clipping(graphs, ours, theirs)):
             return found
         if settings or not any(written):

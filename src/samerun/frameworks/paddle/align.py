@@ -13,13 +13,24 @@ import paddle
 
 from samerun.callsite import libraries_between
 from samerun.frameworks import align, nesting
-from samerun.frameworks.align import LOW_SCALE, Draw, Memory, Observer, Op, Operand, describe_settings, mark, marked
+from samerun.frameworks.align import (
+    LOW_SCALE,
+    Draw,
+    Dropout,
+    Memory,
+    Observer,
+    Op,
+    Operand,
+    describe_settings,
+    mark,
+    marked,
+)
 from samerun.frameworks.paddle import ops, state
 from samerun.frameworks.paddle.fingerprint import host_values, is_tensor
 from samerun.frameworks.paddle.optimizers import scale_of as scale_of
 from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import Function, before, replace
+from samerun.patching import Function, before, replace, replace_below
 from samerun.record.align.sketches import Array
 from samerun.record.align.steps import RateSchedule, UpdateRule, WeightRole
 
@@ -184,28 +195,35 @@ def usual_role(owner: Module, name: str) -> tuple[WeightRole, bool] | None:
     return (WeightRole.KERNEL, False) if "Conv" in type(owner).__name__ else None
 
 
-def remove_randomness(dropped: Callable[[float], None], permutation: Callable[[int], list[int]]) -> None:
-    def without(original: Function) -> Function:
+def replace_dropout(dropout: Dropout) -> None:
+    def without_mask(original: Function) -> Function:
         signature = inspect.signature(original)
 
-        def dropout(*args: Any, **kwargs: Any) -> Any:
+        def drop(*args: Any, **kwargs: Any) -> Any:
             if "input" in kwargs:
                 kwargs["x"] = kwargs.pop("input")
             given = signature.bind(*args, **kwargs).arguments
-            if not given.get("training", True):
+            if not (given.get("training", True) and (rate := float(given.get("p", 0.5)))):
                 return original(*args, **kwargs)
-            dropped(rate := float(given.get("p", 0.5)))
-            # That mode does not scale up what it keeps, so on average it shrinks its input.
-            return given["x"] * (1 - rate) if given.get("mode") == "downscale_in_infer" else given["x"]
+            dropout.report(rate)
+            if dropout.shrink is None:
+                return original(*args, **kwargs)
+            factor = 1 - dropout.shrink * rate
+            if given.get("mode") == "downscale_in_infer":  # it does not scale up what it keeps
+                factor *= 1 - rate
+            return given["x"] if factor == 1 else given["x"] * factor
 
-        return dropout
+        return drop
 
     functional = paddle.nn.functional
     for module in (functional, functional.common):
         for name in ("dropout", "alpha_dropout", "feature_alpha_dropout"):
-            replace(module, name, without)
-    replace(functional, "scaled_dot_product_attention", align.attending_without_dropout(dropped))
-    align.recur_without_dropout(paddle.nn.LSTM.__base__, dropped)
+            replace(module, name, without_mask)
+    replace(functional, "scaled_dot_product_attention", align.attending(dropout, dropout.report))
+    replace_below(paddle.nn.LSTM.__base__, "forward", align.recurring(dropout, dropout.report))
+
+
+def shuffle_by(permutation: Callable[[int], list[int]]) -> None:
     # Paddle's `generator` is one of indices, which the script has chosen.
     replace(paddle.io.RandomSampler, "__iter__", align.shuffling(permutation, lambda sampler: sampler.generator))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,24 @@ import numpy
 import torch
 
 from samerun.frameworks import align, nesting
-from samerun.frameworks.align import LOW_SCALE, Draw, Memory, Observer, Op, Operand, describe_settings, mark, marked
+from samerun.frameworks.align import (
+    LOW_SCALE,
+    Draw,
+    Dropout,
+    Memory,
+    Observer,
+    Op,
+    Operand,
+    describe_settings,
+    mark,
+    marked,
+)
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.frameworks.torch import ops, state
+from samerun.frameworks.torch.compiler import eagerly, uncompiled
 from samerun.frameworks.torch.fingerprint import is_tensor
 from samerun.frameworks.torch.optimizers import scale_of as scale_of
-from samerun.patching import Function, before, replace, replace_for_user
+from samerun.patching import Function, before, replace, replace_below, replace_for_user
 from samerun.record.align.sketches import Array
 from samerun.record.align.steps import RateSchedule, UpdateRule, WeightRole
 
@@ -90,7 +103,9 @@ class _FollowingMode(ops.Mode):
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._observer.active() or ops.kind_of(op) not in _SEEN or torch.is_inference_mode_enabled():
+        if not self._observer.active() or ops.kind_of(op) not in _SEEN:
+            return op(*args, **kwargs)
+        if torch.is_inference_mode_enabled() and not self._observer.SEES_INFERENCE_MODE:
             return op(*args, **kwargs)
         return self._observer.op(_describe(op, args, kwargs))
 
@@ -113,8 +128,12 @@ def read(tensor: Tensor) -> Array | None:
     if not _is_plain(tensor) or tensor.is_complex() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         return None
     tensor = tensor.detach().cpu().resolve_neg()
-    values: Array = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
-    return values
+    if not tensor.untyped_storage().nbytes():  # FSDP has freed it
+        return None
+    if tensor.dtype is torch.bool:  # which older versions of DLPack lack
+        return numpy.from_dlpack(tensor.view(torch.uint8)).view(bool)
+    # `numpy()` would forbid the script to resize the tensor's storage ever after.
+    return numpy.from_dlpack(tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor)
 
 
 def _from(values: Array) -> Tensor:
@@ -159,20 +178,38 @@ def usual_role(owner: Module, name: str) -> tuple[WeightRole, bool] | None:
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 
-def remove_randomness(dropped: Callable[[float], None], permutation: Callable[[int], list[int]]) -> None:
-    def without(_original: Function) -> Function:
-        def dropout(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False, **kwargs: Any) -> Any:
-            if kwargs.get("train", training):
-                dropped(p)
-            return input
+def replace_dropout(dropout: Dropout) -> None:
+    @uncompiled
+    def report(rate: float) -> None:
+        if not torch.compiler.is_compiling():
+            eagerly(dropout.report, float(rate))
 
-        return dropout
+    def without_mask(original: Function) -> Function:
+        default = inspect.signature(original).parameters["training"].default if inspect.isfunction(original) else True
 
+        def drop(input: Any, *args: Any, **kwargs: Any) -> Any:
+            rate = args[0] if args else kwargs.get("p", 0.5)
+            if not (rate and (args[1] if len(args) > 1 else kwargs.get("training", kwargs.get("train", default)))):
+                return original(input, *args, **kwargs)
+            report(rate)
+            if dropout.shrink is None:
+                return original(input, *args, **kwargs)
+            return input * (1 - dropout.shrink * rate) if dropout.shrink else input
+
+        drop.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
+        return drop
+
+    functional = torch.nn.functional
     for name in _DROPOUTS:
-        replace(torch.nn.functional, name, without)
-    replace_for_user(torch, "dropout", without)
-    replace(torch.nn.functional, "scaled_dot_product_attention", align.attending_without_dropout(dropped))
-    align.recur_without_dropout(torch.nn.RNNBase, dropped)
+        replace(functional, name, without_mask)
+    replace_for_user(torch, "dropout", without_mask)
+    replace(functional, "scaled_dot_product_attention", align.attending(dropout, report))
+    # TorchScript knows built-in functions by their identity, and has no public way to learn of another.
+    torch.jit._builtins._register_builtin(functional.scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+    replace_below(torch.nn.RNNBase, "forward", align.recurring(dropout, report))
+
+
+def shuffle_by(permutation: Callable[[int], list[int]]) -> None:
     replace(torch.utils.data.RandomSampler, "__iter__", align.shuffling(permutation))
 
 

@@ -10,10 +10,10 @@ import numpy
 from samerun.findings import Stage
 from samerun.probe.align import equivalences
 from samerun.probe.align.pairing import Pair, compose
-from samerun.probe.align.tolerances import SINGLE, Tolerances, gap, norm
+from samerun.probe.align.tolerances import SINGLE, Tolerances
 from samerun.record.align.measures import Measure
 from samerun.record.align.outcome import Miss, Outcome
-from samerun.record.align.sketches import Array
+from samerun.record.align.sketches import Array, gap, norm
 from samerun.record.align.step_files import Arrays, largest
 from samerun.record.align.steps import AlignStep, StoredArray, UpdateRule, Weight, WeightRole
 

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy
 import xxhash
 
-from samerun.callsite import Site, user_frames, user_site
+from samerun.callsite import user_site, user_stack
 from samerun.frameworks import nesting
-from samerun.frameworks.align import AlignAdapter, Draw, Op, marked
+from samerun.frameworks.align import AlignAdapter, ByIdentity, Draw, Op, marked
 from samerun.frameworks.position import running
 from samerun.frameworks.protocols import Framework, Tensor
-from samerun.patching import override
 from samerun.probe.align.weights import LiveWeight, Weights, WeightView, how_used, is_librarys
 from samerun.probe.core.models import Models
 from samerun.record.align import sketches
@@ -33,7 +32,7 @@ _REACH = 3
 
 @dataclass(eq=False)
 class Tag:
-    """A tensor's node. Only the tensor and the tags computed from it hold the tag, so unused tags are freed."""
+    """A tensor's node. It lives only as long as the tensor or a tag computed from it, so unused tags are freed."""
 
     node: Node
     epoch: int
@@ -42,10 +41,6 @@ class Tag:
     epsilon: float = 0.0
     kept: dict[int | None, Array] = field(default_factory=dict)
     """The layer's output, and the running statistics from before it by their numbers."""
-
-    @override
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a tensor that is copied or saved leaves it behind
 
 
 class GraphClient(Protocol):
@@ -67,10 +62,6 @@ class PendingOp(NamedTuple):
     statistics: dict[int | None, Array]
 
 
-def _user_stack() -> tuple[Site, ...]:
-    return tuple(filter(None, map(user_site, user_frames())))
-
-
 class Graph:
     def __init__(
         self, framework: Framework, adapter: AlignAdapter, models: Models, weights: Weights, client: GraphClient
@@ -80,6 +71,7 @@ class Graph:
         self.draws = Draws()
         self._state, self._is_tensor = framework.state, framework.fingerprint.is_tensor
         self._adapter, self._models, self._weights, self._client = adapter, models, weights, client
+        self._tags: ByIdentity[Tag] = ByIdentity()
         self._numbers = itertools.count()
         self._by_values: weakref.WeakValueDictionary[tuple[float, ...], Tag] = weakref.WeakValueDictionary()
         self._learning: weakref.WeakSet[Tag] = weakref.WeakSet()
@@ -93,7 +85,7 @@ class Graph:
         self._batch_rows.clear()
 
     def _tag_on(self, tensor: Tensor) -> Tag | None:
-        tag = getattr(tensor, "_samerun_tag", None)
+        tag = self._tags.get(tensor)
         if tag is None or tag.epoch == self.epoch:
             return tag
         return tag if tag.epoch >= self.epoch - _REACH and self._state.is_computed(tensor) else None
@@ -119,7 +111,7 @@ class Graph:
         )
 
     def _node(self, op: str, sketch: Sketch) -> Node:
-        stack = _user_stack()
+        stack = user_stack()
         node = Node(next(self._numbers), op, sketch, stack[-1] if stack else None, stack=stack)
         if running.modules:
             module = running.modules[-1]
@@ -139,7 +131,7 @@ class Graph:
         part = values if values.size <= _LARGEST_SOURCE else values.reshape(-1)[:_LARGEST_SOURCE]
         tag = Tag(self._node("", sketches.sketch(part)), self.epoch, epsilon=self._adapter.epsilon(tensor))
         self._link(tag, live=self._state.is_computed(tensor))
-        tensor._samerun_tag = tag
+        self._tags.put(tensor, tag)
         return tag
 
     def _link(self, tag: Tag, *, live: bool) -> None:
@@ -224,7 +216,7 @@ class Graph:
         for index, tensor in enumerate(outputs[:1] if "norm" in op.name else outputs):
             self._share_draw(op, tensor)
             if (values := self._adapter.read(tensor)) is not None and not (index and values.dtype.name == "uint8"):
-                tensor._samerun_tag = self._result(op, plan, tensor, values, first=index == 0)
+                self._tags.put(tensor, self._result(op, plan, tensor, values, first=index == 0))
         if op.overwrites is not None:
             self._write_through(op.overwrites)
         return result
@@ -263,7 +255,7 @@ class Graph:
         node = replace(written.node, number=next(self._numbers), sketch=sketches.sketch(values), uses=[])
         node.inputs = [Edge(parent.node.number, self._state.records_gradients()) for parent in parents]
         node.learned = any(parent.node.learned for parent in parents)
-        base._samerun_tag = Tag(node, self.epoch, parents)
+        self._tags.put(base, Tag(node, self.epoch, parents))
 
 
 def ancestry(tags: list[Tag]) -> Iterator[Tag]:

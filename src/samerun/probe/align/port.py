@@ -19,12 +19,12 @@ from samerun.probe.align.graph import Tag
 from samerun.probe.align.layers import Layers
 from samerun.probe.align.pairing import Pairing, compose
 from samerun.probe.align.side import Side
-from samerun.probe.align.tolerances import SINGLE, Tolerances, disturbed, gap
+from samerun.probe.align.tolerances import SINGLE, Tolerances, disturbed
 from samerun.probe.align.weights import LiveWeight
 from samerun.record.align import batches, mapping
 from samerun.record.align.measures import Measure
 from samerun.record.align.outcome import InitialWeight, Miss, Outcome
-from samerun.record.align.sketches import Array
+from samerun.record.align.sketches import Array, gap
 from samerun.record.align.step_files import largest
 from samerun.record.align.steps import AlignStep, Batch, WeightRole, WeightUse
 

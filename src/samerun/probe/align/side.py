@@ -7,23 +7,22 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import Any, ClassVar, NoReturn, Protocol
 
 import numpy
 
 from samerun.callsite import user_site
 from samerun.frameworks import align, nesting
-from samerun.frameworks.align import AlignAdapter, Op, mark, marked
+from samerun.frameworks.align import AlignAdapter, Op, mark, mark_built, marked
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.align.graph import Graph, Tag, ancestry
-from samerun.probe.align.tolerances import norm
 from samerun.probe.align.weights import LiveWeight, Weights, is_librarys
 from samerun.probe.core.events import Listener, Update
 from samerun.probe.core.tracker import Tracker
 from samerun.record.align.batches import is_mask
-from samerun.record.align.sketches import Array
+from samerun.record.align.sketches import Array, norm
 from samerun.record.align.step_files import StepFiles
 from samerun.record.align.steps import AlignStep, Batch, DropoutCall, UpdateRule, WeightUse
 from samerun.record.events import Problem
@@ -33,6 +32,8 @@ from samerun.record.resume import StateRole
 _LARGEST_BATCH = 1 << 26
 _BATCH_VALUES_PER_STEP = 1 << 27
 """An evaluation between two steps may go through any amount of data."""
+_CALLS_BEFORE_TRAINING = 16
+"""After so many calls without an optimizer a script probably only infers, and its ops are not worth their cost."""
 
 
 class TrainingObjects:
@@ -50,6 +51,11 @@ class TrainingObjects:
             self._built[role].append(thing)
         if role is StateRole.SCALER:
             self._adapter.lower_scale(thing)
+
+    def add_unbuilt(self, optimizer: Any) -> None:
+        """One that was unpickled is first seen at its update."""
+        if not self.optimizers:
+            self.optimizers.append(optimizer)
 
     def update_rules(self, optimizer: Any) -> list[tuple[Tensor, UpdateRule]]:
         return self._adapter.update_rules(optimizer, self._built[StateRole.SCHEDULER])
@@ -107,6 +113,8 @@ class Side(Listener):
     a row, and all that the script does to its weights afterwards.
     """
 
+    SEES_INFERENCE_MODE: ClassVar[bool] = False
+
     def __init__(self, tracker: Tracker, plan: AlignPlan, make_role: Callable[[Side], SideRole]) -> None:
         framework = tracker.framework
         self.plan, self.step_files, self.adapter = plan, StepFiles(Path(plan.tape)), align.adapter(framework.name)
@@ -118,7 +126,7 @@ class Side(Listener):
         self.step = AlignStep(0, framework.name)
         self.over = False
         """All the steps that were asked for are done."""
-        self._stale, self._has_updated = True, False
+        self._stale, self._has_updated, self._calls_without_optimizer = True, False, 0
         self._batch_values, self._process, self._frozen = 0, os.getpid(), False
         self._awaited: Any = None
         """The optimizer whose closure is running."""
@@ -131,7 +139,8 @@ class Side(Listener):
 
     def _in_forward_pass(self) -> bool:
         updating = self._awaited is None and self.tracker.is_updating
-        return not (updating or running.backward or self.over) and self._ours()
+        only_infers = self._calls_without_optimizer > _CALLS_BEFORE_TRAINING and not self.objects.optimizers
+        return not (updating or running.backward or self.over or only_infers) and self._ours()
 
     def active(self) -> bool:
         return not own_work.active and self._in_forward_pass()
@@ -246,12 +255,16 @@ class Side(Listener):
         self.tracker.stream.open()
         self._session.halt(differed=False)
 
+    def _require_one_process(self) -> None:
+        if int(os.environ.get("WORLD_SIZE") or os.environ.get("PADDLE_TRAINERS_NUM") or 1) > 1 or self._state.rank():
+            self.step_files.several_processes.touch()
+            self.refuse("It runs on several processes.")
+
     @override
     def update_begins(self, update: Update) -> None:
         if not self._ours() or self.over:
             return
-        if int(os.environ.get("WORLD_SIZE") or os.environ.get("PADDLE_TRAINERS_NUM") or 1) > 1:
-            self.refuse("It trains on several processes, and `align` follows one. Start it as a single process.")
+        self._require_one_process()
         self.tracker.stream.open()
         self.called_by_script("step")
         if update.with_closure:  # Lightning passes its forward and backward pass as one
@@ -306,6 +319,8 @@ class Side(Listener):
 
     @override
     def call_begins(self, module: Module, inputs: object) -> None:
+        self._require_one_process()
+        self._calls_without_optimizer += not self.objects.optimizers
         if not self._in_forward_pass():
             return
         if not self._frozen:  # else the graph's many objects make the collector go through all imports often
@@ -323,8 +338,7 @@ class Side(Listener):
     @override
     def module_built(self, module: Module) -> None:
         self._stale = True
-        if "_samerun_built" not in vars(module):  # a deep copy keeps the line of its original
-            mark(module, "built")
+        mark_built(module)
 
     @override
     def object_built(self, role: StateRole, thing: Any) -> None:

@@ -23,21 +23,6 @@ _WIDEST = 3e-3
 """The measured part of a relative tolerance is at most this. The twin strays far where a maximum changes places."""
 
 
-def norm(values: Array | None) -> float:
-    return 0.0 if values is None else math.sqrt(float(numpy.einsum("i,i", *[values.reshape(-1)] * 2, dtype=float)))
-
-
-def gap(own: Array, ref: Array) -> Array:
-    """Element by element. Infinite where only one is NaN or infinite."""
-    difference: Array = numpy.atleast_1d(own - ref)
-    numpy.abs(difference, out=difference)
-    if not math.isfinite(difference.max(initial=0)):
-        own, ref = numpy.atleast_1d(own, ref)
-        difference[~numpy.isfinite(difference)] = math.inf
-        difference[(own == ref) | (numpy.isnan(own) & numpy.isnan(ref))] = 0
-    return difference
-
-
 class Tolerances:
     def __init__(self, noise: dict[tuple[str, int], float]) -> None:
         self._noise = noise

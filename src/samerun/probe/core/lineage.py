@@ -16,7 +16,7 @@ from samerun.probe import imports
 _CHILD_VARIABLE = "SAMERUN_CHILD"
 
 
-def _rank_from_environment() -> int | None:
+def rank_from_environment() -> int | None:
     rank = os.environ.get("RANK") or os.environ.get("PADDLE_TRAINER_ID") or ""
     return int(rank) if rank.isdecimal() else None
 
@@ -29,7 +29,7 @@ def worker_number() -> tuple[int, ...]:
 
 def role(rank: int | None) -> str:
     """The name of the stream that this process writes its steps to."""
-    rank = rank if rank is not None else _rank_from_environment()
+    rank = rank if rank is not None else rank_from_environment()
     if rank is not None:
         return f"rank{rank}" if rank else "main"
     identity = worker_number()
@@ -71,7 +71,7 @@ class Lineage:
 def _claim(folder: Path) -> str:
     """A script that a shell loop starts three times gets three names, in turn."""
     script = os.path.basename(next((word for word in sys.orig_argv[1:] if not word.startswith("-")), ""))
-    rank = _rank_from_environment() or 0
+    rank = rank_from_environment() or 0
     (folder / "claims").mkdir(exist_ok=True)
     for turn in itertools.count():
         try:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from samerun.frameworks.protocols import Contents, Framework, Module, Tensor
 
-_WRAPPER_NAMES = ("module", "_orig_mod", "_layers", "_fsdp_wrapped_module")
+WRAPPER_NAMES = ("module", "_orig_mod", "_layers", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 """DDP, torch.compile and their kin hold the model under these names, which users do not think of as part of it."""
 
 
@@ -47,7 +47,7 @@ class Models:
                 if contents[0]:
                     for name, child in list(contents[0].items())[::-1]:
                         if child is not None:
-                            stack.append((path if name in _WRAPPER_NAMES else f"{path}{name}.", child))
+                            stack.append((path if name in WRAPPER_NAMES else f"{path}{name}.", child))
 
     def _parameter_ids(self, module: Module) -> set[int]:
         return {id(tensor) for _, tensor in self._state.contents(module)[1].items() if tensor is not None}

@@ -51,6 +51,21 @@ class Sketch:
         return ", ".join(filter(None, [str(list(self.shape)), kept, *odd]))
 
 
+def norm(values: Array | None) -> float:
+    return 0.0 if values is None else math.sqrt(float(numpy.einsum("i,i", *[values.reshape(-1)] * 2, dtype=float)))
+
+
+def gap(own: Array, ref: Array) -> Array:
+    """Element by element. Infinite where only one is NaN or infinite."""
+    difference: Array = numpy.atleast_1d(own - ref)
+    numpy.abs(difference, out=difference)
+    if not math.isfinite(difference.max(initial=0)):
+        own, ref = numpy.atleast_1d(own, ref)
+        difference[~numpy.isfinite(difference)] = math.inf
+        difference[(own == ref) | (numpy.isnan(own) & numpy.isnan(ref))] = 0
+    return difference
+
+
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 

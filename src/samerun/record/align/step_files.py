@@ -48,13 +48,13 @@ class Arrays:
         )
 
 
-def _dump(value: object, path: Path) -> None:
+def dump(value: object, path: Path) -> None:
     draft = path.with_suffix(".draft")
     draft.write_bytes(pickle.dumps(value, protocol=4))
     draft.replace(path)
 
 
-def _load(path: Path) -> Any:
+def load(path: Path) -> Any:
     return pickle.loads(path.read_bytes()) if path.exists() else None
 
 
@@ -62,6 +62,11 @@ class StepFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.paused, self.ended = folder / "paused", folder / "ended"
+        self.several_processes = folder / "several-processes"
+
+    def calls(self, side: str) -> Path:
+        """The folder for the `Tape` of a side's evaluations."""
+        return self.folder / f"calls-of-{side}"
 
     def arrays(self, step: int) -> Arrays:
         return Arrays(self.folder / f"{step}.arrays")
@@ -70,10 +75,10 @@ class StepFiles:
         return Arrays(self.folder / f"{side}.batches")
 
     def write(self, step: AlignStep) -> None:
-        _dump(step, self.folder / f"{step.index}.step")
+        dump(step, self.folder / f"{step.index}.step")
 
     def read(self, index: int) -> AlignStep | None:
-        step: AlignStep | None = _load(self.folder / f"{index}.step")
+        step: AlignStep | None = load(self.folder / f"{index}.step")
         return step
 
     def steps(self) -> int:
@@ -87,10 +92,10 @@ class StepFiles:
         return total
 
     def write_outcome(self, side: str, outcome: Outcome) -> None:
-        _dump(outcome, self.folder / f"{side}.outcome")
+        dump(outcome, self.folder / f"{side}.outcome")
 
     def read_outcome(self, side: str) -> Outcome:
-        return _load(self.folder / f"{side}.outcome") or Outcome()
+        return load(self.folder / f"{side}.outcome") or Outcome()
 
     def rewind(self) -> None:
         """Before the reference runs again. What the twin measured stays."""

@@ -1,0 +1,173 @@
+"""Why the two sides do not train, or evaluate, on the same samples."""
+
+from __future__ import annotations
+
+from samerun.callsite import Site
+from samerun.diagnose.align.blame import PortCause
+from samerun.diagnose.align.by_sample import first_op, samples
+from samerun.diagnose.align.by_sample.comparison import SideStep, StepComparison
+from samerun.diagnose.align.by_sample.evidence import Evidence, Lines, innermost
+from samerun.diagnose.align.by_sample.outputs import ModelComparison
+from samerun.diagnose.align.by_sample.samples import Pair, Pairing, Sample
+from samerun.findings import Stage
+from samerun.record.align.by_sample import Line
+from samerun.record.align.sketches import sketch
+from samerun.wording import counted
+
+_LOADING = Line.RANK_SAMPLER, Line.LOADER
+
+
+def differing(step: StepComparison) -> Pairing | None:
+    """The samples of the first model that the script feeds itself, if they are not the same on both sides."""
+    fed = (each.pairing for each in step.training if each.pairing.fields and not each.pairing.own[0].call.call.computed)
+    pairing = next(fed, None)
+    if pairing is None or not (pairing.own_only or pairing.ref_only or len(pairing.own) != len(pairing.ref)):
+        return None
+    return pairing
+
+
+def split_of(side: SideStep, found: list[Sample]) -> str:
+    """Such as `2 ranks x 4 micro-batches x 8`."""
+    calls = list(dict.fromkeys(each.call for each in found))
+    sizes = [sum(each.call is call for each in found) for call in calls if call.rank == side.first.rank]
+    ranks = f"{len(side.ranks)} ranks x " if len(side.ranks) > 1 else ""
+    if len(set(sizes)) > 1:
+        return f"{ranks}({' + '.join(map(str, sizes))})"
+    return ranks + (f"{len(sizes)} micro-batches x " if len(sizes) > 1 else "") + str(max(sizes, default=0))
+
+
+def _source(evidence: Evidence, sample: Sample) -> Site | None:
+    """The line that builds the sampler or the loader, or else the one that picks the rows."""
+    if (site := evidence.line(*_LOADING)) is not None:
+        return site
+    trace = evidence.traced("port").ranks.get(sample.call.rank)
+    origin = trace and first_op.batch_origin(trace, sample.call.number, sample.call.rows)
+    return evidence.own(origin.stack if origin else sample.call.call.stack)
+
+
+def _accumulates(side: SideStep, steps: int) -> bool:
+    return any(len(each.passes) > 1 for index in range(steps) for each in side.tape.read(index))
+
+
+def _earlier_step(step: StepComparison, pairing: Pairing) -> int | None:
+    """The port's earlier step that had the very same samples."""
+    calls = list(dict.fromkeys(each.call for each in pairing.own))
+    for index in range(step.index):
+        before = [
+            each for each in SideStep(step.own.tape, index).training_calls if each.call.model == calls[0].call.model
+        ]
+        if before and not samples.pair(calls, before, step.rounding).own_only:
+            return index
+    return None
+
+
+def in_training(evidence: Evidence, pairing: Pairing) -> PortCause:
+    step, own, ref = evidence.step, len(pairing.own), len(pairing.ref)
+    ref_site = evidence.ref_line(*_LOADING) or innermost(pairing.ref[0].call.call.stack)
+    message = ""
+    if own != ref:
+        message = (
+            f"The global batches differ. This update has {counted(own, 'sample')} in the port "
+            f"({split_of(step.own, pairing.own)}), and {ref} in the reference ({split_of(step.ref, pairing.ref)}). "
+        )
+    if shared := [(again, first) for again, first in pairing.repeats if again.call.rank != first.call.rank]:
+        again, first = shared[0]
+        message += (
+            f"Ranks {first.call.rank} and {again.call.rank} read the same rows: of the {own} samples of the port's "
+            f"update, only {own - len(pairing.repeats)} are different ones."
+        )
+        fix = "give each rank its own share of the samples, from one order that all ranks agree on"
+        return PortCause(Stage.DATA, message, fix, _source(evidence, again), ref_site)
+    if own != ref:
+        site, fix = None, "make the batch size, times the micro-batches, times the ranks the same on both sides"
+        micro_batch = pairing.own[0].call.rows * len(step.own.ranks)
+        if (own > ref or (ref - own) % micro_batch == 0) and _accumulates(step.own, step.index + 2):
+            site, ref_site = evidence.line(Line.STEP), evidence.ref_line(Line.STEP)
+            fix += "; update after the last micro-batch of each group, and at the end of an epoch"
+        return PortCause(Stage.DATA, message.strip(), fix, site or _source(evidence, pairing.own[0]), ref_site)
+    if not pairing.own_only:
+        message = f"The port has {counted(len(pairing.repeats), 'sample')} twice in this update, in place of others."
+        return PortCause(
+            Stage.DATA, message, "give each micro-batch its own rows", _source(evidence, pairing.own[0]), ref_site
+        )
+    message = f"The two train on other samples: the reference's update lacks {len(pairing.own_only)} of these {own}."
+    fix = (
+        "take the samples in the same order, and prepare them alike. If they are drawn or augmented at random, seed "
+        "each draw by the step or the sample, so that it does not depend on how many were made before"
+    )
+    details = _inputs(pairing, Pair(pairing.own_only[0], (pairing.ref_only or pairing.ref)[0]))
+    if (earlier := _earlier_step(step, pairing)) is not None:
+        message += (
+            f" They are the samples of its own step {earlier}, so it goes through its data in the same order again."
+        )
+        fix = "shuffle anew in every epoch, as the reference does: a DistributedSampler needs `set_epoch(epoch)`"
+    return PortCause(Stage.DATA, message, fix, _source(evidence, pairing.own_only[0]), ref_site, details=details)
+
+
+def _inputs(pairing: Pairing, pair: Pair, names: tuple[str, str] | None = None) -> tuple[str, ...]:
+    if not pairing.fields:
+        return ()
+    described = []
+    for label, sample, name in zip(("port:     ", "reference:"), pair, names or pairing.fields[0], strict=True):
+        values = sample.call.inputs[name]
+        row = next(iter(samples.views(values, sample, sample.length)[-1:]), values)
+        described.append(f"{label} one sample's input: {sketch(row).describe()}")
+    return tuple(described)
+
+
+def other_inputs(evidence: Lines, model: ModelComparison, pair: Pair) -> PortCause | None:
+    """For an evaluated sample whose outputs differ: the cause, if the model was given other values for it."""
+    pairing, step = model.pairing, evidence.step
+    for names in pairing.fields:
+        own, ref = (
+            samples.views(sample.call.inputs[name], sample, pair.length)
+            for sample, name in zip(pair, names, strict=True)
+        )
+        found = samples.closest(own, ref)
+        scale = max(map(samples.root_mean_square, ref), default=0.0)
+        if found is not None and found.error > step.rounding * scale:
+            how = f"differs by {found.error:.3g} on average, where its values are about {scale:.3g} in size"
+        elif names == pairing.fields[0] and pair in model.guessed and found is None:
+            how = "has another shape"
+        elif names == pairing.fields[0] and abs(pair.own.length - pair.ref.length) > 1 and _is_cut(pair):
+            how = f"has {pair.own.length} positions in the port, and {pair.ref.length} in the reference"
+        else:
+            continue
+        which = "input" if len(pairing.fields) == 1 else f"input {names[0]}"
+        return PortCause(
+            Stage.DATA,
+            f"The model is given other values for the same samples: its {which} {how}.",
+            "prepare the inputs as the reference does: the same decoding, resizing, scaling, channel order, "
+            "tokens and length",
+            evidence.own(pair.own.call.call.stack),
+            innermost(pair.ref.call.call.stack),
+            details=_inputs(pairing, pair, names),
+        )
+    return None
+
+
+def _is_cut(pair: Pair) -> bool:
+    shorter, longer = sorted(pair, key=lambda sample: sample.length)
+    return shorter.call.width < longer.length
+
+
+def are_left_out(step: StepComparison, model: ModelComparison) -> bool:
+    """Whether the port has lost some of the samples that the reference evaluates."""
+    pairing = model.pairing
+    if step.own.cut_short or step.ref.cut_short or pairing.own_only or not (pairing.pairs and pairing.ref_only):
+        return False
+    # A service may be sent any part of the evaluation set. It has lost samples only if they are its last, short batch.
+    sizes = {each.call.rows for each in pairing.own}
+    return step.trains or (len(sizes) == 1 and len(pairing.ref_only) < min(sizes))
+
+
+def not_evaluated(evidence: Lines, model: ModelComparison) -> PortCause:
+    pairing = model.pairing
+    return PortCause(
+        Stage.EVALUATION,
+        f"The reference evaluates {counted(len(pairing.ref), 'sample')}, and the port never sees "
+        f"{len(pairing.ref_only)} of them.",
+        "evaluate every sample: keep the last, short batch, and the share of every rank",
+        evidence.line(Line.LOADER) or evidence.own(pairing.own[0].call.call.stack),
+        innermost(pairing.ref_only[0].call.call.stack),
+    )

@@ -1,0 +1,165 @@
+"""Go through the steps of two runs until they part, and keep what has agreed up to there."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from samerun.diagnose import verdicts
+from samerun.diagnose.align.blame import PortCause
+from samerun.diagnose.align.by_sample import batches, forward, updates
+from samerun.diagnose.align.by_sample.comparison import Noise, SideStep, StepComparison, steps_of
+from samerun.diagnose.align.by_sample.evidence import Lines, Undecided
+from samerun.diagnose.align.by_sample.outputs import ModelComparison
+from samerun.diagnose.align.by_sample.runs import Recorded
+from samerun.findings import Stage
+from samerun.record.align.by_sample import Line
+from samerun.record.align.measures import Measure
+from samerun.record.run import Ending
+from samerun.wording import counted
+
+
+class Parting(NamedTuple):
+    step: StepComparison
+    misses: list[Measure]
+    cause: PortCause | None = None
+    """Given where it is plain without any measure."""
+
+
+def _trains_twice(side: SideStep) -> bool:
+    ranks = [each.rank for each in side.processes if each.update is not None]
+    return len(set(ranks)) < len(ranks)
+
+
+class Scan:
+    def __init__(self, port: Recorded, ref: Recorded, noise: Noise, *, same_script: bool) -> None:
+        self.port, self.ref, self._noise, self._same_script = port, ref, noise, same_script
+        self.steps = self.evaluations = 0
+        self.measures: dict[tuple[str, str], Measure] = {}
+        """Each at the step where it came nearest to its tolerance."""
+        self.losses: list[tuple[float | None, float | None]] = []
+        self.drift = {"gradient": 0.0, "outputs": 0.0}
+        self.epsilon = 0.0
+        self.trained = self.dropout = False
+        self.recomputes: dict[str, int] = {}
+        """For each side that recomputes a dropout, the first step that does."""
+        self.notes: list[str] = []
+        self.doubts: list[str] = []
+        """What was met and could not be compared."""
+        self.parting = next(filter(None, map(self._step, steps_of(port.tape, ref.tape))), None)
+
+    def _step(self, step: StepComparison) -> Parting | None:
+        lines = Lines(step, same_script=self._same_script)
+        if cause := self._before_measuring(step, lines):
+            return Parting(step, [], cause)
+        for measure in self._noise.measures(step):
+            known = self.measures.get((measure.what, measure.name))
+            if known is None or not measure.excess <= known.excess:
+                self.measures[measure.what, measure.name] = measure
+        if step.both_update:
+            self.losses.append((step.ref.loss, step.own.loss))
+        if misses := self._noise.misses(step):
+            return Parting(step, misses)
+        if cause := self._without_effect(step, lines) or self._other_length(step, lines):
+            return Parting(step, [], cause)
+        self._count(step)
+        self._note_one_sided(step)
+        for model in step.evaluations:
+            self._note_unpaired(step, model)
+        return None
+
+    def _before_measuring(self, step: StepComparison, lines: Lines) -> PortCause | None:
+        """A difference that the measures would miss or misname."""
+        if _trains_twice(step.own) or _trains_twice(step.ref):
+            raise Undecided("one of the commands starts several trainings. Give it only one.")
+        if not step.index and (cause := updates.at_start(lines)):
+            return cause
+        if not step.both_update:
+            return None
+        if not step.ref.updates[0].skipped and not all(math.isfinite(each.ref) for each in step.gradients.values()):
+            raise Undecided(
+                f"the reference's gradients are NaN or infinite at step {step.index}. Mend that first: samerun watch "
+                "finds the op."
+            )
+        for side, run in ((step.own, self.port.run), (step.ref, self.ref.run)):
+            if len(side.updates) < len(side.ranks) and run.ending is Ending.FINISHED:
+                message = "Only some of the ranks make this update."
+                return PortCause(Stage.UPDATE, message, "give every rank as many batches", lines.line(Line.STEP), None)
+        return updates.other_weights(lines) or updates.skipped(lines)
+
+    @staticmethod
+    def _without_effect(step: StepComparison, lines: Lines) -> PortCause | None:
+        """A difference that has moved none of the values that both sides have."""
+        for model in step.evaluations:
+            if batches.are_left_out(step, model):
+                return batches.not_evaluated(lines, model)
+        for model in () if step.own.compiles or step.ref.compiles else step.training:
+            own, ref = model.pairing.own[0].call.call, model.pairing.ref[0].call.call
+            if cause := forward.other_dropout(lines, own, ref, Stage.FORWARD):
+                return cause
+        return None
+
+    def _other_length(self, step: StepComparison, lines: Lines) -> PortCause | None:
+        if bool(step.own.updates) == bool(step.ref.updates):
+            return None
+        ended, run = (step.ref, self.ref.run) if step.own.updates else (step.own, self.port.run)
+        shorter, longer = ("reference", "port") if step.own.updates else ("port", "reference")
+        if run.ending is not Ending.FINISHED:
+            return None
+        if not step.index:
+            raise Undecided(verdicts.flaw(run, f"the {shorter}") or f"the {shorter} took no step.")
+        if self._same_script or ended.first.passes:
+            return updates.other_length(lines)
+        self.notes.append(f"The {shorter} ends after {counted(step.index, 'step')}, and the {longer} goes on.")
+        return None
+
+    def _count(self, step: StepComparison) -> None:
+        self.steps += step.both_update
+        self.evaluations += sum(model.calls for model in step.evaluations)
+        self.epsilon = max(self.epsilon, step.epsilon)
+        self.dropout |= any(each.call.dropouts for each in step.own.training_calls)
+        if step.both_update and not step.ref.updates[0].skipped:
+            self.trained |= any(each.ref for each in step.gradients.values())
+            if step.rate_undoes_gradient:
+                self.notes.append("The port's gradient differs by a factor, and its learning rate undoes that factor.")
+            else:
+                self.drift["gradient"] = max(self.drift["gradient"], step.gradient_error)
+        for each in step.readings:
+            if each.what in ("sample", "evaluation") and each.scale:
+                self.drift["outputs"] = max(self.drift["outputs"], each.error / each.scale)
+        for name, side in (("port", step.own), ("ref", step.ref)):
+            if any(each.recomputed_dropout for each in side.ranks):
+                self.recomputes.setdefault(name, step.index)
+        self.doubts += [
+            f"the port's calls of {name} outside training have no counterpart in the reference. Give both the same "
+            "samples, and call the same model, as a whole"
+            for name in step.incomparable
+        ]
+
+    def _note_one_sided(self, step: StepComparison) -> None:
+        own, ref = (any(not each.call.learning for each in side.evaluation_calls) for side in (step.own, step.ref))
+        if own == ref or step.own.cut_short or step.ref.cut_short:
+            return
+        name, other = ("port", step.ref) if own else ("reference", step.own)
+        self.notes.append(f"Some evaluations are made only by the {name}, and were not compared.")
+        if other.compiles:
+            self.doubts.append(
+                "an evaluation may run within a compiled function, where its calls are not seen. Compile the model "
+                "instead of the function that calls it"
+            )
+
+    def _note_unpaired(self, step: StepComparison, model: ModelComparison) -> None:
+        pairing = model.pairing
+        own, ref = len(pairing.own_only) - len(model.guessed), len(pairing.ref_only) - len(model.guessed)
+        if own > 0 and ref > 0 and not (step.own.cut_short or step.ref.cut_short):
+            self.doubts.append(
+                f"the port evaluates {counted(own, 'sample')} that the reference does not, and the reference {ref} "
+                "that the port does not. Give both the same samples"
+            )
+        elif own > 0 or ref > 0:
+            self.notes.append("Some samples are evaluated by only one side, and were not compared.")
+        if pairing.repeats and len(pairing.own) % len(pairing.ref):
+            self.notes.append(
+                "The port evaluates some samples twice, as when a sampler fills up the ranks. See that its metric "
+                "counts them once."
+            )

@@ -1,0 +1,187 @@
+"""One training under many settings. Each word on the command line switches on a setting or a fault.
+
+A line that a fault should be blamed on ends with `# blame: WORD`.
+"""
+
+import contextlib
+import copy
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler
+
+ON = set(sys.argv[1:]).__contains__
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+ACCUMULATE = 2 if ON("accumulate") else 1
+BATCH = 8 // ACCUMULATE // (1 if ON("large-batch") else WORLD)
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, slope):
+        return 2 * slope
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Linear(12, 12)
+        self.drop = nn.Dropout(0.5 if ON("other-rate") else 0.2)  # blame: other-rate redrawn
+        self.norm = nn.BatchNorm1d(12) if ON("batch-norm") else nn.Identity()  # blame: batch-norm
+
+    def forward(self, x):
+        return x + self.drop(torch.tanh(self.norm(self.mix(x).mT).mT))  # blame: run-twice
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(30, 12, padding_idx=0).requires_grad_(not ON("frozen"))  # blame: own-seeds
+        self.block = Block()
+        self.tags = nn.Linear(12, 6 if ON("wider") else 5)  # blame: wider
+        self.register_buffer("centre", torch.zeros(12))
+
+    def forward(self, ids):
+        x, real = self.words(ids), (ids != 0)[..., None]
+        if ON("checkpoint"):
+            options = {"use_reentrant": ON("reentrant"), "preserve_rng_state": not ON("redrawn")}
+            x = checkpoint(self.block, x, **options)  # blame: reentrant
+        else:
+            x = self.block(x)
+        if ON("wrong-backward"):
+            x = Doubling.apply(x)  # blame: wrong-backward
+        if ON("noise") and self.training:
+            x = x + 0.1 * torch.randn(len(x), 1, 12) * torch.rand(len(x), 1, 1)  # blame: same-noise
+        if ON("centre") and self.training:
+            self.centre.lerp_(x.detach()[:, 0].mean(0), 0.1)  # blame: centre
+        summary = (x * real).sum(1, keepdim=True) / real.sum(1, keepdim=True)
+        if ON("unmasked"):
+            summary = x.mean(1, keepdim=True)  # blame: unmasked
+        return self.tags(x + summary)
+
+
+def sentences(count, seed):
+    source = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(3, 11, (count,), generator=source).tolist()
+    return [torch.randint(1, 30, (6 if ON("even") else length,), generator=source) for length in lengths]
+
+
+def collate(rows):
+    return pad_sequence(rows, batch_first=True)
+
+
+def count_of(group):
+    count = sum((ids != 0).sum() for ids in group)
+    if WORLD > 1:
+        dist.all_reduce(count)
+    return count / WORLD
+
+
+def loss_of(scores, ids, count):
+    ignored = -100 if ON("padding-counts") else 0
+    total = F.cross_entropy(scores.mT, (ids % 4 + 1) * (ids != 0), ignore_index=ignored, reduction="sum")  # blame: padding-counts
+    if ON("coupled"):
+        total = total + count * (scores[:, 0] @ scores[:, 1].T).logsumexp(1).mean()  # blame: coupled
+    if ON("own-means"):
+        return total / (ids != 0).sum() / ACCUMULATE  # blame: own-means undivided full-group
+    if ON("undivided"):
+        return total / (ids != 0).sum()  # blame: undivided
+    return total if ON("divide-later") else total / count
+
+
+def by_hand(model):
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad)  # blame: summed
+        if not ON("summed"):
+            parameter.grad /= WORLD
+
+
+@torch.no_grad()
+def evaluate(model):
+    model.train(ON("no-eval"))
+    rows = sentences(10, 1)[RANK::WORLD] if ON("sharded-eval") else sentences(10, 1)
+    for ids in DataLoader(rows, BATCH, collate_fn=collate, drop_last=ON("eval-drops")):  # blame: eval-drops
+        model(ids)  # blame: no-eval raw-weights
+    model.train(not ON("stays-in-eval"))
+
+
+torch.set_num_threads(1)
+torch.manual_seed(RANK if ON("own-seeds") else 0)
+if WORLD > 1:
+    dist.init_process_group("gloo")
+model = net = Tagger().to(torch.bfloat16 if ON("half-weights") else torch.float32)
+average = copy.deepcopy(net)
+if ON("fsdp1"):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = FullyShardedDataParallel(net, device_id=torch.device("cpu"), use_orig_params=ON("original"))
+elif ON("fsdp2"):
+    from torch.distributed.fsdp import fully_shard
+
+    fully_shard(model, mesh=dist.init_device_mesh("cpu", (WORLD,)))
+elif WORLD > 1 and not ON("by-hand"):
+    model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
+if ON("compile"):
+    model = torch.compile(model, backend="eager")
+optimizer = torch.optim.AdamW(model.parameters(), 1e-5 if ON("slow") else 0.01)  # blame: half-weights
+schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+scaler = torch.amp.GradScaler("cpu", enabled=ON("scaler"))
+data = sentences(20 if ON("short-end") else 16, 0)
+sampler = None
+if WORLD > 1 and not ON("no-sampler"):
+    sampler = DistributedSampler(data, shuffle=ON("shuffle"), seed=3)  # blame: no-set-epoch large-batch
+loader = DataLoader(data, BATCH, ON("shuffle") and not sampler, sampler, collate_fn=collate)  # blame: no-sampler
+if not ON("same-noise"):
+    torch.manual_seed(1 + RANK)
+for epoch in range(2):
+    if sampler and not ON("no-set-epoch"):
+        sampler.set_epoch(epoch)
+    batches = list(loader)
+    for start in range(0, len(batches), ACCUMULATE):
+        count = count_of(group := batches[start : start + ACCUMULATE])
+        for ids in group:
+            with model.no_sync() if ON("no-sync") else contextlib.nullcontext():
+                with torch.autocast("cpu", torch.bfloat16, enabled=ON("bf16")):
+                    scores = model(ids)
+                if ON("clear-each"):
+                    optimizer.zero_grad()  # blame: clear-each
+                scaler.scale(loss_of(scores.float(), ids, count)).backward()  # blame: no-sync
+            if ON("fast-schedule"):
+                schedule.step()  # blame: fast-schedule
+            if ON("average-each"):
+                average.tags.weight.data.lerp_(net.tags.weight.data, 0.1)  # blame: average-each
+        if ON("clip-first"):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)  # blame: clip-first
+        if ON("by-hand"):
+            by_hand(model)
+        for parameter in model.parameters() if ON("divide-later") else ():
+            parameter.grad /= count
+        if not ON("still-scaled"):
+            scaler.unscale_(optimizer)
+        if ON("fsdp1"):
+            model.clip_grad_norm_(0.1)
+        elif not ON("clip-first"):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)  # blame: still-scaled
+        scaler.step(optimizer)  # blame: uncleared
+        scaler.update()
+        if not ON("uncleared"):
+            optimizer.zero_grad()
+        if not ON("fast-schedule"):
+            schedule.step()
+        if ON("average"):
+            average.tags.weight.data.lerp_(net.tags.weight.data, 0.1)
+    evaluate(average if ON("averaged-weights") else model)
+    if ON("save") and not RANK:
+        saved = average if ON("saves-average") else model
+        torch.save({"model": saved.state_dict(), "schedule": schedule.state_dict(), "ids": ids}, "last.pt")  # blame: saves-average
+        torch.load("last.pt")
