@@ -1,6 +1,8 @@
-"""Time, memory and disk of `samerun align` on the Sentence-BERT pair, against plain runs of its two scripts.
+"""Time, memory and disk of `samerun align`, against plain runs of its two commands.
 
-python benchmarks/aligning.py [tiny|base] [STEPS]
+python benchmarks/aligning.py [tiny|base|split] [STEPS]
+
+`tiny` and `base` are sizes of the Sentence-BERT port. `split` is one process against two that accumulate.
 """
 
 import contextlib
@@ -15,10 +17,19 @@ from typing import NamedTuple
 
 import psutil
 
-SIZE = sys.argv[1] if len(sys.argv) > 1 else "tiny"
-STEPS = sys.argv[2] if len(sys.argv) > 2 else "20"
-EXAMPLE = Path(__file__).absolute().parent.parent / "examples" / "port"
-REF, PORT = ([sys.executable, str(EXAMPLE / name), "--size", SIZE, "--stop", STEPS] for name in ("ref.py", "port.py"))
+CASE = sys.argv[1] if len(sys.argv) > 1 else "tiny"
+STEPS = int(sys.argv[2]) if len(sys.argv) > 2 else 20
+EXAMPLES = Path(__file__).absolute().parent.parent / "examples"
+
+
+def commands(steps: int) -> list[list[str]]:
+    """The reference's and the port's."""
+    if CASE != "split":
+        scripts = (EXAMPLES / "port" / name for name in ("ref.py", "port.py"))
+        return [[sys.executable, str(script), "--size", CASE, "--stop", str(steps)] for script in scripts]
+    training = [str(EXAMPLES / "split" / "train.py"), "--width", "256", "--steps", str(steps)]
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc_per_node", "2"]
+    return [[sys.executable, *training], [sys.executable, *launcher, *training, "--batch", "4", "--accumulate", "2"]]
 
 
 class Cost(NamedTuple):
@@ -48,10 +59,17 @@ def measure(command: list[str]) -> Cost:
         return Cost(time.monotonic() - began, sum(os.times()[2:4]) - cpu, memory, disk)
 
 
-samerun = str(Path(sys.executable).with_name("samerun"))
-aligned = measure([samerun, "align", "--ref", shlex.join(REF), "--port", shlex.join(PORT)])
+def align(steps: int) -> Cost:
+    ref, port = map(shlex.join, commands(steps))
+    samerun = str(Path(sys.executable).with_name("samerun"))
+    return measure([samerun, "align", "--steps", str(steps), "--ref", ref, "--port", port])
+
+
+aligned = align(STEPS)
 print(f"align: {aligned}", flush=True)
-ref, port = measure(REF), measure(PORT)
+ref, port = map(measure, commands(STEPS))
 print(f"the reference alone: {ref}\nthe port alone: {port}")
 print(f"CPU time: {aligned.cpu_seconds / (ref.cpu_seconds + port.cpu_seconds):.1f}x that of the two plain runs")
 print(f"memory: {aligned.memory / ref.memory:.1f}x the reference's, {aligned.memory / port.memory:.1f}x the port's")
+if CASE == "split":
+    print(f"memory over {4 * STEPS} steps: {align(4 * STEPS).memory / aligned.memory:.2f}x that over {STEPS}")

@@ -145,7 +145,7 @@ def align(
     timeout: float | None = None,
     **options: Unpack[Options],
 ) -> Diagnosis:
-    """Find where the training command `port` first departs from `ref`. Their files are left as they were.
+    """Find where the command `port` first departs from `ref`. Their files are left as they were.
 
     `cwd`, `env`, `out` and `json_file` are those of `check`.
     """

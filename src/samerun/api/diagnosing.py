@@ -144,7 +144,7 @@ def align(
     out: Path | None = None,
     json_file: Path | None = None,
 ) -> Diagnosis:
-    """Find where the training that the command `port` starts first departs from that of `ref`, within `steps` steps.
+    """Find where the training or inference of the command `port` first departs from `ref`, within `steps` steps.
 
     `mapping` is a YAML file that gives, for parameters of the port, the reference's.
     """

@@ -107,8 +107,8 @@ def watch(
 
 @app.command()
 def align(
-    ref: Annotated[str, typer.Option(metavar='"CMD"', help="The command that trains the reference.")],
-    port: Annotated[str, typer.Option(metavar='"CMD"', help="The command that trains the port.")],
+    ref: Annotated[str, typer.Option(metavar='"CMD"', help="The command that is taken to be right.")],
+    port: Annotated[str, typer.Option(metavar='"CMD"', help="The command that should compute the same.")],
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="How many steps to compare.")] = 20,
     mapping: Annotated[
         Path | None, typer.Option(metavar="FILE", help="YAML that says which parameters belong together.")
@@ -119,7 +119,7 @@ def align(
     out: Out = None,
     json_file: JsonFile = None,
 ) -> None:
-    """Find where a port first departs from its reference.
+    """Find where two commands stop computing the same: a port, another split of the batch, a switch, a served model.
 
     Runs both unchanged scripts, torch or Paddle. For example: samerun align --ref "python a.py" --port "python b.py"
     """

@@ -61,6 +61,8 @@ with torch.inference_mode():
     if ON("warm-up"):
         model(example)
     for start in range(0, len(texts) - 2 * ON("drops-last"), size):
-        rows = [text[: 6 if ON("cut") else None] + ON("shifted") * (text[0] % 2) for text in texts[start : start + size]]
+        rows = [
+            text[: 6 if ON("cut") else None] + ON("shifted") * (text[0] % 2) for text in texts[start : start + size]
+        ]
         ids = pad_sequence(rows, batch_first=True, padding_side="left" if ON("left") else "right").clamp(max=29)
         model(ids)  # blame: no-eval cut shifted drops-last

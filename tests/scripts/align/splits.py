@@ -89,7 +89,8 @@ def count_of(group):
 
 def loss_of(scores, ids, count):
     ignored = -100 if ON("padding-counts") else 0
-    total = F.cross_entropy(scores.mT, (ids % 4 + 1) * (ids != 0), ignore_index=ignored, reduction="sum")  # blame: padding-counts
+    tags = (ids % 4 + 1) * (ids != 0)
+    total = F.cross_entropy(scores.mT, tags, ignore_index=ignored, reduction="sum")  # blame: padding-counts
     if ON("coupled"):
         total = total + count * (scores[:, 0] @ scores[:, 1].T).logsumexp(1).mean()  # blame: coupled
     if ON("own-means"):
@@ -183,5 +184,6 @@ for epoch in range(2):
     evaluate(average if ON("averaged-weights") else model)
     if ON("save") and not RANK:
         saved = average if ON("saves-average") else model
-        torch.save({"model": saved.state_dict(), "schedule": schedule.state_dict(), "ids": ids}, "last.pt")  # blame: saves-average
+        state = {"model": saved.state_dict(), "schedule": schedule.state_dict(), "ids": ids}
+        torch.save(state, "last.pt")  # blame: saves-average
         torch.load("last.pt")

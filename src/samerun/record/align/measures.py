@@ -21,15 +21,16 @@ class Measure:
 
     stage: Stage
     what: str
-    """`output`, `statistic`, `loss`, `gradient`, `rate` or `update`."""
+    """Such as `output`, `loss`, `gradient`, `rate` or `update`."""
     name: str
     """The port's name for the layer or the parameter."""
     step: int
     error: float
-    """The largest difference of any element. Infinite where one side is NaN or infinite and the other is not."""
+    """Op by op, the largest difference of any element. By sample, a norm of the differences. Infinite where one side is
+    NaN or infinite and the other is not."""
     tolerance: float
     scale: float
-    """The largest magnitude on the reference's side."""
+    """The size of the reference's values, taken in the same way."""
 
     @property
     def excess(self) -> float:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import numpy
+
 from samerun.callsite import Site
 from samerun.diagnose.align.blame import PortCause
 from samerun.diagnose.align.by_sample import first_op, samples
 from samerun.diagnose.align.by_sample.comparison import SideStep, StepComparison
 from samerun.diagnose.align.by_sample.evidence import Evidence, Lines, innermost
-from samerun.diagnose.align.by_sample.outputs import ModelComparison
+from samerun.diagnose.align.by_sample.outputs import ModelComparison, factor
 from samerun.diagnose.align.by_sample.samples import Pair, Pairing, Sample
 from samerun.findings import Stage
 from samerun.record.align.by_sample import Line
-from samerun.record.align.sketches import sketch
+from samerun.record.align.sketches import Array, sketch
 from samerun.wording import counted
 
 _LOADING = Line.RANK_SAMPLER, Line.LOADER
@@ -115,6 +117,17 @@ def _inputs(pairing: Pairing, pair: Pair, names: tuple[str, str] | None = None) 
     return tuple(described)
 
 
+def _relation(own: Array, ref: Array, error: float, rounding: float) -> str:
+    """How a sample's input in the port follows from that in the reference."""
+    own, ref = own.astype(float).reshape(-1), ref.astype(float).reshape(-1)
+    size = samples.root_mean_square(ref)
+    if samples.root_mean_square(numpy.sort(own) - numpy.sort(ref)) <= rounding * size:
+        return "holds the same values in another order"
+    if len(numpy.unique(ref)) > 2 and (slope := factor(own - own.mean(), ref - ref.mean(), rounding)) is not None:
+        return f"is the reference's times {slope:.4g}, plus {round(own.mean() - slope * ref.mean(), 6):.4g}"
+    return f"differs by {error:.3g} on average, where its values are about {size:.3g} in size"
+
+
 def other_inputs(evidence: Lines, model: ModelComparison, pair: Pair) -> PortCause | None:
     """For an evaluated sample whose outputs differ: the cause, if the model was given other values for it."""
     pairing, step = model.pairing, evidence.step
@@ -126,7 +139,7 @@ def other_inputs(evidence: Lines, model: ModelComparison, pair: Pair) -> PortCau
         found = samples.closest(own, ref)
         scale = max(map(samples.root_mean_square, ref), default=0.0)
         if found is not None and found.error > step.rounding * scale:
-            how = f"differs by {found.error:.3g} on average, where its values are about {scale:.3g} in size"
+            how = _relation(own[found.own_view], ref[found.ref_view], found.error, step.rounding)
         elif names == pairing.fields[0] and pair in model.guessed and found is None:
             how = "has another shape"
         elif names == pairing.fields[0] and abs(pair.own.length - pair.ref.length) > 1 and _is_cut(pair):

@@ -57,11 +57,6 @@ def _shuffles_otherwise(step: StepComparison) -> bool:
     return len(fewer.ranks) < len(more.ranks) and deals and Line.RANDOM_SAMPLER in fewer.first.lines
 
 
-def _idle(side: Recorded, name: str) -> str:
-    reason = verdicts.flaw(side.run, name) or f"{name} took no step."
-    return side.failure(name) or reason.replace("took no step:", "took no step, and called no model that was seen:")
-
-
 def _share(drift: float) -> str:
     return f"{drift:.1e}" if drift < 1e-3 else f"{drift:.2%}"
 
@@ -113,7 +108,7 @@ class BySample:
         """Run both sides, and measure the rounding if that may be all that sets them apart."""
         ref, self._noise = self._runs.reference(), Noise()
         if not SideStep(ref.tape, 0):
-            raise Undecided(_idle(ref, "the reference"))
+            raise Undecided(ref.idle("the reference"))
         port = self._runs.port()
         while True:
             scan = Scan(port, ref, self._noise, same_script=self._same_script)
@@ -181,7 +176,7 @@ class BySample:
             return None if scan.trained else "the reference's gradients are all zero, so no training was compared."
         for name, side in (("the reference", scan.ref), ("the port", scan.port)):
             if not (first := SideStep(side.tape, 0)) or first.first.passes or not first.evaluation_calls:
-                return _idle(side, name)
+                return side.idle(name)
         return None if scan.evaluations else "the two have no sample in common. Give both the same samples."
 
     def _aligned(self, scan: Scan) -> Diagnosis:

@@ -29,6 +29,14 @@ class Recorded(NamedTuple):
         ended_well = run.ending in (Ending.FINISHED, Ending.STOPPED) and run.events(Entered) and not run.events(Problem)
         return None if ended_well else verdicts.flaw(run, name)
 
+    def idle(self, name: str) -> str:
+        """Why there is no conclusion from a run that was to train, or to call a model, and has not."""
+        if failure := self.failure(name):
+            return failure
+        if not self.tape.read(0):
+            return verdicts.flaw(self.run, name) or f"{name} took no step."
+        return f"{name} took no step: no optimizer made an update. `align` does not see updates that are made by hand."
+
 
 class SampleRuns:
     def __init__(

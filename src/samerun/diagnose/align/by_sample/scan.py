@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from samerun.diagnose import verdicts
 from samerun.diagnose.align.blame import PortCause
 from samerun.diagnose.align.by_sample import batches, forward, updates
 from samerun.diagnose.align.by_sample.comparison import Noise, SideStep, StepComparison, steps_of
@@ -102,12 +101,12 @@ class Scan:
     def _other_length(self, step: StepComparison, lines: Lines) -> PortCause | None:
         if bool(step.own.updates) == bool(step.ref.updates):
             return None
-        ended, run = (step.ref, self.ref.run) if step.own.updates else (step.own, self.port.run)
+        ended, recorded = (step.ref, self.ref) if step.own.updates else (step.own, self.port)
         shorter, longer = ("reference", "port") if step.own.updates else ("port", "reference")
-        if run.ending is not Ending.FINISHED:
+        if recorded.run.ending is not Ending.FINISHED:
             return None
         if not step.index:
-            raise Undecided(verdicts.flaw(run, f"the {shorter}") or f"the {shorter} took no step.")
+            raise Undecided(recorded.idle(f"the {shorter}"))
         if self._same_script or ended.first.passes:
             return updates.other_length(lines)
         self.notes.append(f"The {shorter} ends after {counted(step.index, 'step')}, and the {longer} goes on.")

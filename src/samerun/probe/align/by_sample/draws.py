@@ -48,10 +48,12 @@ class SharedDraws:
 
         return share
 
+    def _number(self, value: Any) -> Any:
+        return self._adapter.read(value) if self._tracker.framework.fingerprint.is_tensor(value) else value
+
     def _values(self, draw: Draw, site: Site, shape: tuple[int, ...]) -> Array | None:
         """They vary along the last axis alone, unless that is the batch's, and from step to step."""
-        is_tensor = self._tracker.framework.fingerprint.is_tensor
-        first, second = (self._adapter.read(each) if is_tensor(each) else each for each in draw[1:])
+        first, second = self._number(draw.first), self._number(draw.second)
         generator = numpy.random.default_rng([site.line, self._tracker.steps])
         size = shape[-1] if len(shape) > 1 else ()
         if draw.kind == "normal":
