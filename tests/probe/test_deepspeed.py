@@ -125,3 +125,15 @@ def test_under_the_trainer_of_transformers(project):
     watched = project.diagnose("watch", "--", *command, "2", "nan")
     assert (watched["verdict"], watched["first_step"]) == ("non-finite", 2), watched["text"]
     assert watched["findings"][0]["line"] == line_of("root", project / "hugging_face.py")
+
+
+@pytest.mark.parametrize("mode", ["plain", "zero1", "zero2-bf16", "zero3"])
+def test_align_follows_the_engine_on_two_ranks_against_plain_torch(project, mode):
+    result = project.diagnose("align", "--ref", "python split.py", "--port", f"{' '.join(LAUNCH)} split.py {mode}")
+    assert (result["verdict"], result["steps"]) == ("aligned", 4), result["text"]
+
+
+def test_align_finds_a_loss_that_is_divided_for_the_engine(project):
+    port = f"{' '.join(LAUNCH)} split.py zero3 divided"
+    (finding,) = project.diagnose("align", "--ref", "python split.py", "--port", port)["findings"]
+    assert "0.5 times" in finding["message"] and finding["line"] == line_of("divided", project / "split.py"), finding

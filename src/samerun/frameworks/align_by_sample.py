@@ -27,6 +27,17 @@ class Shard(NamedTuple):
     """The layer and the attribute that the weight belongs to, if the tensor is not that attribute itself."""
 
 
+class Master(NamedTuple):
+    """This rank's part of the float32 copy that an engine such as DeepSpeed keeps of a weight."""
+
+    shard: Shard
+    values: Tensor
+    gradient: Tensor | None
+    """Unscaled and clipped. There is one only while the optimizer steps the group that holds the copy."""
+    stepped: Tensor | None
+    """The optimizer's flat parameter, of which the copy is a part."""
+
+
 class Predictions(Protocol):
     def predicted(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], stack: Stack) -> None:
         """An inference engine has turned these arrays into those. `stack` is where it was fed."""
@@ -50,8 +61,8 @@ class Switches(Protocol):
     def clipping(self, limit: float) -> None:
         """The gradients are about to be clipped to this norm."""
 
-    def closure_ended(self) -> None:
-        """An optimizer's closure has returned, and the update itself begins."""
+    def stepping(self) -> None:
+        """Within an update, an optimizer has its final gradients: its closure has returned, or an engine steps it."""
 
     def exporting(self, model: Any) -> AbstractContextManager[None]:
         """Entered while a model is traced or scripted."""
@@ -64,6 +75,9 @@ class SampleAdapter(Protocol):
 
     def shards(self, modules: Sequence[Module]) -> Callable[[Tensor], list[Shard] | None]:
         """A function that tells what a tensor of these modules or their optimizers holds. None for a whole weight."""
+
+    def masters(self, optimizer: Any) -> list[tuple[Tensor, Master]] | None:
+        """The parameters of an optimizer that an engine has taken over, each with its copy. None for any other."""
 
     def local(self, tensor: Tensor) -> Tensor:
         """As a plain tensor, in the same memory."""

@@ -143,6 +143,9 @@ class AlignPlan:
     mapping: dict[str, list[str]] = field(default_factory=dict)
 
 
+RATES = "the learning rates"
+
+
 @dataclass(frozen=True)
 class AlignBySamplePlan:
     """What one run of `align` is to do where both sides have the same model, or only infer."""
@@ -164,7 +167,7 @@ class AlignBySamplePlan:
     traced_call: int | None = None
     """Of that step, only this call of a model. Otherwise those that train."""
     watched: str | None = None
-    """Record the lines of that step that change this weight or buffer."""
+    """Record the lines of that step that change this weight or buffer, or `RATES`."""
     real_dropout: bool = False
 
 

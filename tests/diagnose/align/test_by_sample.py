@@ -41,6 +41,18 @@ def served(port, says="", stage=None, **more):
     return Case(port, says, stage, script="serving.py", step=None, **more)
 
 
+def decoder(*args, **more):
+    return Case(*args, **more, script="decoder_settings.py")
+
+
+def in_paddle(*args, **more):
+    return Case(*args, **more, script="settings_paddle.py")
+
+
+def under_trainer(*args, **more):
+    return Case(*args, **more, script="trainers.py")
+
+
 QUICK = [
     Case("ranks accumulate sharded-eval", "dropout masks", both="short-end save"),
     Case("accumulate own-means", "short ones weigh more", "forward", step=1),
@@ -67,6 +79,13 @@ RIGHT = [
     Case("compile"),
     Case("scaler accumulate"),
     Case("bf16 accumulate", "lower precision moves the gradient by"),
+    decoder("packed"),
+    decoder("accumulate", both="time-first"),
+    decoder("ranks", both="contrast"),
+    decoder("accumulate compiled-step"),
+    in_paddle("recompute", "recomputed masks"),
+    in_paddle("static accumulate"),
+    in_paddle("inference", "1 call of a model"),
     served("left"),
     served("trace singly"),
     served("export"),
@@ -102,6 +121,14 @@ FAULTY = [
     Case("eval-drops", "never sees 2", "evaluation", step=1),
     Case("", "other values", "evaluation", ref="averaged-weights", step=1, blame="raw-weights"),
     Case("saves-average", "what they save", "save", "save", step=1),
+    decoder("packed leaky", "packed into the same row", "forward"),
+    decoder("accumulate own-means", "weigh", "forward", "time-first"),
+    decoder("accumulate compiled-step own-means", "weigh", "forward"),
+    decoder("ranks cut-gather", "gathered without their gradients", "backward", "contrast"),
+    decoder("accumulate rate-by-turns", "learning rate", "update", step=1),
+    decoder("ends-early", "The port ends after 2 updates", "update", step=2),
+    in_paddle("recompute redrawn", "draws another mask", "backward"),
+    in_paddle("accumulate undivided", "2 times too large", "backward"),
     served("no-eval", "training mode", "evaluation"),
     served("trace no-eval", "training mode", "evaluation"),
     served("more-classes", "[4, 8] in the port, and [3, 8] in the reference", "evaluation"),
@@ -109,6 +136,12 @@ FAULTY = [
     served("cut", "6 positions in the port", "data"),
     served("warm-up shifted", "given other values", "data"),
     served("drops-last", "never sees 2", "evaluation"),
+]
+TRAINERS = [
+    under_trainer("ranks accumulate", "calls of a model in evaluation", both="lightning shuffle"),
+    under_trainer("accumulate divided-twice", "once too often", "backward", "lightning"),
+    under_trainer("ranks accumulate", both="shuffle"),
+    under_trainer("ranks prepared-schedule", "2 times as fast", "update", step=1),
 ]
 
 
@@ -152,6 +185,11 @@ def test_right_pairs_are_aligned(tmp_path):
 @pytest.mark.parametrize("part", range(2))
 def test_every_fault(tmp_path, part):
     assert_as_expected(tmp_path, FAULTY[part::2])
+
+
+@pytest.mark.slow
+def test_lightning_and_accelerate(tmp_path):
+    assert_as_expected(tmp_path, TRAINERS)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import paddle.inference
 
 from samerun.callsite import Stack, user_stack
 from samerun.frameworks import align_by_sample
-from samerun.frameworks.align_by_sample import AfterImport, Predictions, Shard, Switches
+from samerun.frameworks.align_by_sample import AfterImport, Master, Predictions, Shard, Switches
 from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import Function, after_init, before, replace
@@ -74,6 +74,10 @@ def follow_predictors(predictions: Predictions) -> None:
 
 def shards(modules: Sequence[Module]) -> Callable[[Tensor], list[Shard] | None]:
     return lambda tensor: None
+
+
+def masters(optimizer: Any) -> list[tuple[Tensor, Master]] | None:
+    return None
 
 
 def local(tensor: Tensor) -> Tensor:

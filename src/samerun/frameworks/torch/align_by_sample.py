@@ -13,8 +13,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samerun.frameworks import align_by_sample
-from samerun.frameworks.align_by_sample import AfterImport, Predictions, Shard, Switches
+from samerun.frameworks.align_by_sample import AfterImport, Master, Predictions, Shard, Switches
+from samerun.frameworks.position import running
 from samerun.frameworks.protocols import Module, Tensor
+from samerun.frameworks.torch import shards as engines
 from samerun.frameworks.torch.compiler import eagerly, uncompiled
 from samerun.patching import Function, after_init, before, replace
 from samerun.record.align.by_sample import Line
@@ -33,16 +35,17 @@ def follow_switches(switches: Switches, after_import: AfterImport) -> None:
 
         return enter
 
-    def with_closure(_optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before_step(_optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.cuda.is_initialized() and (torch.backends.cuda.matmul.allow_tf32 or torch.backends.cudnn.allow_tf32):
             switches.computes_in(_TF32_EPSILON)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
+            switches.stepping()
             return None
 
         def run() -> Any:
             loss = closure()
-            switches.closure_ended()
+            switches.stepping()
             return loss
 
         return ((args[0], run, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": run})
@@ -60,7 +63,7 @@ def follow_switches(switches: Switches, after_import: AfterImport) -> None:
 
     data, exporting = torch.utils.data, align_by_sample.exporting(switches)
     replace(torch.amp.autocast, "__enter__", entering)
-    register_optimizer_step_pre_hook(with_closure)
+    register_optimizer_step_pre_hook(before_step)
     replace(torch.nn.utils, "clip_grad_norm_", align_by_sample.clipping(switches))
     for name in ("all_gather", "all_gather_into_tensor"):
         before(torch.distributed, name, gathering)
@@ -72,6 +75,39 @@ def follow_switches(switches: Switches, after_import: AfterImport) -> None:
     for owner, name in ((torch.jit, "trace"), (torch.jit, "trace_module"), (torch.export, "export")):
         replace(owner, name, exporting)
     after_import("torch.onnx", follow_onnx)
+    for name in ("lightning.pytorch.strategies.strategy", "pytorch_lightning.strategies.strategy"):
+        after_import(name, functools.partial(_see_through_redirection, name))
+
+
+def _see_through_redirection(module_name: str) -> None:
+    """On several ranks, Lightning runs a whole `training_step` as the `forward` of the wrapper, by this private class.
+
+    The calls within the step are to be the outermost ones, as they are on one process.
+    """
+
+    def redirecting(original: Function) -> Function:
+        def call(redirection: Any, wrapper: Module, module: Module, name: str, *args: Any, **kwargs: Any) -> Any:
+            from unittest import mock
+
+            step, outside = getattr(module, name), running.modules
+
+            def outermost_step(*given: Any, **more: Any) -> Any:
+                inside, running.modules = running.modules, outside
+                try:
+                    return step(*given, **more)
+                finally:
+                    running.modules = inside
+
+            running.modules = [module]
+            try:
+                with mock.patch.object(module, name, outermost_step):
+                    return original(redirection, wrapper, module, name, *args, **kwargs)
+            finally:
+                running.modules = outside
+
+        return call
+
+    replace(sys.modules[module_name]._ForwardRedirection, "__call__", redirecting)
 
 
 def follow_predictors(predictions: Predictions) -> None:
@@ -121,12 +157,52 @@ def _flat_parameters(modules: Sequence[Module]) -> dict[int, list[Shard]]:
     return found
 
 
+def _partition(parameter: Tensor) -> list[Shard]:
+    """What DeepSpeed's stage 3 leaves of a parameter on this rank. The last ranks' parts are padded."""
+    size = parameter.ds_tensor.ds_numel
+    start = torch.distributed.get_rank(parameter.ds_process_group) * size
+    count = min(size, parameter.ds_numel - start)
+    return [Shard(tuple(parameter.ds_shape), slice(start, start + count), slice(0, count))] if count > 0 else []
+
+
 def shards(modules: Sequence[Module]) -> Callable[[Tensor], list[Shard] | None]:
     flat = _flat_parameters(modules)
-    return lambda tensor: _box(tensor) if _is_distributed(tensor) else flat.get(id(tensor))
+
+    def shards_of(tensor: Tensor) -> list[Shard] | None:
+        if engines.weights(tensor) is not None:
+            return _partition(tensor)
+        return _box(tensor) if _is_distributed(tensor) else flat.get(id(tensor))
+
+    return shards_of
+
+
+def _of_master(parameter: Tensor) -> list[Shard]:
+    if engines.weights(parameter) is not None:
+        return _partition(parameter)
+    address = getattr(getattr(parameter, "_hp_mapping", None), "lp_fragment_address", None)
+    start, count = (0, parameter.numel()) if address is None else (address.start, address.numel)
+    return [Shard(tuple(parameter.shape), slice(start, start + count))]
+
+
+def masters(optimizer: Any) -> list[tuple[Tensor, Master]] | None:
+    if (held := engines.of_optimizer(optimizer)) is None:
+        return None
+    flats = {each.untyped_storage().data_ptr(): each for group in optimizer.param_groups for each in group["params"]}
+    found, copies = [], held.masters()
+    for parameter in (each for each in held.parameters if id(each) in copies):
+        for shard in _of_master(parameter):
+            values = copies[id(parameter)].detach().view(-1)[shard.within or slice(None)]
+            flat, gradient = flats.get(values.untyped_storage().data_ptr()), None
+            if flat is not None and flat.grad is not None:
+                start = values.storage_offset() - flat.storage_offset()
+                gradient = flat.grad.view(-1)[start : start + len(values)]
+            found.append((parameter, Master(shard._replace(within=None), values, gradient, flat)))
+    return found
 
 
 def local(tensor: Tensor) -> Tensor:
+    if (partition := engines.weights(tensor)) is not None:
+        return partition.detach()
     if not _is_distributed(tensor):
         return tensor.detach()
     with torch.no_grad():

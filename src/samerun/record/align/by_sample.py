@@ -172,6 +172,8 @@ class RankStep:
     lines: dict[str, Stack] = field(default_factory=dict)
     """The latest line of the run that did each of the things that `Line` lists."""
     optimizers: int = 0
+    by_engine: bool = False
+    """An engine such as DeepSpeed keeps the gradients out of sight until it updates."""
     shuffle_seed: int | None = None
     """Of the sampler that deals the samples out to the ranks."""
 
@@ -190,7 +192,6 @@ class Line:
     LOADER = "loader"
     RANDOM_SAMPLER = "random sampler"
     RANK_SAMPLER = "rank sampler"
-    RATE = "rate"
     SAVE = "save"
     STEP = "step"
 
@@ -211,6 +212,8 @@ class TracedOp:
     """Kept for what depends on a model's inputs, and for random draws."""
     weights: list[str] = field(default_factory=list)
     learning: bool = True
+    by_library: bool = False
+    """A library other than the framework ran it, as a trainer divides the loss."""
     draws: bool = False
     batch_statistics: bool = False
     epsilon: float = 0.0

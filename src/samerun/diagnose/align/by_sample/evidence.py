@@ -122,17 +122,21 @@ class Evidence(Lines):
     def are_same(self, own: Array, ref: Array) -> bool:
         return norm(difference(own, ref)) <= self.within * norm(ref)
 
-    @property
-    def loss_line(self) -> Site | None:
-        """The port's last line that computes the loss, such as its division by the number of micro-batches."""
+    def _way_to_loss(self) -> list[TracedOp]:
+        """The ops that compute the last loss from one number to the next, beginning with the reduction."""
         trace = self.traced("port").first
-        return self.own(trace.ops[trace.losses[-1]].stack) if trace.losses else self.backward
+        ops = [trace.ops[number] for number in trace.losses[-1:]]
+        while ops and ops[0].parents and not (earlier := trace.ops[ops[0].parents[0]]).shape:
+            ops.insert(0, earlier)
+        return ops
 
     @property
-    def first_loss_line(self) -> Site | None:
-        """The port's line that reduces the outputs to a number."""
-        trace = self.traced("port").first
-        number = trace.losses[-1] if trace.losses else None
-        while number is not None and (parents := trace.ops[number].parents) and not trace.ops[parents[0]].shape:
-            number = parents[0]
-        return self.backward if number is None else self.own(trace.ops[number].stack)
+    def loss_line(self) -> Site | None:
+        """The port's own last line that computes the loss, such as its division by the number of micro-batches."""
+        ops = [op for op in self._way_to_loss() if not op.by_library]
+        return self.own(ops[-1].stack) if ops else self.backward
+
+    @property
+    def reduction_line(self) -> Site | None:
+        ops = self._way_to_loss()
+        return self.own(ops[0].stack) if ops else self.backward

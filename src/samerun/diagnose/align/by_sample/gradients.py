@@ -98,7 +98,7 @@ def _not_averaged(evidence: Evidence, names: list[str]) -> PortCause | None:
     fix = "run the last backward pass of each update through the data-parallel wrapper, outside `no_sync`"
     site = evidence.backward
     changes = [each.stack for each in trace.changes if each.lines and each.stack not in _clippings(evidence)]
-    if bypassing := [each.call for each in evidence.step.own.training_calls if each.call.bypasses_wrapper]:
+    if is_all and (bypassing := [each.call for each in evidence.step.own.training_calls if each.call.bypasses_wrapper]):
         message += " The model is called without its data-parallel wrapper."
         fix, site = "call the wrapper, not the model inside it", evidence.own(bypassing[0].stack)
     elif changes and not is_all:
@@ -135,9 +135,9 @@ def _reason_for(evidence: Evidence, ratio: float) -> tuple[str, str]:
     return "", "divide the loss by the count that the reference divides by, taken over the whole update"
 
 
-def _scaled(evidence: Evidence, ratio: float, site: Site | None) -> PortCause:
+def _scaled(evidence: Evidence, ratio: float, site: Site | None, when: str = "Before clipping") -> PortCause:
     size = f"{times(ratio)} too large" if ratio > 1 else f"only {times(ratio)} the reference's"
-    message = f"Before clipping, the gradient is {size}."
+    message = f"{when}, the gradient is {size}."
     if evidence.is_close(ratio * len(evidence.step.own.ranks), 1) and (found := loss.gathered(evidence, message)):
         return found
     reason, fix = _reason_for(evidence, ratio)
@@ -189,17 +189,20 @@ def _after_backward(evidence: Evidence) -> PortCause:
 
 def cause(evidence: Evidence, names: list[str]) -> PortCause:
     """`names` are the weights whose gradients differ."""
-    if all((traced := evidence.traced(side)) and traced.first.changes for side in ("port", "ref")):
+    step = evidence.step
+    is_traced = all(evidence.traced(side) and evidence.traced(side).first.changes for side in ("port", "ref"))
+    if is_traced and (found := loss.cause(evidence)):
+        return found
+    if is_traced and not (step.own.first.by_engine or step.ref.first.by_engine):
         return (
-            loss.cause(evidence)
-            or _not_cleared(evidence)
+            _not_cleared(evidence)
             or _changed_between_passes(evidence)
             or _not_averaged(evidence, names)
             or backward.cause(evidence, names)
             or _after_backward(evidence)
         )
-    if (ratio := evidence.step.gradient_factor) is not None:
-        return _scaled(evidence, ratio, evidence.backward)
-    message = f"The gradients of {listed(names)} differ. The step could not be traced, so the cause is not known."
+    if (ratio := step.gradient_factor) is not None:
+        return _scaled(evidence, ratio, evidence.backward, "At the optimizer")
+    message = f"The gradients of {listed(names)} differ. Their way to the optimizer could not be traced."
     fix = "compute the gradients as the reference does"
     return PortCause(Stage.BACKWARD, message, fix, evidence.backward, evidence.ref_backward)

@@ -87,7 +87,7 @@ def cause(evidence: Evidence) -> PortCause | None:
     if any(own.call.width != ref.call.width for own, ref in padded):
         message = "Padded positions count in the loss, and the two sides pad the same samples to other lengths."
         fix = "leave the padding out of the loss"
-        return PortCause(Stage.FORWARD, message, fix, evidence.first_loss_line, evidence.ref_backward)
+        return PortCause(Stage.FORWARD, message, fix, evidence.reduction_line, evidence.ref_backward)
     if (odd := next((pair for pair, ratio in ratios.items() if ratio is None), None)) is not None:
         effect = "So a sample gets none of the gradient that the other ranks' terms have for it."
         if found := differing_op(evidence, odd) or gathered(evidence, effect):

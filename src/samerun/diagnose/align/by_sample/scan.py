@@ -123,8 +123,8 @@ class Scan:
                 self.notes.append("The port's gradient differs by a factor, and its learning rate undoes that factor.")
             else:
                 self.drift["gradient"] = max(self.drift["gradient"], step.gradient_error)
-        for each in step.readings:
-            if each.what in ("sample", "evaluation") and each.scale:
+        for each in self._noise.measures(step):
+            if each.what in ("sample", "evaluation") and each.scale and each.excess <= 1:
                 self.drift["outputs"] = max(self.drift["outputs"], each.error / each.scale)
         for name, side in (("port", step.own), ("ref", step.ref)):
             if any(each.recomputed_dropout for each in side.ranks):

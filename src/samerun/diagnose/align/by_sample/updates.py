@@ -14,6 +14,7 @@ from samerun.findings import Stage
 from samerun.record.align.by_sample import Line, Start, Summary
 from samerun.record.align.sketches import norm
 from samerun.record.align.steps import UpdateRule
+from samerun.record.plan import RATES
 from samerun.wording import counted
 
 _OTHER_SCALE = 2.0
@@ -140,7 +141,7 @@ def skipped(evidence: Lines) -> PortCause | None:
     )
 
 
-def rate(evidence: Lines, name: str) -> PortCause:
+def rate(evidence: Evidence, name: str) -> PortCause:
     step = evidence.step
     ref = _rules(step.ref)[name]
     own = max(
@@ -167,8 +168,8 @@ def rate(evidence: Lines, name: str) -> PortCause:
                 message += f" It runs {times(own.schedule.count / ref.schedule.count)} as fast."
             fix = "step the schedule as often as the reference does: once for each update, on every rank"
             site, ref_site = own.schedule.stepped or site, ref.schedule.stepped or ref_site
-    elif Line.RATE in step.own.first.lines:
-        site, fix = evidence.line(Line.RATE), "compute the rate from the number of updates"
+    elif own.schedule is None and (writes := evidence.writes("port", RATES, step.index)):
+        site, fix = evidence.own(writes[-1]), "compute the rate from the number of updates, as the reference does"
     return PortCause(Stage.UPDATE, message, fix, site, ref_site, own.optimizer)
 
 

@@ -11,6 +11,8 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy
+
 from samerun.callsite import Stack, user_stack
 from samerun.frameworks import align, align_by_sample
 from samerun.frameworks.align import ByIdentity, Dropout, mark_built, marked
@@ -44,6 +46,18 @@ def _named(value: object, is_tensor: Callable[[object], bool], path: str = "") -
         parts = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
     for key, part in parts if path.count(".") < _DEEPEST else ():
         yield from _named(part, is_tensor, f"{path}.{key}" if path else str(key))
+
+
+def _numbers(outputs: object) -> Array | None:
+    """What a model returns as an array or as lists of numbers, such as decoded tags. Short rows are filled up."""
+    if isinstance(outputs, list) and outputs and all(isinstance(row, list) for row in outputs):
+        outputs = [[*row, *[-1] * (max(map(len, outputs)) - len(row))] for row in outputs]
+    if not isinstance(outputs, list | float | int | numpy.ndarray):
+        return None
+    with contextlib.suppress(ValueError):
+        if (values := numpy.asarray(outputs)).size and values.dtype.kind in "biuf":
+            return values
+    return None
 
 
 class Calls(Listener):
@@ -154,7 +168,13 @@ class Calls(Listener):
     def call_ended(self, module: Module, inputs: object, outputs: object) -> None:
         if (call := self._running.pop(threading.get_ident(), None)) is None:
             return
-        for name, tensor in _named(outputs, self._is_tensor):
+        tensors = dict(_named(outputs, self._is_tensor))
+        tensors = tensors or dict(_named(getattr(outputs, "__dict__", None), self._is_tensor))  # a distribution, say
+        if not tensors and (numbers := _numbers(outputs)) is not None:
+            call.outputs["0"] = self._log.put_output(numbers, call)
+        elif not (tensors or outputs is None or call.learning or self._only):
+            self._tracker.session.cannot_follow(f"the {type(outputs).__name__} that {type(module).__name__} returns")
+        for name, tensor in tensors.items():
             if (values := self._read(tensor)) is not None:
                 call.outputs[name] = self._log.put_output(values, call)
                 self._results.put(tensor, True)

@@ -60,9 +60,9 @@ class _Switches:
         if self._updates is not None:
             self._as_own_work(self._updates.clipping, limit)
 
-    def closure_ended(self) -> None:
-        if self._updates is not None:
-            self._as_own_work(self._updates.closure_ended)
+    def stepping(self) -> None:
+        if self._updates is not None and not own_work.active:
+            self._as_own_work(self._updates.stepping)
 
     def exporting(self, model: Any) -> AbstractContextManager[None]:
         return self._calls.exporting(model)

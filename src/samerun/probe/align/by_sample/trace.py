@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy
 import xxhash
 
-from samerun.callsite import Site, Stack, user_stack
+from samerun.callsite import Site, Stack, libraries_between, user_stack
 from samerun.frameworks import align, align_by_sample, nesting
 from samerun.frameworks.align import ByIdentity, Op, marked
 from samerun.frameworks.position import own_work, running
@@ -24,7 +24,7 @@ from samerun.probe.core.events import Listener
 from samerun.probe.core.lines import LineWatcher
 from samerun.probe.core.tracker import Tracker
 from samerun.record.align.by_sample import BINS, GradientChange, Trace, TracedOp
-from samerun.record.plan import AlignBySamplePlan
+from samerun.record.plan import RATES, AlignBySamplePlan
 
 _MOST_VALUES = 1 << 29
 _GLIMPSE = 256
@@ -49,7 +49,7 @@ class StepTracer(Listener):
         self._from_inputs: set[int] = set()
         self._stack: Stack = ()
         self._lines, self._passes, self._in_call, self._over = 0, 0, False, False
-        self._watched: bytes | None = None
+        self._watched: object = None
         updates.before_update = lambda: self._after_line(user_stack())
 
     @property
@@ -90,6 +90,7 @@ class StepTracer(Listener):
         shape = () if getattr(tensor, "is_nested", False) else tuple(tensor.shape)
         traced = TracedOp(name, user_stack(), parents, shape, len(calls) - 1)
         traced.learning, traced.epsilon = self._state.records_gradients(), self._adapter.epsilon(tensor)
+        traced.by_library = not {self._tracker.framework.name, "contextlib"}.issuperset(libraries_between())
         if running.modules:
             module = running.modules[-1]
             traced.module = (self._weights.path(module) or "").rstrip(".")
@@ -109,7 +110,7 @@ class StepTracer(Listener):
     def call_begins(self, module: Module, inputs: object) -> None:
         self._over |= self._log.step.index > (self._plan.traced_step or 0)
         self._in_call = True
-        if self._in_step and len(self._log.step.calls) == 1:
+        if self._in_step and len(self._log.step.calls) == 1 and self._plan.watched != RATES:
             self._trace.writes.clear()  # those belong to the step before
         if self._in_step and self._is_wanted() and self._tracker.models.model_of(module) is not None:
             for tensor in nesting.find(inputs, self._is_tensor):
@@ -137,11 +138,18 @@ class StepTracer(Listener):
             if site is not None:
                 self._after_line(stack[: stack.index(site) + 1] if site in stack else (*stack[:-1], site))
 
+    def _watched_values(self) -> object:
+        objects = self._updates.objects
+        if self._plan.watched != RATES:
+            return self._weights.summaries(part for part in self._weights.parts() if part.name == self._plan.watched)
+        if self._log.step.update is not None or not self._in_step:  # what follows is for the next update
+            return None
+        return [rule.rate for optimizer in objects.optimizers for _, rule in objects.update_rules(optimizer)]
+
     def _after_line(self, stack: Stack) -> None:
         if self._plan.watched is not None:
-            now = self._weights.summaries(part for part in self._weights.parts() if part.name == self._plan.watched)
-            before, self._watched = self._watched, b"".join(each.bins for each in now.values())
-            if before and before != self._watched:
+            before, self._watched = self._watched, self._watched_values()
+            if before and self._watched and before != self._watched:
                 self._trace.writes.append(stack)
         accumulates = self._passes and self._in_step and self._log.step.update is None
         if accumulates and not (running.modules or running.backward):
@@ -183,6 +191,8 @@ class StepTracer(Listener):
     @override
     def step_ended(self) -> None:
         self._visits.clear()
+        if self._in_step and self._plan.watched is not None:
+            self._watched = self._watched_values()
 
     @override
     def script_ended(self) -> None:

@@ -38,6 +38,7 @@ from samerun.record.align.by_sample import (
     WeightUpdate,
 )
 from samerun.record.align.sketches import Array, gap, norm
+from samerun.record.align.steps import UpdateRule
 from samerun.record.plan import AlignBySamplePlan
 from samerun.record.resume import StateRole
 
@@ -96,8 +97,8 @@ class Updates(Listener):
         """Called while the gradients are still the script's own."""
         self._started = self._opened = False
         self._nudged: ByIdentity[bool] = ByIdentity()
-        self._awaited: Any = None
-        """The optimizer whose closure is running."""
+        self._awaited: Update | None = None
+        """An update that has begun before its gradients are final."""
         self._updating: list[tuple[Part, Array | None]] = []
         """The weights of the running update, with their values from before it."""
         self._leader: _Leader | None = None
@@ -145,6 +146,10 @@ class Updates(Listener):
                 self._store(part, own, step.start.stored)
             elif not late and (ref := leader.initial(part)) is not None:
                 self._take_initial(part, own, ref, step.start)
+        for optimizer in self.objects.optimizers if leader is not None and not late else ():
+            for part, _ in weights.masters(optimizer) or ():
+                if leader is not None and (ref := leader.initial(part)) is not None:
+                    self._assign(part, ref)
 
     def _take_initial(self, part: Part, own: Array, ref: Array, start: Start) -> None:
         differs = norm(gap(own, ref)) > self._weights.epsilon(part) * norm(ref)
@@ -221,44 +226,51 @@ class Updates(Listener):
     def update_begins(self, update: Update) -> None:
         self.log.did(Line.STEP)
         self.objects.add_unbuilt(update.optimizer)
+        step = self.log.step
+        step.framework, step.rank = self._tracker.framework.name, self._state.rank() or step.rank
+        step.optimizers, step.by_engine = len(self.objects.optimizers), update.by_engine
         if not self._started:
             self._start(late=True)
-        if update.with_closure:
-            self._awaited = update.optimizer
+        if update.with_closure or update.by_engine:
+            self._awaited = update
         else:
             self._before_update(update.optimizer)
 
-    def closure_ended(self) -> None:
-        if (optimizer := self._awaited) is not None:
-            self._awaited = None
-            self._before_update(optimizer)
+    def stepping(self) -> None:
+        if (update := self._awaited) is not None:
+            self._awaited = update if update.by_engine else None  # an engine steps each group of weights apart
+            self._before_update(update.optimizer)
+
+    def _stepped(self, optimizer: Any) -> list[tuple[Part, UpdateRule]]:
+        rules = self.objects.update_rules(optimizer)
+        if (masters := self._weights.masters(optimizer)) is not None:
+            by_id = {id(tensor): rule for tensor, rule in rules}
+            return [(part, by_id[id(flat)]) for part, flat in masters if part.master_gradient is not None]
+        if not all(self._weights.name(tensor) for tensor, _ in rules):
+            self._weights.refresh([tensor for tensor, _ in rules])
+        return [(part, rule) for place, (tensor, rule) in enumerate(rules) for part in self._parts_of(tensor, place)]
 
     def _before_update(self, optimizer: Any) -> None:
         self.before_update()
-        step, weights = self.log.step, self._weights
-        step.framework, step.rank = self._tracker.framework.name, self._state.rank() or step.rank
-        if not all(map(weights.name, tensors := self._state.optimized(optimizer))):
-            weights.refresh(tensors)
-        step.update = update = WeightUpdate()
-        step.optimizers, scale, parts = len(self.objects.optimizers), self._pending_scale(optimizer), []
-        for place, (tensor, rule) in enumerate(self.objects.update_rules(optimizer)):
-            for part in self._parts_of(tensor, place):
-                parts.append(part)
-                update.rules[part.name] = rule
-                update.weight_epsilon = max(update.weight_epsilon, weights.epsilon(part))
+        step, weights, scale = self.log.step, self._weights, self._pending_scale(optimizer)
+        step.update = update = step.update or WeightUpdate()
+        stepped = self._stepped(optimizer)
+        parts = [part for part, _ in stepped]
+        update.rules |= {part.name: rule for part, rule in stepped}
+        update.weight_epsilon = max([update.weight_epsilon, *map(weights.epsilon, parts)])
         self.log.uses(update.weight_epsilon)
         self._note_precision(parts)
         gradients = [(part, weights.gradient(part)) for part in parts]
         gradients = [(part, each if each is None or scale == 1 else each / scale) for part, each in gradients]
-        update.gradients = {part.name: summary(part, each) for part, each in gradients if each is not None}
+        update.gradients |= {part.name: summary(part, each) for part, each in gradients if each is not None}
         if self._plan.leader is None:
-            self._updating = [(part, None) for part in parts]
+            self._updating += [(part, None) for part in parts]
             for part, values in gradients:
                 if values is not None:
                     self._store(part, values, update.stored_gradients)
             return
         self._leader = _Leader(Tape(Path(self._plan.leader)), step.index)
-        self._updating = [(part, None if (now := weights.values(part)) is None else now.copy()) for part in parts]
+        self._updating += [(part, None if (now := weights.values(part)) is None else now.copy()) for part in parts]
         self._follow_gradients(self._leader, gradients, scale, update)
 
     def _follow_gradients(
@@ -277,9 +289,9 @@ class Updates(Listener):
     @override
     def update_ended(self, update: Update) -> None:
         step, self._opened, self._awaited = self.log.step, False, None
-        if step.update is None:
-            self._session.cannot_follow("an optimizer that does not call its closure")
-            step.update = WeightUpdate()
+        if step.update is None and not update.skipped:
+            self._session.cannot_follow("an update in which the optimizer's gradients were not seen")
+        step.update = step.update or WeightUpdate()
         step.update.skipped = update.skipped
         for part, before in self._updating:
             if (own := self._weights.values(part)) is None:
@@ -290,6 +302,9 @@ class Updates(Listener):
                 change = gap(ref, before)
                 sizes = norm(gap(own, ref)), norm(ref), norm(change), norm(change[own == before])
                 step.update.weight_deviations[part.name] = Deviation(part.first, *(size**2 for size in sizes))
+                self._assign(part, ref)
+        for part in self.trained() if update.by_engine else ():  # the model's own weights are copies of those
+            if self._leader is not None and (ref := self._leader.weight(part)) is not None:
                 self._assign(part, ref)
         self._updating = []
         self.log.end_step()

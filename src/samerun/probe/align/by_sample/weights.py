@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -29,6 +29,8 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
     shard: Shard | None
     is_buffer: bool = False
+    master_gradient: Tensor | None = None
+    """Where `tensor` is an engine's copy of the weight, and so has no gradient of its own."""
 
     @property
     def places(self) -> slice | Array:
@@ -148,6 +150,18 @@ class Weights:
             for each in shards
         ]
 
+    def masters(self, optimizer: Any) -> list[tuple[Part, Tensor | None]] | None:
+        """An engine's copies of the weights, each with the parameter of the optimizer that holds it just now."""
+        if (masters := self._sharding.masters(optimizer)) is None:
+            return None
+        return [
+            (
+                Part(self.name(tensor) or "", each.values, each.shard.shape, each.shard, False, each.gradient),
+                each.stepped,
+            )
+            for tensor, each in masters
+        ]
+
     def parts(self, modules: Iterable[Module] | None = None) -> list[Part]:
         """Of all weights and buffers, or of those of some modules."""
         found: dict[int, list[Part]] = {}
@@ -183,14 +197,17 @@ class Weights:
         if part.shard is None:
             values = self._adapter.gradient(part.tensor)
             return None if values is None else values.reshape(-1)
-        gradient = self._state.gradient(part.tensor)
+        gradient = self._gradient_of(part)
         return None if gradient is None else self._read(part, gradient)
+
+    def _gradient_of(self, part: Part) -> Tensor | None:
+        return self._state.gradient(part.tensor) if part.master_gradient is None else part.master_gradient
 
     def write_gradient(self, part: Part, values: Array) -> None:
         if part.shard is None:
             self._adapter.put_gradient(part.tensor, values.reshape(part.shape))
         else:
-            held = self._held(part, self._state.gradient(part.tensor))
+            held = self._held(part, self._gradient_of(part))
             self._adapter.write(held, values.reshape(tuple(held.shape)))
 
     def epsilon(self, part: Part) -> float:
