@@ -65,7 +65,8 @@ def _table(measures: Sequence[Measure], axis: Axis) -> PageTable:
         ]
         for each in (measures[at] for at in shown)
     ]
-    caption = "The error is the difference from the reference, at the step where it was worst. The bar shows it "
+    caption = "The error is the largest difference of any element, at the step where it was worst. For two runs of one "
+    caption += "model it is a norm of the differences. The bar shows it "
     caption += "on a logarithmic scale, the mark is the tolerance, and the size is that of the reference's values."
     if len(shown) < len(measures):
         which = "the worst" if first is None else "those around the first that fails, and the worst"
