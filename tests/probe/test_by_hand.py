@@ -26,23 +26,28 @@ STEPS = {
 }  # fmt: skip
 
 
+PAST_A_NAN = {"past_a_nan": 5, "accumulated_past_a_nan": 5}
+
+
 def start(project, framework):
     shutil.copyfile(LOOPS / f"{framework}_loops.py", project / "train.py")
     project.environment["OMP_NUM_THREADS"] = "1"
     return ("python", "train.py", *STEPS[framework])
 
 
-def steps_by_loop(folder, framework):
+def steps_by_loop(folder, loops):
     run = Run.load(folder)
-    streams = {name: f"process{number}" for number, name in enumerate(STEPS[framework], 1)}
+    streams = {name: f"process{number}" for number, name in enumerate(loops, 1)}
     return {name: list(run.steps(each)) if each in run.manifest.steps else [] for name, each in streams.items()}
 
 
 @pytest.mark.parametrize("framework", STEPS)
 def test_each_update_is_one_step(project, framework):
-    done = project.record("record", command=start(project, framework))
+    past_a_nan = PAST_A_NAN if framework == "torch" else {}
+    done = project.record("record", command=(*start(project, framework), *past_a_nan))
     assert done.returncode == 0, done.stderr
-    steps = steps_by_loop(project / "record", framework)
+    steps = steps_by_loop(project / "record", STEPS[framework] | past_a_nan)
+    assert {name: len(steps.pop(name)) for name in past_a_nan} == past_a_nan
     assert {name: len(each) for name, each in steps.items()} == STEPS[framework]
     for name, taken in steps.items():
         for part in ("loss", "gradients", "weights"):
@@ -62,7 +67,7 @@ def test_watch_counts_the_same_steps_and_no_bit_changes(project, framework):
     command = start(project, framework)
     result = project.diagnose("watch", "--", *command)
     assert result["verdict"] == "finite", result["text"]
-    steps = steps_by_loop(project / result["folder"] / "run-1", framework)
+    steps = steps_by_loop(project / result["folder"] / "run-1", STEPS[framework])
     assert {name: len(each) for name, each in steps.items()} == STEPS[framework]
     plain = project.call(*command).stdout
     assert plain and plain in result["text"]

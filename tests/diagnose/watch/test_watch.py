@@ -91,6 +91,24 @@ def test_inference_that_looks_like_training_is_screened(project):
     assert (finding["stage"], finding["op"], finding["confirmed"]) == ("evaluation", "paddle.truediv", True)
 
 
+@slow
+@pytest.mark.parametrize(("bad", "offered"), [("step == 3", True), ("step >= 3", False)])
+def test_the_guard_is_offered_only_where_it_has_helped(project, bad, offered):
+    project.script(f"""
+        import paddle
+        model = paddle.nn.LSTM(3, 4, time_major=True)
+        optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+        for step in range(12):
+            x = paddle.ones([9, 2, 3])
+            x[7, 1] = float("nan") if {bad} else 1.0
+            model(x)[0].square().mean().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+    """)
+    (finding,) = watch(project)["findings"]
+    assert (finding["rows"], bool(finding["workaround"])) == ([1], offered)
+
+
 def test_an_unseeded_script_is_replayed_and_its_first_run_keeps_its_files(project):
     adopt(project, "paddle_unseeded")
     project.write("start.txt", "0.5")

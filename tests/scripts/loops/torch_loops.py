@@ -149,6 +149,24 @@ def after_an_optimizer(model):
     without_gradients(model)
 
 
+def past_a_nan(model):
+    """The second update is clipped to nothing, and so goes unseen. The third makes every weight NaN."""
+    for rate in (RATE, 0, torch.nan, RATE, RATE, RATE):
+        model.zero_grad()
+        model(torch.randn(8, 3)).square().mean().backward()
+        for parameter in model.parameters():
+            parameter.data -= rate * parameter.grad
+
+
+def accumulated_past_a_nan(model):
+    for turn in range(10):
+        model(torch.randn(8, 3)).square().mean().backward()
+        if turn % 2:
+            for parameter in model.parameters():
+                parameter.data -= (torch.nan if turn == 3 else RATE) * parameter.grad
+            model.zero_grad()
+
+
 def run(name):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))

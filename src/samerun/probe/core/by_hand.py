@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Concatenate, ParamSpec
@@ -84,7 +85,9 @@ class HandUpdates:
         self.session.step_may_be_over = False
         self._passes = 0
         """How many backward passes have run since an optimizer's last update."""
-        self._passes_at_close = self._passes_per_step = 0
+        self._passes_at_close = 0
+        self._step_lengths: Counter[int] = Counter()
+        """How many steps have had each number of passes."""
         self._sampled: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._drifting: _Pass | None = None
 
@@ -177,7 +180,8 @@ class HandUpdates:
 
     def _close(self, parameters: list[Tensor], ended: _Pass, former: Sequence[Tensor] = ()) -> None:
         self._thread.ended, self.session.step_may_be_over = None, False
-        self._passes_per_step, self._passes_at_close = ended.number - self._passes_at_close, ended.number
+        self._step_lengths[ended.number - self._passes_at_close] += 1
+        self._passes_at_close = ended.number
         self._describe(parameters, ended, former)
         self.session.report_once(Unguardable("updates by hand"))
         self._tracker.end_step(Listener.hand_update_seen, self._update)
@@ -188,7 +192,9 @@ class HandUpdates:
 
     def _is_hidden_by_nan(self, ended: _Pass) -> bool:
         """Whether an update is due that would not show."""
-        if not 0 < self._passes_per_step <= ended.number - self._passes_at_close:
+        # The usual length, since an update that was clipped to nothing has joined two steps into one.
+        usual = max(sorted(self._step_lengths), key=self._step_lengths.__getitem__, default=None)
+        if usual is None or ended.number - self._passes_at_close < usual:
             return False
         with own_work():
             return self._framework.fingerprint.has_nan(self._update.parameters)
