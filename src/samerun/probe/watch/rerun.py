@@ -19,7 +19,7 @@ from samerun.probe.watch.response import Suspicion
 from samerun.probe.watch.rows import BatchAxis
 from samerun.probe.watch.taint import Origin, Taints, first
 from samerun.probe.watch.variables import VariableTrace
-from samerun.probe.watch.weights import WeightScreen
+from samerun.probe.watch.weights import WHOLE_EVERY, WeightScreen
 from samerun.record.watch import WEIGHTS_FILE, Blame, Cleared, Fault, Symptom, WatchPlan, batch_file
 
 _MOST_OPERANDS = 6
@@ -42,6 +42,7 @@ class Rerun(Listener):
         self._tracing, self._settings, self._evaluations = False, "", 0
         self.batch_axis = BatchAxis(tracker)
         weights.doubted.update(watching.cleared)
+        weights.state_every = WHOLE_EVERY  # so that few steps must be traced
         self._start_tracing: Callable[[], None] = lambda: None
 
     def begin(self, start_tracing: Callable[[], None]) -> None:

@@ -21,7 +21,7 @@ from samerun.probe.core.tracker import Tracker
 from samerun.probe.watch import evidence
 from samerun.probe.watch.faults import Faults
 from samerun.probe.watch.response import Suspicion
-from samerun.probe.watch.weights import WHOLE_EVERY
+from samerun.probe.watch.weights import RARELY, WHOLE_EVERY
 from samerun.record.steps import Layout, Part, Step
 from samerun.record.watch import Excuse, Symptom, Unguardable
 
@@ -249,7 +249,7 @@ class Screener(Listener):
         """Searching the script's variables is slow, so the real training does it ever more rarely."""
         if self._session.plan.is_rerun:
             return self._weights.always_whole or steps % WHOLE_EVERY == 0
-        return steps >= WHOLE_EVERY and steps.bit_count() == 1
+        return steps >= RARELY and steps.bit_count() == 1
 
     def _end_step(self, optimizer: Any, *, skipped: bool) -> None:
         now, self._now = self._now, _Step()

@@ -20,7 +20,9 @@ from samerun.probe.core.models import Models
 from samerun.record.watch import Symptom, TensorStats
 
 WHOLE_EVERY = 16
-"""Reading the weights costs as much again as reading the gradients, and reading Adam's state twice as much."""
+"""Reading the weights costs as much again as reading the gradients."""
+RARELY = 64
+"""For what costs more still, as reading Adam's state does."""
 _WHOLE_AT_FIRST = 4
 _SMALL_MODEL, _SMALL_BUFFER = 2**19, 2**14
 
@@ -78,6 +80,7 @@ def _is_pattern(stats: TensorStats) -> bool:
 class WeightScreen:
     def __init__(self, framework: Framework, adapter: WatchAdapter, models: Models) -> None:
         self.always_whole = False
+        self.state_every = RARELY
         self.norm: float | None = None
         """The norm of the weights that the last update changed. None if only a part of them was screened."""
         self.trained_shapes: set[tuple[tuple[int, ...], ...]] = set()
@@ -203,7 +206,7 @@ class WeightScreen:
         loose = self._group(optimizer, Symptom.WEIGHTS, self._read_loose, step)
         if not loose.process:
             self._let_go_of_earlier_trainings()
-            named = self._tensors(loose)
+            loose.used, named = True, self._tensors(loose)
             loose.known.update(named)
             for name, stats in self._non_finite(named)[0].items():
                 if not stats.nan:
@@ -306,8 +309,9 @@ class WeightScreen:
 
     def _schedule(self, group: _Group, named: dict[str, Tensor], norms: list[float]) -> None:
         sizes = {name: self._adapter.size(tensor) for name, tensor in named.items()}
-        is_small = sum(sizes.values()) <= _SMALL_MODEL and group.symptom is not Symptom.STATE
-        pause, norm = 1 if is_small else WHOLE_EVERY, math.hypot(*filter(math.isfinite, norms))
+        is_small = sum(sizes.values()) <= _SMALL_MODEL
+        pause = self.state_every if group.symptom is Symptom.STATE else 1 if is_small else WHOLE_EVERY
+        norm = math.hypot(*filter(math.isfinite, norms))
         # A model that nothing changes, such as a teacher or a snapshot, is read ever more rarely.
         is_still = group.symptom is Symptom.KEPT and norm == group.norm and group.turns > _WHOLE_AT_FIRST
         group.pause, group.norm = 2 * group.pause if is_still else pause, norm
