@@ -8,8 +8,6 @@ import sys
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-import xxhash
-
 from samerun.callsite import Site, place
 from samerun.causes.base import (
     Definition,
@@ -27,6 +25,7 @@ from samerun.causes.base import (
 )
 from samerun.causes.context import Context
 from samerun.findings import Kind
+from samerun.generators import global_generator
 from samerun.patching import Function, replace
 from samerun.record.events import SEEDED, SEEDED_LATE
 from samerun.record.plan import Source, Suspect
@@ -51,7 +50,7 @@ class _ModuleGenerator:
     """The generator behind the functions of `random` or `numpy.random`. Neither tells whether it was seeded."""
 
     def __init__(self, module: ModuleType, getter: str, setter: str) -> None:
-        self._seed, self._get = module.seed, getattr(module, getter)
+        self._seed, self._access = module.seed, global_generator(module)
         self._unseeded = True
         self._saved_unseeded: set[object] = set()
         replace(module, "seed", self._seeding)
@@ -88,12 +87,7 @@ class _ModuleGenerator:
         return self._unseeded
 
     def position(self) -> object:
-        state = self._get()
-        if isinstance(state, dict):  # numpy, after `set_bit_generator`
-            return str(state)
-        if isinstance(state[1], tuple):
-            return hash(state[1]), state[2]
-        return xxhash.xxh3_64_intdigest(state[1].data), *state[2:]
+        return self._access.mark(self._access.read())
 
 
 class _Generators:

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from samerun.callsite import Site
+from samerun.generators import GeneratorAccess
 from samerun.record.resume import StateRole
 
 Tensor = Any
@@ -228,20 +229,6 @@ class Pins(Protocol):
         """Ask `keep_order` wherever a loader is set to yield in completion order."""
 
     def switch_to_deterministic(self, cannot: Callable[[str], None], *, one_thread: bool) -> None: ...
-
-
-class GeneratorAccess(NamedTuple):
-    """How to read and write the state of one random generator."""
-
-    read: Callable[[], Any]
-    write: Callable[[Any], None]
-    mark: Callable[[Any], str]
-    """A short text that is equal for equal states, in any process."""
-    seed: Callable[[], object]
-    """A value that changes when the generator is seeded or made anew."""
-    save: str
-    load: str
-    """The user's code for `read` and `write`, with the fields `name` and `saved`."""
 
 
 class GeneratorAdapter(Protocol):

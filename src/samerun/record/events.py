@@ -15,6 +15,7 @@ from samerun.findings import Stage
 from samerun.record import jsonlines, typed
 from samerun.record.plan import Source
 from samerun.record.resume import StateRole
+from samerun.record.resume_trail import Trail
 from samerun.record.watch import (
     Blame,
     Cleared,
@@ -210,6 +211,7 @@ class Saved:
     site: Site | None
     library: str = ""
     renamed_from: str | None = None
+    stack: tuple[Site, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -257,6 +259,9 @@ class Holding:
     stream: str
     steps: int
     pieces: list[Held]
+    stack: tuple[Site, ...] = ()
+    iterators: tuple[str, ...] = ()
+    """The names of the script's iterators, whose state cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -269,7 +274,7 @@ class Restored:
 Event = (
     Entered | Problem | Training | Halted | Exited | Bystanders | NotFollowed | Passed
     | Sighting | Wrote | SeedUsed | GpuHazard | OpPinned | SideEffect | Spawned | OpTraced | ValueTraced
-    | WrongOptimizer | Saved | Loaded | EpochBegan | Holding | Restored
+    | WrongOptimizer | Saved | Loaded | EpochBegan | Holding | Restored | Trail
     | Fault | Blame | MadeInWorker | Excused | ClockRead | GuardActed | Cleared | Screened | Unguardable
 )  # fmt: skip
 _TYPES = {cls.__name__: cls for cls in Event.__args__}

@@ -6,6 +6,8 @@ import os
 from dataclasses import dataclass
 from enum import Enum
 
+from samerun.callsite import Site
+from samerun.record.resume_trail import Followed, Insertion
 from samerun.record.steps import Part, Step
 
 STATE_FOLDER = "state"
@@ -51,6 +53,8 @@ class ResumePlan:
     capture: bool = False
     """Also keep that state, and the learning rates from there on."""
     capture_batches: bool = False
+    has_private_generators: bool = True
+    """False if an earlier run has found none. Looking for them at every new line takes time."""
     against_from: int = 0
     """The step of the record in `Plan.against` that this run's first step stands for."""
 
@@ -63,6 +67,19 @@ class ResumePlan:
     follow_batches: bool = False
     """Every step gets the donor's batch, and its generators but those `left_out`."""
     left_out: tuple[str, ...] = ()
+
+    follows: bool = False
+    followed: tuple[Followed, ...] = ()
+    """With `follows`, report a `Trail` of these values. A run that captures also keeps a copy for each snapshot."""
+    loaded_at: tuple[Site, ...] = ()
+    """The trail has snapshots after these statements, even if they change nothing."""
+    insertions: tuple[Insertion, ...] = ()
+    saved_from: tuple[Site, ...] = ()
+    """The stack from which the checkpoint is written. The unbroken run's trail begins there."""
+    checkpoint_files: tuple[str, ...] = ()
+    """A resumed run's trail begins as it reads one. The last is the one that `saved_from` writes."""
+    opened_from: tuple[Site, ...] = ()
+    """The stack from which the next step opens."""
 
 
 def may_be_checkpoint(path: str) -> bool:

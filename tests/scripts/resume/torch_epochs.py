@@ -60,6 +60,7 @@ def main():
             if name not in FAULTS:
                 restore(saved[name])
         first = saved["epoch"] + 1 - ("repeat" in FAULTS) + ("skip" in FAULTS)
+        best = saved["best"]
     os.makedirs("out", exist_ok=True)
     for epoch in range(first, 5):
         if "mode" not in FAULTS:
@@ -77,7 +78,7 @@ def main():
             best = score
             torch.save(net.state_dict(), "out/best.pt")
         saved = {"net": weights(net), "optimizer": optimizer.state_dict(), "scheduler": scheduler.state_dict()}
-        saved |= {"scaler": scaler.state_dict(), "epoch": epoch, "shuffler": shuffler.get_state()}
+        saved |= {"scaler": scaler.state_dict(), "epoch": epoch, "best": best, "shuffler": shuffler.get_state()}
         torch.save(saved | {"dropout": torch.get_rng_state(), "noise": random.getstate()}, "out/last.tmp")
         os.replace("out/last.tmp", "out/last.pt")
         if "early" in FAULTS:

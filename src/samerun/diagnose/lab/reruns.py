@@ -113,10 +113,12 @@ class Lab:
         files: Changes | None = None,
         keep: bool = False,
         role: RunRole | None = None,
+        is_slowed: bool = False,
     ) -> Run:
         """Run from the original files plus `files`, and put the originals back. The run may have failed."""
         timeout, patience = self._timeout, self._first_seconds * _PATIENCE[0] + _PATIENCE[1]
-        if plan.pins.experiment:  # tracing and pinning may make a run far slower than the user's timeout allows for
+        # Tracing and pinning may make a run far slower than the user's timeout allows for.
+        if plan.pins.experiment or is_slowed:
             timeout = max(timeout or 0, patience)
         elif timeout is None and self._first_seconds:
             timeout = patience

@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from samerun.callsite import Site
+from samerun.callsite import Site, short_path
 from samerun.diagnose.resume import matching
 from samerun.record.events import EpochBegan, Loaded, Saved
 from samerun.record.resume import may_be_checkpoint
@@ -26,6 +26,15 @@ class ResumePoint:
     loaded_at: Site | None = None
     library: str = ""
     """The trainer that wrote it, if the script did not."""
+    saved_from: tuple[Site, ...] = ()
+    """The stack at `saved_at`."""
+    reading_order: tuple[str, ...] = ()
+    """`files`, but that the one written at `saved_at` comes last."""
+    writers: tuple[Site, ...] = ()
+    other_writers: tuple[Site, ...] = ()
+    """The lines that write its files, be they read or not, and those that write other files after the same step."""
+    within_epoch: bool | None = None
+    """None if the script uses no loader that would tell."""
 
 
 def saves(run: Run) -> list[Saved]:
@@ -34,7 +43,7 @@ def saves(run: Run) -> list[Saved]:
     for event in run.events(Saved):
         moved = [each for each in found if each.path == event.renamed_from]
         found = [each for each in found if each.path != event.renamed_from or each.steps < event.steps]
-        found.append(Saved(event.path, moved[-1].steps, moved[-1].site, event.library) if moved else event)
+        found.append(dataclasses.replace(moved[-1], path=event.path, library=event.library) if moved else event)
     return [each for each in found if may_be_checkpoint(each.path)]
 
 
@@ -85,12 +94,13 @@ def has_all_series(unbroken: Run, cut: int) -> bool:
 
 def taken_up(unbroken: Run, stopped: Run, cut: int, resumed: Run) -> ResumePoint:
     """The checkpoint from which `resumed` went on, after `stopped` had taken `cut` steps."""
-    checkpoint = _newest_read(stopped, resumed, cut, unbroken.step_count)
+    checkpoint = _newest_read(unbroken, stopped, resumed, cut)
     # A script may well go on from an older checkpoint than the newest that it has looked at.
     same = same_steps_so_far(unbroken, resumed, cut)
     if same and same[-1] and checkpoint.steps not in same:
-        return dataclasses.replace(checkpoint, steps=same[-1])
-    return checkpoint
+        checkpoint = dataclasses.replace(checkpoint, steps=same[-1])
+    within_epoch = _within_epoch(unbroken, checkpoint.steps) if unbroken.events(EpochBegan) else None
+    return dataclasses.replace(checkpoint, within_epoch=within_epoch)
 
 
 def same_steps_so_far(unbroken: Run, resumed: Run, cut: int) -> list[int]:
@@ -100,22 +110,40 @@ def same_steps_so_far(unbroken: Run, resumed: Run, cut: int) -> list[int]:
     return [step for step in matching.same_steps(unbroken, resumed) if step <= cut]
 
 
-def _newest_read(stopped: Run, resumed: Run, cut: int, total: int) -> ResumePoint:
+def _always_accompanies(save: Saved, checkpoint: Saved, unbroken: Run) -> bool:
+    """A best model may be saved every time in a short run, and is still no part of the checkpoint."""
+    ours, theirs = ({each.steps for each in saves(unbroken) if each.stack == one.stack} for one in (save, checkpoint))
+    return ours == theirs and "best" not in short_path(save.path).lower()
+
+
+def _newest_read(unbroken: Run, stopped: Run, resumed: Run, cut: int) -> ResumePoint:
     """The checkpoint that the resumed run went on from.
 
-    If it read both a `best` and a `last`, prefer the one whose steps and the resumed run's add up to `total`.
+    If it read both a `best` and a `last`, prefer the one from which it takes as many steps as the unbroken run.
     """
     written = {each.path: each for each in saves(stopped)}
     read = [each for each in resumed.events(Loaded) if each.path in written]
     used = [written[each.path] for each in read] or [each for each in written.values() if each.steps == cut]
     newest = max(
         used[::-1],
-        key=lambda each: (each.steps + resumed.step_count == total, each.steps),
+        key=lambda each: (each.steps + resumed.step_count == unbroken.step_count, each.steps),
         default=Saved("", cut, None),
     )
     read.sort(key=lambda each: written[each.path].steps != newest.steps)
     files = tuple(dict.fromkeys(each.path for each in read))
-    return ResumePoint(newest.steps, files, newest.site, read[0].site if read else None, newest.library)
+    beside = [each for each in written.values() if each.steps == newest.steps]
+    own = [each for each in beside if each.path in files or _always_accompanies(each, newest, unbroken)]
+    return ResumePoint(
+        newest.steps,
+        files,
+        newest.site,
+        read[0].site if read else None,
+        newest.library,
+        newest.stack,
+        tuple(sorted(files, key=lambda path: path == newest.path)),
+        tuple(each.site for each in own if each.site),
+        tuple(each.site for each in beside if each.site and each not in own),
+    )
 
 
 def foreign(stopped: Run, resumed: Run) -> list[str]:

@@ -14,19 +14,22 @@ from samerun.diagnose import verdicts
 from samerun.diagnose.compare import Difference, RunComparison, compare
 from samerun.diagnose.lab.files.workspace import Changes
 from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, ExperimentError, Lab, LabProgress, open_lab, remarks
-from samerun.diagnose.resume import checkpoints, explain, lost_state, matching
+from samerun.diagnose.resume import checkpoints, explain, fixes, lost_state, matching
 from samerun.diagnose.resume.checkpoints import ResumePoint
-from samerun.diagnose.resume.search import EarlierRuns, ResumeSearch
+from samerun.diagnose.resume.fixes import FixSearch
+from samerun.diagnose.resume.search import EarlierRuns, ResumeSearch, failure, name_of_run, why_unusable
 from samerun.errors import SamerunError
 from samerun.findings import Diagnosis, Verdict
 from samerun.record import outline
+from samerun.record.events import Holding
 from samerun.record.outline import RunRole
 from samerun.record.plan import Plan
-from samerun.record.resume import STATE_FOLDER, ResumePlan
+from samerun.record.resume import STATE_FOLDER, ResumePlan, StateRole
 from samerun.record.run import Ending, Run
 from samerun.wording import counted, duration, enumerated
 
-_USUAL_RUNS = 5
+_USUAL_RUNS = 4, 9
+"""How many runs follow the first: for a sound resume, and for one with a fault or two."""
 
 
 class _NoConclusionError(SamerunError):
@@ -65,7 +68,9 @@ class _ResumeCheck:
         self._unbroken: Run
         self._notes: list[str] = []
         self._harmless: list[str] = []
+        self._agreed: list[tuple[_Attempt, RunComparison]] = []
         self._search: tuple[ResumeSearch, ResumePoint] | None = None
+        self._fixes: FixSearch | None = None
         self._result = verdicts.inconclusive("interrupted before the resume was tested in full.")
 
     def diagnose(self) -> Diagnosis:
@@ -73,24 +78,24 @@ class _ResumeCheck:
             self._test()
         except _NoConclusionError as error:
             self._result = verdicts.inconclusive(str(error))
+            self._notes += [self._agreement(*each) for each in self._agreed]
         except KeyboardInterrupt:
             self._notes.append("The check was interrupted. This is what it had learned.")
         except (ExperimentError, OSError) as error:
             if self._result.verdict is not Verdict.DIVERGED:
                 raise
-            self._notes.append(f"The search for causes ended early: {error}")
+            self._notes.append(f"The search for {'a fix' if self._fixes else 'causes'} ended early: {error}")
         findings = self._result.findings
         if self._search is not None:
             search, checkpoint = self._search
-            findings, given = explain.findings(search, checkpoint), any(each.loss.batches for each in search.causes)
-            self._notes += explain.notes(search.harmless, checkpoint, batches_given=given)
+            findings = explain.findings(search, checkpoint, self._fixes)
+            self._notes += explain.search_notes(search, checkpoint, self._fixes)
         harmless = self._harmless if self._result.verdict is Verdict.IDENTICAL else []
         notes = tuple(dict.fromkeys([*self._notes, *harmless, *remarks(self._lab)]))
         return dataclasses.replace(self._result, findings=findings, notes=notes, runs=self._lab.runs)
 
     def _test(self) -> None:
         cuts = self._run_unbroken()
-        agreed: list[tuple[_Attempt, RunComparison]] = []
         while cuts:
             cut, *cuts = cuts
             # The checkpoint that the script resumes from may be one that is first written later.
@@ -108,17 +113,22 @@ class _ResumeCheck:
                 self._investigate(attempt, comparison, comparison.difference)
                 return
             self._accept(attempt, comparison)
-            agreed.append((attempt, comparison))
+            self._agreed.append((attempt, comparison))
             if cuts:
                 others = checkpoints.cuts(self._unbroken, next(iter(attempt.checkpoint.files), None))
                 cuts = [other for other in others if other not in (cut, attempt.checkpoint.steps)][:1]
-        self._result = self._identical(agreed)
+        self._result = self._identical(self._agreed)
+
+    @staticmethod
+    def _agreement(attempt: _Attempt, comparison: RunComparison) -> str:
+        start, steps = counted(attempt.checkpoint.steps, "step"), counted(comparison.steps, "step")
+        return f"Resumed after {start}, the run agreed with the unbroken one for {steps}."
 
     def _run_unbroken(self) -> list[int]:
         plan = Plan(ResumePlan(window=self._window))
         unbroken = self._unbroken = self._lab.trial("run unbroken", plan, role=RunRole.UNBROKEN)
         no_step = None if unbroken.step_count else "the command took no step."
-        if reason := verdicts.flaw(unbroken, "the command") or no_step:
+        if reason := why_unusable(unbroken, "the command", self._advice_on_timeout()) or no_step:
             headline, line_break, rest = reason.partition("\n")
             if unbroken.ending is Ending.FINISHED and not unbroken.step_count:
                 headline += " If it has found a finished checkpoint, move that away."
@@ -133,19 +143,32 @@ class _ResumeCheck:
             )
         seconds = unbroken.manifest.seconds
         self._lab.progress.say(
-            f"One run takes {duration(seconds)}. Expect about {duration(seconds * _USUAL_RUNS)} more."
+            f"One run takes {duration(seconds)}. Expect about {duration(seconds * _USUAL_RUNS[0])} more, or "
+            f"{duration(seconds * _USUAL_RUNS[1])} if the resume has a fault."
         )
         return cuts
 
+    def _advice_on_timeout(self) -> str:
+        if not (cuts := checkpoints.cuts(self._unbroken)):
+            return "It had saved no checkpoint yet. Make it save earlier, or raise --timeout."
+        steps = max(1, (self._unbroken.step_count - min(each.steps for each in checkpoints.saves(self._unbroken))) // 2)
+        return (
+            f"It had passed the checkpoint after {counted(min(cuts), 'step')}. Use --steps {steps}, or raise --timeout."
+        )
+
     def _repeat(self, purpose: str, plan: ResumePlan, limit: int | None = None) -> Run:
+        """An unbroken run that captures may time out. That is left to the caller, which has a verdict by then."""
         keep = plan.stop_at is not None  # the resume starts from these files
-        run = self._lab.trial(purpose, Plan(plan, limit=limit, against=str(self._unbroken.folder)), keep=keep)
+        run = self._lab.trial(
+            purpose, Plan(plan, limit=limit, against=str(self._unbroken.folder)), keep=keep, is_slowed=plan.capture
+        )
         if difference := compare(self._unbroken, run).difference:
             raise _NoConclusionError(
                 f"the command does not repeat, so its resume cannot be judged. Two unbroken runs "
                 f"{difference.describe()}. Find the cause first: samerun check -- {shlex.join(self._command)}"
             )
-        if reason := verdicts.flaw(run, "the command's second run"):
+        is_too_slow = plan.capture and run.ending is Ending.TIMED_OUT
+        if not is_too_slow and (reason := why_unusable(run, name_of_run(run, purpose))):
             raise _NoConclusionError(reason)
         return run
 
@@ -161,6 +184,8 @@ class _ResumeCheck:
         files = _oldest_first(lab.changes[stopped.folder])
         plan = Plan(ResumePlan(describe_at=0), limit=self._limit(cut))
         resumed = lab.trial("resume", plan, command=self._resume, files=files)
+        if resumed.ending is Ending.TIMED_OUT and not resumed.step_count:
+            raise _NoConclusionError(why_unusable(resumed, "the resume command"))
         checkpoint = checkpoints.taken_up(self._unbroken, stopped, cut, resumed)
         if not checkpoint.files and (others := checkpoints.foreign(stopped, resumed)):
             raise _NotResumedError(
@@ -187,6 +212,9 @@ class _ResumeCheck:
         )
 
     def _accept(self, attempt: _Attempt, comparison: RunComparison) -> None:
+        if attempt.resumed.ending is Ending.TIMED_OUT:
+            self._notes.append(self._agreement(attempt, comparison))
+            raise _NoConclusionError(why_unusable(attempt.resumed, "the resume command"))
         named = [("the command", self._unbroken), ("the resume command", attempt.resumed)]
         verdict = verdicts.without_difference(named, comparison, "")
         if verdict.verdict is not Verdict.IDENTICAL:
@@ -221,21 +249,50 @@ class _ResumeCheck:
             return
         lab.progress.say(f"The resumed run {seen.describe()}. Looking for the causes.")
         position = matching.position(unbroken, start, attempt.resumed)
-        plan = ResumePlan(
-            describe_at=start, capture=True, capture_batches=position.batches_differ or position.surplus != 0
-        )
+        opening = lost_state.opening(attempt.resumed, 0)
+        plan = self._capturing(attempt, position, opening)
         # Only now is it known that the script repeats after the stop too, and so that the resume is to blame.
-        donor = self._repeat("run unbroken again, and keep its state", plan, None if finished else unbroken.step_count)
+        purpose = "run unbroken again, and keep its state"
+        donor = self._repeat(purpose, plan, None if finished else unbroken.step_count)
         self._result = result
 
-        def resume(purpose: str, plan: ResumePlan, against: Run | None) -> Run:
-            whole = Plan(plan, limit=self._limit(start), against=str(against.folder) if against else None)
-            return lab.trial(purpose, whole, command=self._resume, files=attempt.files)
+        def resume(purpose: str, given: ResumePlan, against: Run | None) -> Run:
+            given = dataclasses.replace(given, has_private_generators=plan.has_private_generators)
+            whole = Plan(given, limit=self._limit(start), against=str(against.folder) if against else None)
+            return lab.trial(purpose, whole, command=self._resume, files=attempt.files, is_slowed=True)
 
-        lost = lost_state.between(donor, start, attempt.resumed)
-        search = ResumeSearch(resume, EarlierRuns(donor, start, attempt.resumed, difference, position, lost))
+        has_timed_out = donor.ending is Ending.TIMED_OUT
+        described = attempt.stopped if has_timed_out else donor
+        lost = lost_state.between(described, start, attempt.resumed, attempt.stopped)
+        search = ResumeSearch(resume, EarlierRuns(described, start, attempt.resumed, difference, position, lost))
         self._search = search, checkpoint
+        if has_timed_out:
+            search.suspect_rest()
+            raise failure(donor, purpose)
         search.run()
+        if opening is not None and plan.follows:
+            self._fixes = FixSearch(search, checkpoint, opening)
+            self._fixes.run()
+
+    def _capturing(self, attempt: _Attempt, position: matching.Position, opening: Holding | None) -> ResumePlan:
+        checkpoint, start = attempt.checkpoint, attempt.checkpoint.steps
+        held = [
+            piece for run in (attempt.stopped, attempt.resumed) for each in run.events(Holding) for piece in each.pieces
+        ]
+        plan = ResumePlan(
+            describe_at=start,
+            capture=True,
+            capture_batches=position.batches_differ or position.surplus != 0,
+            has_private_generators=any(each.role is StateRole.GENERATOR and "{name}" in each.save for each in held),
+        )
+        if opening is None or not fixes.can_be_tried(opening, self._unbroken, checkpoint):
+            return plan
+        # The stopped run has described another step if the script went on from an older checkpoint.
+        lost = [piece.wanted for piece in lost_state.between(attempt.stopped, start, attempt.resumed)]
+        followed = fixes.followed(lost if start == attempt.cut else opening.pieces)
+        return dataclasses.replace(
+            plan, follows=True, followed=followed, saved_from=checkpoint.saved_from, opened_from=opening.stack
+        )
 
 
 def check(

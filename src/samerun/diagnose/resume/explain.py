@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
-from samerun.callsite import short_path
+from samerun.callsite import place, short_path
 from samerun.diagnose.compare import Difference
+from samerun.diagnose.compare_results import Aspect, ResultDifference
 from samerun.diagnose.quoting import quote
+from samerun.diagnose.resume import cure_words, lost_state
 from samerun.diagnose.resume.checkpoints import ResumePoint
+from samerun.diagnose.resume.fixes import Cure, FixSearch
 from samerun.diagnose.resume.lost_state import StateLoss
-from samerun.diagnose.resume.messages import EXPLAINERS, LossExplanation, ResumeFacts, code_for, title
+from samerun.diagnose.resume.messages import EXPLAINERS, LossExplanation, ResumeFacts, code_for, position_message, title
 from samerun.diagnose.resume.search import LossCause, ResumeSearch
 from samerun.findings import Finding, Kind, Stage
 from samerun.record.resume import StateRole
 
 _CONFIRMED = "confirmed: the resumed run agrees with all lost state put back, and differs with this left out"
+_TRIED = "tried: the resumed run agrees with these statements added, and differs with any of them left out"
 _UNCONFIRMED = "not confirmed: no experiment made the resumed run agree, and differ again without this"
 
 
@@ -28,6 +33,7 @@ def _finding(
         words.fix,
         confirmed=evidence is not None,
         evidence=evidence or _UNCONFIRMED,
+        fix_evidence="not tried",
         step=step,
         stage=stage,
         **quote(words.site),
@@ -38,26 +44,77 @@ def _step(difference: Difference, checkpoint: ResumePoint) -> int | None:
     return None if difference.first_step is None else checkpoint.steps + difference.step
 
 
-def _of_kind(causes: Sequence[LossCause], facts: ResumeFacts) -> Finding:
-    first, checkpoint = causes[0], facts.checkpoint
-    kind, parts = first.loss.kind, [cause.loss for cause in causes]
-    if kind is Kind.LOST_RNG:
-        parts = [StateLoss(kind, [piece for loss in parts for piece in loss.pieces])]
-    each = [EXPLAINERS[kind](loss, facts) for loss in parts]
-    site = each[0].site or checkpoint.loaded_at or checkpoint.saved_at
-    words = LossExplanation(" ".join(part.message for part in each), "; ".join(part.fix for part in each), site)
-    evidence = _CONFIRMED if first.confirmed else None
-    return _finding(kind, words, evidence, _step(first.difference, checkpoint), first.difference.stage)
+def _effect_on_results(cause: LossCause) -> str:
+    """A loss that leaves the steps alone needs a word on why it matters."""
+    difference = cause.difference
+    if not isinstance(difference, ResultDifference):
+        return ""
+    where = f" at {place(difference.ours.site)}" if difference.ours.site else ""
+    if difference.aspect is Aspect.SAVED_ONCE:
+        effect = f"the last model that is saved{where} is not the one that the unbroken run keeps"
+        if all(piece.role is StateRole.VARIABLE and piece.is_fresh for piece in cause.loss.pieces):
+            effect += ". With a best score that starts again, a worse model overwrites the best one"
+    else:
+        effect = f"{'the model that is saved' if difference.stage is Stage.SAVE else 'an evaluation'}{where} differs"
+    return f"The steps stay the same, but {effect}."
 
 
-def findings(search: ResumeSearch, checkpoint: ResumePoint) -> tuple[Finding, ...]:
+def _untried(causes: Sequence[LossCause], facts: ResumeFacts, fixes: FixSearch | None) -> list[LossExplanation]:
+    losses = [cause.loss for cause in causes]
+    if losses and losses[0].kind is Kind.LOST_RNG:
+        losses = [StateLoss(Kind.LOST_RNG, [piece for loss in losses for piece in loss.pieces])]
+    parts = []
+    for loss in losses:
+        failed = [edit for edit in fixes.failed if edit.piece in loss.pieces] if fixes else []
+        tried = {edit.piece.key for edit in failed if edit.piece}
+        words = EXPLAINERS[loss.kind](loss, dataclasses.replace(facts, not_enough=tried))
+        if failed:
+            more = f" Putting it back after {place(failed[0].insertion.place)} was tried, and is not enough."
+            words = words._replace(message=words.message + more)
+        parts.append(words)
+    return parts
+
+
+def _of_kind(cures: Sequence[Cure], facts: ResumeFacts, fixes: FixSearch | None) -> Finding:
+    """A cure without edits stands for a cause whose fix could not be tried."""
+    first, checkpoint = cures[0].cause, facts.checkpoint
+    parts = _untried([cure.cause for cure in cures if not cure.edits], facts, fixes)
+    is_verified, opening = not parts, ""
+    if fixes and (edits := [edit for cure in cures for edit in cure.edits]):
+        parts.insert(0, cure_words.explained(edits, fixes, checkpoint))
+        opening = position_message(facts) if first.loss.kind is Kind.LOST_DATA_POSITION else ""
+    message = " ".join(filter(None, [opening, *(part.message for part in parts), _effect_on_results(first)]))
+    site = parts[0].site or checkpoint.loaded_at or checkpoint.saved_at
+    words = LossExplanation(message, "; ".join(part.fix for part in parts), site)
+    evidence = _CONFIRMED if is_verified or first.confirmed else None
+    finding = _finding(first.loss.kind, words, evidence, _step(first.difference, checkpoint), first.difference.stage)
+    return dataclasses.replace(finding, fix_verified=True, fix_evidence=_TRIED) if is_verified else finding
+
+
+def findings(search: ResumeSearch, checkpoint: ResumePoint, fixes: FixSearch | None) -> tuple[Finding, ...]:
     """One for each kind of state."""
-    facts = ResumeFacts(checkpoint, search.evidence.position, search.evidence.lost, search.restored)
-    by_kind: dict[Kind, list[LossCause]] = {}
-    for cause in sorted(search.causes, key=lambda cause: cause.difference.step):
-        by_kind.setdefault(cause.loss.kind, []).append(cause)
-    found = [_of_kind(causes, facts) for causes in by_kind.values()]
-    return (*found, *([_unexplained(search.unexplained, checkpoint)] if search.unexplained else []))
+    opening = lost_state.opening(search.evidence.resumed, 0)
+    facts = ResumeFacts(checkpoint, search.evidence.position, opening.pieces if opening else (), search.restored)
+    cures, rest, unexplained = list(fixes.cures) if fixes else [], search.causes, search.unexplained
+    if fixes and fixes.is_complete:  # any other cause was a knock-on effect
+        rest, unexplained = fixes.without_edit, None
+    cures += [Cure(cause, []) for cause in rest if not any(cure.cause is cause for cure in cures)]
+    by_kind: dict[Kind, list[Cure]] = {}
+    for cure in sorted(cures, key=lambda cure: cure.cause.difference.step):
+        by_kind.setdefault(cure.cause.loss.kind, []).append(cure)
+    found = [_of_kind(each, facts, fixes) for each in by_kind.values()]
+    return (*found, *([_unexplained(unexplained, checkpoint)] if unexplained else []))
+
+
+def search_notes(search: ResumeSearch, checkpoint: ResumePoint, fixes: FixSearch | None) -> list[str]:
+    restored = [edit.piece for cure in fixes.cures for edit in cure.edits] if fixes else []
+    harmless = [loss for loss in search.harmless if not any(piece in restored for piece in loss.pieces)]
+    batches_given = any(cause.loss.batches for cause in search.causes) and not (fixes and fixes.is_complete)
+    texts = notes(harmless, checkpoint, batches_given=batches_given)
+    if fixes and fixes.remainder:
+        later = dataclasses.replace(fixes.remainder, step=checkpoint.steps + fixes.remainder.step)
+        texts.append(f"With the steps cured, the runs still {later.describe()}. Check again after the fix.")
+    return texts
 
 
 def _unexplained(difference: Difference, checkpoint: ResumePoint) -> Finding:

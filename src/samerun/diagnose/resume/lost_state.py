@@ -12,8 +12,6 @@ from samerun.record.plan import GLOBAL_GENERATORS, Source
 from samerun.record.resume import ABSENT, StateRole
 from samerun.record.run import Run
 
-_VARIABLES_TRIED_ALONE = 4
-
 
 @dataclass(frozen=True)
 class LostPiece:
@@ -63,12 +61,20 @@ def _held(run: Run, steps: int) -> dict[tuple[str, str], Held]:
     return {(stream, held.key): held for stream in sorted(latest) for held in latest[stream].pieces}
 
 
-def between(unbroken: Run, start: int, resumed: Run) -> list[LostPiece]:
-    """The state that the resumed run lacks. A piece that several ranks lack is listed once, for the first."""
-    fresh, found = _held(unbroken, 0), _held(resumed, 0)
+def opening(run: Run, steps: int) -> Holding | None:
+    return next((each for each in reversed(run.events(Holding)) if each.steps == steps), None)
+
+
+def between(unbroken: Run, start: int, resumed: Run, twin: Run | None = None) -> list[LostPiece]:
+    """The state that the resumed run lacks. A piece that several ranks lack is listed once, for the first.
+
+    `twin` is another unbroken run. A variable in which even those two differ, such as a timer, is not lost.
+    """
+    fresh, found, again = _held(unbroken, 0), _held(resumed, 0), _held(twin, start) if twin else {}
     lost: dict[str, LostPiece] = {}
     for place, wanted in _held(unbroken, start).items():
-        if place in found and found[place].entries != wanted.entries:
+        varies = wanted.role is StateRole.VARIABLE and again.get(place, wanted).entries != wanted.entries
+        if place in found and found[place].entries != wanted.entries and not varies:
             lost.setdefault(wanted.key, LostPiece(fresh.get(place), wanted, found[place]))
     return list(lost.values())
 
@@ -131,15 +137,19 @@ def variables(lost: Sequence[LostPiece]) -> list[LostPiece]:
     return [piece for piece in _of(lost, StateRole.VARIABLE) if piece.moves]
 
 
-def _of_variables(lost: Sequence[LostPiece]) -> list[StateLoss]:
+def is_mode(piece: LostPiece) -> bool:
+    return piece.key.endswith(".training")
+
+
+def kind_of_variable(piece: LostPiece, *, changes_steps: bool) -> Kind:
     """A number that shapes the training is a schedule kept by hand. Anything else is a buffer kept by hand."""
-    suspects = variables(lost)
-    groups = [[piece] for piece in suspects]
-    if len(suspects) > _VARIABLES_TRIED_ALONE:
-        groups = [[piece for piece in suspects if is_number(piece) is wanted] for wanted in (True, False)]
-    losses = [
-        StateLoss(Kind.LOST_SCHEDULER if is_number(each[0]) else Kind.LOST_BUFFERS, each) for each in groups if each
-    ]
+    return Kind.LOST_SCHEDULER if is_number(piece) and changes_steps else Kind.LOST_BUFFERS
+
+
+def _of_variables(lost: Sequence[LostPiece]) -> list[StateLoss]:
+    """The search goes on to tell which of the variables matter."""
+    groups = ([piece for piece in variables(lost) if is_mode(piece) is wanted] for wanted in (True, False))
+    losses = [StateLoss(Kind.LOST_BUFFERS, pieces) for pieces in groups if pieces]
     if idle := [piece for piece in _of(lost, StateRole.GENERATOR) if not piece.moves]:
         losses.append(StateLoss(Kind.LOST_RNG, idle))
     return losses

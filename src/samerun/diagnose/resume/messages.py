@@ -1,7 +1,8 @@
-"""Put lost state into words: what is missing, where, and the code that would restore it."""
+"""Put lost state into words where no fix could be tried: what is missing, and the code that should restore it."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,9 @@ from samerun.diagnose.resume.checkpoints import ResumePoint
 from samerun.diagnose.resume.lost_state import LostPiece, StateLoss
 from samerun.diagnose.resume.matching import Position
 from samerun.findings import Kind
+from samerun.record.events import Held
 from samerun.record.resume import BINDING, FITS_HALF, StateRole
+from samerun.record.resume_trail import source_of
 from samerun.wording import counted
 
 _SHOWN = 4
@@ -23,10 +26,6 @@ _HOOKS = {
     "pytorch_lightning": "in on_save_checkpoint and on_load_checkpoint",
     "transformers": "in a TrainerCallback's on_save and on_train_begin",
 }
-_BETWEEN_EPOCHS = (
-    "save what one epoch hands to the next, such as an order that is shuffled in place, and tell a sampler its epoch: "
-    "`sampler.set_epoch(epoch)`"
-)
 
 
 class LossExplanation(NamedTuple):
@@ -39,20 +38,25 @@ class LossExplanation(NamedTuple):
 class ResumeFacts:
     checkpoint: ResumePoint
     position: Position
-    lost: Sequence[LostPiece]
+    held: Sequence[Held]
+    """All state of the resumed run."""
     restored: Collection[str]
+    """The generators that the script restores."""
+    not_enough: Collection[str] = ()
+    """The pieces whose value at the checkpoint was put back by a statement, which did not cure the run."""
 
 
 def _name(piece: LostPiece) -> str:
     return piece.found.name.rpartition(":")[2] or _STAND_INS.get(piece.role, piece.role.value)
 
 
-def title(piece: LostPiece) -> str:
+def title(piece: LostPiece, name: str = "") -> str:
+    name = name or _name(piece)
     if piece.global_generator is not None:
         return name_of(piece.global_generator)
     if piece.role is StateRole.GENERATOR:
-        return f"the generator `{_name(piece)}`"
-    return f"`{_name(piece)}`" + (f" ({piece.found.type_name})" if piece.found.type_name else "")
+        return f"the generator `{name}`"
+    return f"`{name}`" + (f" ({piece.found.type_name})" if piece.found.type_name else "")
 
 
 def _sentence(subject: LostPiece, text: str) -> str:
@@ -60,7 +64,7 @@ def _sentence(subject: LostPiece, text: str) -> str:
     return text if subject.global_generator else text[0].upper() + text[1:]
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_SHOWN]) + (f", and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
 
 
@@ -76,7 +80,7 @@ def _contrast(piece: LostPiece) -> list[str]:
 
 def _numbers(pieces: Sequence[LostPiece]) -> str:
     contrasts = list(dict.fromkeys(text for piece in pieces for text in _contrast(piece)))
-    return f": {_listed(contrasts)}" if contrasts else ""
+    return f": {listed(contrasts)}" if contrasts else ""
 
 
 def _slot(piece: LostPiece) -> str:
@@ -97,7 +101,7 @@ def _tensors(piece: LostPiece) -> str:
     differing, total = piece.entries, len(piece.wanted.entries)
     if len(differing) == total:
         return f"all {piece.role.value} of {title(piece)}"
-    return f"{len(differing)} of the {total} {piece.role.value} of {title(piece)} ({_listed(differing)})"
+    return f"{len(differing)} of the {total} {piece.role.value} of {title(piece)} ({listed(differing)})"
 
 
 def _model(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
@@ -123,6 +127,16 @@ def _model(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
     )
 
 
+def _binding(piece: LostPiece, facts: ResumeFacts) -> LossExplanation:
+    message = f"{title(piece)} is bound to a copy: it updates the tensors that the model had when this line built it."
+    fix = "build the optimizer only after the model or its tensors have been replaced, and then load its state"
+    loads = filter(None, (held.loaded_at for held in facts.held if held.role is StateRole.WEIGHTS))
+    if load := next((site for site in loads if re.search(r"\bassign\s*=", source_of(site))), None):
+        message += f" The load at {place(load)} replaces them."
+        fix = f"load without `assign=True` at {place(load)}, or {fix}"
+    return LossExplanation(message, fix, piece.found.site)
+
+
 def _optimizer(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
     piece = loss.pieces[0]
     if piece.role is StateRole.GRADIENTS:
@@ -130,9 +144,7 @@ def _optimizer(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
         fix = "save right after an update, or end the accumulation first: `optimizer.step()`, then clear the gradients"
         return LossExplanation(message, fix, facts.checkpoint.saved_at)
     if BINDING in piece.wanted.entries:
-        message = f"{title(piece)} updates other tensors than those of the model, which were replaced after this line."
-        fix = "load into the model's own tensors, without `assign=True`, or build the optimizer after the load"
-        return LossExplanation(message, fix, piece.found.site)
+        return _binding(piece, facts)
     site, numbers = (
         piece.found.loaded_at,
         _numbers([each for each in loss.pieces if each.role is not StateRole.OPTIMIZER]),
@@ -162,18 +174,18 @@ def _schedule(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
         return LossExplanation(f"{title(piece)} starts its schedule again{numbers}.", code, piece.found.site)
     message = f"{title(piece)} goes on from another point of its schedule{numbers}."
     code = code_for([piece], checkpoint)
-    fix = f"save after `{_name(piece)}.step()`, not before it, and do not step it on resume: {code}"
-    return LossExplanation(message, fix, checkpoint.saved_at if piece.found.loaded_at else piece.found.site)
+    if piece.found.loaded_at is None:
+        return LossExplanation(message, code, piece.found.site)
+    # The counters tell whether it is behind, as after a save before its step, or ahead.
+    counts = [held.entries.get("last_epoch", "") for held in (piece.found, piece.wanted)]
+    if all(count.isdecimal() for count in counts) and int(counts[0]) > int(counts[1]):
+        return LossExplanation(message, f"do not call `{_name(piece)}.step()` again on resume", piece.found.loaded_at)
+    return LossExplanation(message, f"save after `{_name(piece)}.step()`, not before it", checkpoint.saved_at)
 
 
 def _rate(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
-    counters = [piece for piece in lost_state.variables(facts.lost) if lost_state.is_number(piece)]
-    message = f"The learning rate takes another course after the resume{_numbers([*loss.pieces, *counters])}."
+    message = f"The learning rate takes another course after the resume{_numbers(loss.pieces)}."
     site = facts.checkpoint.loaded_at
-    if counters:
-        return LossExplanation(
-            message, f"keep what the rate is computed from: {code_for(counters[:_SHOWN], facts.checkpoint)}", site
-        )
     fix = (
         "save the rate, and set it on resume: build the scheduler before you load the optimizer's state, and load "
         "both; for a rate set by hand, compute it from the step"
@@ -182,10 +194,10 @@ def _rate(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
 
 
 def _variables(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
-    names = _listed([title(piece) for piece in loss.pieces])
+    names = listed([title(piece) for piece in loss.pieces])
     message = f"Training changes {names}, which the resume does not restore{_numbers(loss.pieces)}."
     fix = code_for(loss.pieces[:_SHOWN], facts.checkpoint)
-    if all(piece.key.endswith(".training") for piece in loss.pieces):
+    if all(map(lost_state.is_mode, loss.pieces)):
         message = f"The model trains in another mode after the resume{_numbers(loss.pieces[:1])}."
         fix = "call `model.train()` at the start of every epoch, and after every evaluation"
     return LossExplanation(message, fix, facts.checkpoint.loaded_at)
@@ -201,17 +213,31 @@ def _scaler(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
     )
 
 
+def _generators_within_epoch(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
+    names = listed([title(piece) for piece in loss.pieces])
+    message = (
+        f"The resumed run needs an earlier state of {names} too, as it does to shuffle an epoch that is under way."
+    )
+    fix = (
+        "also save the state with which the epoch began. On resume restore that, shuffle, and skip the batches that "
+        f"are done. For the rest, {code_for(loss.pieces, facts.checkpoint, ' after the skipping')}"
+    )
+    return LossExplanation(message, fix, facts.checkpoint.loaded_at)
+
+
 def _generators(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
     checkpoint = facts.checkpoint
     missing = [piece for piece in loss.pieces if piece.key not in facts.restored]
     mistimed = [piece for piece in loss.pieces if piece.key in facts.restored]
+    if checkpoint.within_epoch is not False and any(piece.key in facts.not_enough for piece in loss.pieces):
+        return _generators_within_epoch(loss, facts)
     messages, fixes = [], []
     for piece in missing:
         where = f" Training draws from it at {place(piece.wanted.site)}." if piece.wanted.site else ""
         messages.append(_sentence(piece, f"{title(piece)} is not restored, so other random numbers follow.{where}"))
     if missing:
         fixes.append(code_for(missing, checkpoint, ", last before the loop"))
-    names = _listed([title(piece) for piece in mistimed])
+    names = listed([title(piece) for piece in mistimed])
     if mistimed and checkpoint.library == "transformers":
         messages.append(
             f"Trainer restores {names} only after it has fetched the first batches, and its loader reads one batch "
@@ -234,29 +260,38 @@ def _generators(loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
     return LossExplanation(" ".join(messages), "; ".join(fixes), checkpoint.loaded_at)
 
 
-def _data_position(_loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
+def position_message(facts: ResumeFacts) -> str:
     position, start = facts.position, facts.checkpoint.steps
     message = "The resumed run gets other batches than the unbroken one."
     if position.first_batch_of not in (None, start):
         message = f"The resumed run goes on with the batch of step {position.first_batch_of}, not of step {start}."
     elif not position.batches_differ:
         message = "The resumed run does not end where the unbroken one does."
-    fix = (
-        "save how many batches of the epoch are done, and on resume rebuild that epoch's order and skip them: "
-        '`batches = itertools.islice(batches, checkpoint["batches_done"], None)`'
-    )
     if position.surplus:
-        steps, more = counted(abs(position.surplus), "step"), position.surplus > 0
-        message += f" It repeats {steps}." if more else f" It skips {steps}."
-        first = 'go on with the first step or epoch that is not done, as in `start = checkpoint["last_done"] + 1`'
-        fix = f"{first}. For a save within an epoch, {fix}"
-    variables = lost_state.variables(facts.lost)
-    if counters := _numbers([piece for piece in variables if piece.wanted.entries[""].isdecimal()]):
-        message += f" At its first step{counters[1:]}."
-    elif arrays := [_name(piece) for piece in variables if not lost_state.is_number(piece)]:
-        message += f" These variables differ at its first step: {_listed(arrays)}."
-        fix = f"{_BETWEEN_EPOCHS}. For a save within an epoch, {fix}"
-    return LossExplanation(message, fix, facts.checkpoint.loaded_at)
+        message += f" It {'repeats' if position.surplus > 0 else 'skips'} {counted(abs(position.surplus), 'step')}."
+    return message
+
+
+def _data_position(_loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
+    position, start = facts.position, facts.checkpoint.steps
+    first = position.first_batch_of
+    if not position.batches_differ or (position.surplus and facts.checkpoint.within_epoch is False):
+        fix = 'go on with the first step or epoch that is not done, as in `start = checkpoint["last_done"] + 1`'
+    elif first is not None and first > start:
+        fix = f"skip only the batches that are done, and in one place only: here {first - start} too many are skipped"
+    elif facts.checkpoint.within_epoch or (
+        first is not None and first < start and facts.checkpoint.within_epoch is None
+    ):
+        fix = (
+            "save how many batches of the epoch are done, and on resume rebuild that epoch's order and skip them: "
+            '`batches = itertools.islice(batches, checkpoint["batches_done"], None)`'
+        )
+    else:
+        fix = (
+            "make each epoch's order and augmentation depend on its number alone: seed them from it as the epoch "
+            "begins, in a loader's workers too"
+        )
+    return LossExplanation(position_message(facts), fix, facts.checkpoint.loaded_at)
 
 
 EXPLAINERS: dict[Kind, Callable[[StateLoss, ResumeFacts], LossExplanation]] = {

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle.base import core  # no public API copies a generator, or reads its seed
 
-from samerun.frameworks.protocols import GeneratorAccess
+from samerun.generators import GeneratorAccess
 from samerun.record.plan import Source
 
 GLOBAL_NAME = Source.PADDLE_RNG.value

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import xxhash
 
-from samerun.frameworks.protocols import GeneratorAccess, Tensor
+from samerun.frameworks.protocols import Tensor
+from samerun.generators import GeneratorAccess
 from samerun.record.plan import Source
 
 GLOBAL_NAME = Source.TORCH_RNG.value

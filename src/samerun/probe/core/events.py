@@ -105,6 +105,9 @@ class Listener:
     def evaluated(self, module: Module, inputs: object, outputs: object) -> None:
         """Follows `call_ended`, for a module in evaluation mode or a call without gradients."""
 
+    def serializing(self, thing: object) -> None:
+        """A framework or safetensors is given this object to save. `saving` follows, if it holds tensors."""
+
     def saving(self, save: Save) -> None:
         """Tensors are about to be written to a file or a buffer."""
 

@@ -192,6 +192,7 @@ class Tracker:
     def saving(self, thing: object, paths: Sequence[Any] = ()) -> None:
         for path in paths:
             self.before_write(path)
+        self.emit(Listener.serializing, thing)
         if own_work.active or self.session.broken or not self._handlers[Listener.saving]:
             return
         with self.session.guarded():

@@ -30,32 +30,45 @@ class Variable(NamedTuple):
     """An expression, after `function:` for a local one."""
     value: Any
     assign: Callable[[Any], None] | None
-    """Set for the user's own variables and attributes, and for a module's `training` flag."""
+    """Set for the user's own variables and attributes, a sampler's or a data set's counters, and a `training` flag."""
 
 
-def _assign_local(frame: FrameType, name: str, value: object) -> None:
+def assign(frame: FrameType, name: str, value: object) -> None:
+    """Set a variable that the frame can see."""
+    if name not in frame.f_locals:
+        frame.f_globals[name] = value
+        return
     frame.f_locals[name] = value
     if sys.version_info < (3, 13):  # there `f_locals` is a copy
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
+def _may_hold_state(value: Any) -> bool:
+    """Most of what a large project defines is plain functions."""
+    return type(value) is not FunctionType or value.__closure__ is not None
+
+
 def _globals(table: dict[str, Any]) -> Iterator[Variable]:
     prefix = "" if table.get("__name__") == "__main__" else f"{table.get('__name__')}."
     for name, value in list(table.items()):
-        if not name.startswith("__"):
+        if _may_hold_state(value) and not name.startswith("__"):
             yield Variable(prefix + name, value, functools.partial(table.__setitem__, name))
 
 
-def _roots() -> Iterator[Variable]:
-    frames = user_frames()
+def _of_running_code(frames: list[FrameType]) -> Iterator[Variable]:
     running = {id(frame.f_globals): frame.f_globals for frame in frames}
     for table in running.values():
         yield from _globals(table)
     for frame in frames:
         if frame.f_locals is not frame.f_globals:
             for name, value in list(frame.f_locals.items()):
-                yield Variable(f"{frame.f_code.co_name}:{name}", value, functools.partial(_assign_local, frame, name))
-    for module in list(sys.modules.values()):  # `from augment import jitter` leaves no name for that file's generator
+                yield Variable(f"{frame.f_code.co_name}:{name}", value, functools.partial(assign, frame, name))
+
+
+def _of_imported_code(frames: list[FrameType]) -> Iterator[Variable]:
+    """`from augment import jitter` leaves no name for that file's generator."""
+    running = {id(frame.f_globals) for frame in frames}
+    for module in list(sys.modules.values()):
         if _is_users_module(module) and id(vars(module)) not in running:
             yield from _globals(vars(module))
 
@@ -77,12 +90,14 @@ def _attributes(path: str, value: object) -> Iterator[Variable]:
     except AttributeError:
         return
     own = is_users_object(value)
+    gives_data = hasattr(type(value), "__iter__") and not hasattr(type(value), "__next__")
     for name, member in list(fields.items()):
         if name in _CHILD_TABLES and isinstance(member, dict):
             for key, child in member.items():
                 yield Variable(f"{path}[{key}]" if key.isdecimal() else f"{path}.{key}", child, None)
         elif isinstance(name, str) and name not in _TENSOR_TABLES and not name.startswith("__"):
-            settable = name == "training" or (own and not name.startswith("_"))
+            is_public, is_counter = not name.startswith("_"), type(member) is int
+            settable = name == "training" or (own and (is_public or is_counter)) or (gives_data and is_counter)
             yield Variable(f"{path}.{name}", member, functools.partial(fields.__setitem__, name) if settable else None)
 
 
@@ -115,25 +130,32 @@ def _members(path: str, value: Any) -> Iterator[Variable]:
         yield from (Variable(f"{path}.{part}", getattr(value, part), None) for part in ("func", "args", "keywords"))
     elif issubclass(kind, type):
         shared = vars(value).items() if _is_users_module(sys.modules.get(value.__module__)) else ()
-        yield from [Variable(f"{path}.{name}", member, None) for name, member in shared if not name.startswith("__")]
+        members = [(name, member) for name, member in shared if _may_hold_state(member) and not name.startswith("__")]
+        yield from (Variable(f"{path}.{name}", member, None) for name, member in members)
     elif not issubclass(kind, ModuleType):
         yield from _attributes(path, value)
 
 
 def walk(depth: int = 5) -> Iterator[Variable]:
-    """The variables of the running code and what they lead to, shortest names first."""
-    return _walk(_roots(), depth)
+    """The variables of the running code and what they lead to, shortest names first. Then those of imported code."""
+    frames, seen = user_frames(), set[int]()
+    for roots in (_of_running_code(frames), _of_imported_code(frames)):
+        yield from _walk(roots, depth, seen)
+
+
+def walk_running(depth: int) -> Iterator[Variable]:
+    """Only those of the running code, at a cost that no imported code adds to."""
+    return _walk(_of_running_code(user_frames()), depth, set())
 
 
 def walk_globals(depth: int = 5) -> Iterator[Variable]:
     """The same without any function's own variables. It also works once the script has ended."""
     modules = (module for name, module in list(sys.modules.items()) if name == "__main__" or _is_users_module(module))
-    return _walk((variable for module in modules for variable in _globals(vars(module))), depth)
+    return _walk((variable for module in modules for variable in _globals(vars(module))), depth, set())
 
 
-def _walk(roots: Iterator[Variable], depth: int) -> Iterator[Variable]:
+def _walk(roots: Iterator[Variable], depth: int, seen: set[int]) -> Iterator[Variable]:
     queue = deque((variable, depth) for variable in roots)
-    seen: set[int] = set()
     for _ in range(_MOST_VISITED):
         if not queue:
             return

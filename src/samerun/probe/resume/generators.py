@@ -11,16 +11,15 @@ import random
 import sys
 import threading
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
-
-import xxhash
 
 from samerun.callsite import Site, user_frames, user_site
 from samerun.frameworks.position import own_work, running
-from samerun.frameworks.protocols import Framework, GeneratorAccess
+from samerun.frameworks.protocols import Framework
+from samerun.generators import GeneratorAccess, global_generator, private_generator
 from samerun.patching import announce
 from samerun.probe import imports
 from samerun.probe.core import variables
@@ -29,35 +28,11 @@ from samerun.record.events import Restored
 from samerun.record.plan import Source
 
 _MOST_MOMENTS = 2000
-_PYTHON, _NUMPY = Source.PYTHON_RNG.value, Source.NUMPY_RNG.value
+_DEPTH_AT_LINES = 2
 
 
-def _mark_python(state: Any) -> str:
-    return f"{hash(state[1]):x} {state[2]}"
-
-
-def _mark_numpy(state: Any) -> str:
-    if isinstance(state, dict):
-        return xxhash.xxh3_64_hexdigest("".join(key + _mark_numpy(value) for key, value in state.items()).encode())
-    return xxhash.xxh3_64_hexdigest(state.tobytes()) if hasattr(state, "tobytes") else repr(state)
-
-
-def _private(value: Any) -> GeneratorAccess | None:
-    kind, numpy = type(value), sys.modules.get("numpy.random")
-    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        code = "{name}.getstate()", "{name}.setstate({saved})"
-        return GeneratorAccess(value.getstate, value.setstate, _mark_python, lambda: id(value), *code)
-    if kind is getattr(numpy, "RandomState", None):
-        code = "{name}.get_state()", "{name}.set_state({saved})"
-        return GeneratorAccess(
-            lambda: value.get_state(legacy=False), value.set_state, _mark_numpy, lambda: id(value), *code
-        )
-    if kind is getattr(numpy, "Generator", None):
-        bits, code = value.bit_generator, ("{name}.bit_generator.state", "{name}.bit_generator.state = {saved}")
-        return GeneratorAccess(
-            lambda: bits.state, lambda state: setattr(bits, "state", state), _mark_numpy, lambda: id(value), *code
-        )
-    return None
+def _is_import(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") not in ("__main__", "__mp_main__")
 
 
 @dataclass
@@ -70,7 +45,9 @@ class GeneratorHistory:
 
 
 class Generators:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, *, has_private: bool) -> None:
+        """Without `has_private`, an earlier run has shown that the global generators are all there is to follow."""
+        self._has_private = has_private
         self.frameworks: list[Framework] = []
         self.drawn_at: dict[str, Site] = {}
         self._session = session
@@ -86,17 +63,13 @@ class Generators:
         self._explained: set[str] = set()
         """The generators that the probe has written to. Finding one in its saved state does not prove a restore."""
         self.running_fetches = 0
-        self._add_module(_PYTHON, random, "random", ("getstate", "setstate"))
-        imports.after_import("numpy.random", self._add_numpy)
+        self._add_module(Source.PYTHON_RNG.value, random)
+        imports.after_import(
+            "numpy.random", lambda: self._add_module(Source.NUMPY_RNG.value, sys.modules["numpy.random"])
+        )
 
-    def _add_numpy(self) -> None:
-        self._add_module(_NUMPY, sys.modules["numpy.random"], "np.random", ("get_state", "set_state"))
-
-    def _add_module(self, name: str, module: Any, alias: str, functions: tuple[str, str]) -> None:
-        get, put = (getattr(module, function) for function in functions)
-        read, mark = (get, _mark_python) if name == _PYTHON else (lambda: get(legacy=False), _mark_numpy)
-        code = f"{alias}.{functions[0]}()", f"{alias}.{functions[1]}({{saved}})"
-        self._global[name] = GeneratorAccess(read, put, mark, lambda: self._seedings[name], *code)
+    def _add_module(self, name: str, module: ModuleType) -> None:
+        self._global[name] = global_generator(module, lambda: self._seedings[name])
         announce(module, "seed", 0, (), lambda _: self._seedings.update([name]))
 
     def attach(self, framework: Framework) -> None:
@@ -105,13 +78,20 @@ class Generators:
 
     def find(self) -> dict[str, GeneratorAccess]:
         """All generators that the user's variables lead to now, each under its shortest name."""
-        self._found, seen = dict(self._global), set()
-        for name, value, _ in variables.walk():
-            others = (framework.generators.private_generator(value) for framework in self.frameworks)
-            if id(value) not in seen and (generator := _private(value) or next(filter(None, others), None)):
-                seen.add(id(value))
-                self._found[name] = generator
+        self._found = self._global | self._among(variables.walk())
         return self._found
+
+    def _among(self, candidates: Iterable[variables.Variable]) -> dict[str, GeneratorAccess]:
+        found, seen = {}, set()
+        for name, value, _ in candidates if self._has_private else ():
+            others = (framework.generators.private_generator(value) for framework in self.frameworks)
+            if id(value) not in seen and (generator := private_generator(value) or next(filter(None, others), None)):
+                seen.add(id(value))
+                found[name] = generator
+        return found
+
+    def is_global(self, name: str) -> bool:
+        return name in self._global
 
     def follow(self) -> None:
         self._following = True
@@ -139,10 +119,13 @@ class Generators:
 
     def at_line(self, _left: Site | None, frame: FrameType) -> None:
         if self._following and not (self.running_fetches or running.modules or own_work.active):
+            frames = user_frames()
+            if not self._session.steps and any(map(_is_import, frames)):
+                return
             # The instruction tells the start of a loop from its next turn, and the callers a set-up from a step.
-            place = tuple((each.f_code.co_filename, each.f_lasti) for each in user_frames())
+            place = tuple((each.f_code.co_filename, each.f_lasti) for each in frames)
             self._visits[place] += 1
-            self.moment((place, self._visits[place]), site=user_site(frame), scan=place)
+            self.moment((place, self._visits[place]), site=user_site(frame), scan=place[-1:])
 
     def moment(self, key: Hashable, *, site: Site | None = None, scan: Hashable = None) -> None:
         """`scan` names a place at which it is enough to look for new generators once."""
@@ -151,7 +134,10 @@ class Generators:
         with self._session.guarded(), own_work():
             if scan is None or scan not in self._scanned or (self._leading and key in self._history.moments):
                 self._scanned.add(scan)
-                self.find()
+                if site is None:
+                    self.find()
+                else:  # a large project has thousands of lines, and a whole walk at each would take minutes
+                    self._found |= self._global | self._among(variables.walk_running(_DEPTH_AT_LINES))
             states = {name: (generator, generator.read()) for name, generator in self._found.items()}
             now = {name: (generator, state, generator.mark(state)) for name, (generator, state) in states.items()}
             if self._leading is None:

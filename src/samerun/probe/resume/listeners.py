@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from samerun.callsite import Site, user_site
+from samerun.callsite import Site, user_site, user_stack
 from samerun.frameworks import nesting
 from samerun.frameworks.protocols import Module
 from samerun.patching import override
@@ -21,6 +21,7 @@ from samerun.probe.resume import values
 from samerun.probe.resume.generators import Generators
 from samerun.probe.resume.pieces import Inventory, Piece, Pieces
 from samerun.probe.resume.saves import Saves
+from samerun.probe.resume.trail import TrailFollower
 from samerun.probe.resume.transfer import Capture, Feed
 from samerun.probe.session import Session
 from samerun.record.events import EpochBegan, Holding
@@ -32,11 +33,16 @@ class ProcessState:
 
     def __init__(self, session: Session, plan: ResumePlan, lines: LineWatcher, guard: FileGuard) -> None:
         self.plan, self.lines = plan, lines
-        self.generators = Generators(session)
-        self.saves = guard.observer = Saves(session, self.generators.saving)
+        self.generators = Generators(session, has_private=plan.has_private_generators)
+        self.trail = TrailFollower(session, plan, lines, self.generators)
+        self.saves = guard.observer = Saves(session, self._saving, self.trail.reading)
         if plan.capture or plan.donor:
             lines.leaving.append(self.generators.at_line)
             os.register_at_fork(after_in_child=self.generators.pause)
+
+    def _saving(self) -> None:
+        self.generators.saving()
+        self.trail.writing()
 
 
 class Fetches(Listener):
@@ -71,12 +77,13 @@ class StepOpenings(Listener):
         self._opened_at: Site | None = None
         self._saves_at_backward: int | None = None
         self._generators.attach(framework)
+        process.trail.values = self._values
         self._watch_generators()
 
     def _watch_generators(self) -> None:
         if self._plan.capture:
             self._generators.follow()
-        elif self._plan.donor and (history := self._file("history", self._plan.donor)).exists():
+        elif self._plan.put_back and (history := self._file("history", self._plan.donor)).exists():
             self._generators.lead(values.fetch(history), self._plan.put_back)
 
     @override
@@ -98,6 +105,10 @@ class StepOpenings(Listener):
         self._pieces.loading(thing)
 
     @override
+    def serializing(self, thing: object) -> None:
+        self._process.trail.serializing(thing)
+
+    @override
     def epoch_begins(self, loader: Any) -> None:
         self._session.report_once(EpochBegan(self._tracker.steps, id(loader)))
         size = None
@@ -107,7 +118,7 @@ class StepOpenings(Listener):
 
     @override
     def call_begins(self, module: Module, inputs: object) -> None:
-        if self._plan.describe_at is None and not self._plan.donor:
+        if self._plan.describe_at is None and not (self._plan.donor or self._plan.follows):
             return
         is_model = self._tracker.models.model_of(module) is not None
         if not self._state.records_gradients():
@@ -142,10 +153,12 @@ class StepOpenings(Listener):
         if not (self._opened or self._has_called):  # a script without modules
             self._open()
         self._opened, self._saves_at_backward = True, self._process.saves.count
+        self._process.trail.backward_begins()
 
     def _open(self) -> None:
         plan, accumulating = self._plan, self._saved_within_step()
         self._saves_at_backward = None
+        self._process.trail.step_opens()
         if self._tracker.steps == 0 and plan.donor:
             self._generators.opening()
             self._generators.stop()
@@ -153,7 +166,8 @@ class StepOpenings(Listener):
         elif plan.describe_at is not None and self._tracker.steps in (0, plan.describe_at):
             pieces = self._inventory.take(gradients=accumulating or plan.describe_at == 0)
             held = self._inventory.describe(pieces)
-            self._session.report(Holding(lineage.role(self._state.rank()), self._tracker.steps, held))
+            stream, iterators = lineage.role(self._state.rank()), self._inventory.iterators()
+            self._session.report(Holding(stream, self._tracker.steps, held, user_stack(), iterators))
             if plan.capture and self._tracker.steps == 0:
                 self._capture.note_first(pieces)
             elif plan.capture:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import io
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +15,8 @@ import xxhash
 
 from samerun.callsite import Site, user_site
 from samerun.frameworks import resume
-from samerun.frameworks.protocols import Framework, GeneratorAccess, Tensor
+from samerun.frameworks.protocols import Framework, Tensor
+from samerun.generators import GeneratorAccess
 from samerun.probe.core import variables
 from samerun.probe.core.models import Models
 from samerun.probe.resume.generators import Generators
@@ -204,6 +206,11 @@ class Inventory:
             names.setdefault(id(value), name)
         return [self._held(piece, names.get(id(piece.owner), "")) for piece in pieces]
 
+    @staticmethod
+    def iterators() -> tuple[str, ...]:
+        found = (each for each in variables.walk(1) if hasattr(type(each.value), "__next__") and each.assign)
+        return tuple(each.name for each in found if not isinstance(each.value, io.IOBase))
+
     def _held(self, piece: Piece, name: str) -> Held:
         key, role = piece.key, piece.role
         if role is StateRole.GENERATOR:
@@ -220,6 +227,8 @@ class Inventory:
             return Held(key, role, key.removeprefix("variable "), "", entries, "{name}", "{name} = {saved}")
         method = "load_state_dict" if role is StateRole.SCALER else self._adapter.LOAD_METHOD
         code = "{name}.state_dict()", f"{{name}}.{method}({{saved}})"
+        if role is StateRole.SETTINGS and piece.saved_with is None:
+            code = "{name}.get_lr()", "{name}.set_lr({saved})"
         rounded = role is StateRole.WEIGHTS and all(map(self._adapter.fits_half, piece.entries.values()))
         held = Held(key, role, name, type(piece.owner).__name__, entries, *code, *self._pieces.sites(piece))
         return held._replace(detail=FITS_HALF if rounded else "", saved_with=piece.saved_with)

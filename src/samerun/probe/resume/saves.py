@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from samerun.callsite import libraries_between, user_site
+from samerun.callsite import libraries_between, user_site, user_stack
 from samerun.probe.session import Session
 from samerun.record.events import Loaded, Saved
 from samerun.record.resume import may_be_checkpoint
@@ -15,11 +15,11 @@ _MOST_READS = 2000
 
 
 class Saves:
-    def __init__(self, session: Session, on_save: Callable[[], None]) -> None:
+    def __init__(self, session: Session, on_save: Callable[[], None], on_load: Callable[[str], None]) -> None:
         self.count = 0
         self.first: int | None = None
         """How many steps had ended when the first checkpoint was written."""
-        self._session, self._on_save = session, on_save
+        self._session, self._on_save, self._on_load = session, on_save, on_load
         self._leftovers = set(session.plan.leftovers)
         self._reads = 0
 
@@ -28,7 +28,7 @@ class Saves:
             catch_up()
         steps = self._session.steps
         if steps and (may_be_checkpoint(path) or renamed_from):
-            self._session.report_once(Saved(path, steps, user_site(), _library(), renamed_from))
+            self._session.report_once(Saved(path, steps, user_site(), _library(), renamed_from, user_stack()))
             if may_be_checkpoint(path):
                 self.first = self.first or steps
                 self.count += 1
@@ -42,6 +42,7 @@ class Saves:
             self._reads += 1
         if real in self._leftovers or (self._reads < _MOST_READS and may_be_checkpoint(real) and os.path.isfile(real)):
             self._session.report_once(Loaded(real, user_site()))
+            self._on_load(real)
 
 
 def _library() -> str:

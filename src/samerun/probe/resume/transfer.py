@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -88,7 +88,7 @@ class Feed:
         self._step = self._step or self._load()
         return self._step
 
-    def call(self, callee: object, batch: list[Tensor], left_out: Iterable[str]) -> None:
+    def call(self, callee: object, batch: list[Tensor], left_out: Collection[str]) -> None:
         """The targets of a loss pass no hook in time, so the script's variables are replaced as well."""
         calls = self._current().calls
         if (index := next((index for index, call in enumerate(calls) if call.callee == callee), None)) is None:

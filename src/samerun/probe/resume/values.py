@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import json
 import pickle
 import sys
 from collections import OrderedDict
@@ -15,6 +17,8 @@ import xxhash
 from samerun.frameworks import nesting, resume
 from samerun.frameworks.protocols import Framework
 from samerun.record import FORMAT
+from samerun.record.credentials import without_tokens
+from samerun.record.resume_trail import Part
 from samerun.record.secrets import private_digest
 
 _SCALARS = (bool, int, float, str, type(None))
@@ -50,6 +54,24 @@ def _leaves(value: object) -> Iterator[Any]:
     return nesting.leaves(value, _plain_parts, _DEEPEST)
 
 
+def _by_subscripts(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    members: list[tuple[Any, Any]] = []
+    if depth and isinstance(value, dict):
+        members = [(key, member) for key, member in dict.items(value) if type(key) in (str, int)]
+    elif depth and type(value) in (list, tuple) and len(value) < _MOST_ITEMS:
+        members = [] if all(type(member) in _SCALARS for member in value) else list(enumerate(value))
+    if not members:
+        yield path, value
+    for key, member in members:
+        subscript = without_tokens(json.dumps(key, ensure_ascii=False))
+        yield from _by_subscripts(f"{path}[{subscript}]", member, depth - 1)
+
+
+def keys_of(saved: object) -> list[str]:
+    keys = dict.keys(saved) if isinstance(saved, dict) else ()
+    return [without_tokens(key) for key in keys if type(key) is str and key.isidentifier()]
+
+
 class Values:
     def __init__(self, framework: Framework) -> None:
         self._adapter = resume.adapter(framework.name)
@@ -77,15 +99,33 @@ class Values:
             value = value.item()
         if value is None or type(value) in (bool, int, float):
             return repr(value)
+        if (
+            self._is_tensor(value)
+            and not value.shape
+            and (number := self._framework.fingerprint.scalar(value)) is not None
+        ):
+            return repr(number)
         if type(value) is list and len(value) == 1:
             return self.describe(value[0])
         return "#" + private_digest(repr(list(map(self._digest, _leaves(value)))))
+
+    def parts(self, value: Any, *, hide_numbers: bool = False) -> dict[str, Part]:
+        """Each tensor, number and flat list in nested containers, by its subscripts."""
+        found = {}
+        for path, leaf in itertools.islice(_by_subscripts("", value, _DEEPEST + 2), _MOST_ITEMS):
+            text = self.describe(leaf)
+            has_dtype = _is_array(leaf) or self._is_tensor(leaf)
+            dtype = str(leaf.dtype).rpartition(".")[2] if has_dtype else ""
+            found[path] = Part("#" + private_digest(text) if hide_numbers else text, dtype)
+        return found
 
     def _digest(self, leaf: Any) -> object:
         if self._is_tensor(leaf):
             return self._framework.fingerprint.digests([leaf])[0]
         if _is_array(leaf):
             return leaf.item() if leaf.ndim == 0 else xxhash.xxh3_64_intdigest(leaf.tobytes())
+        if type(leaf).__name__ == "GeneratorState":  # Paddle's, which shows its numbers in no other way
+            return xxhash.xxh3_64_intdigest(pickle.dumps(leaf))
         return leaf if type(leaf) in _SCALARS else type(leaf).__name__
 
     def freeze(self, value: Any) -> Any:
