@@ -40,7 +40,8 @@ def follow_switches(switches: Switches, after_import: AfterImport) -> None:
             switches.computes_in(_TF32_EPSILON)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            switches.stepping()
+            if "grad_scale" not in kwargs:  # DeepSpeed's CPU Adam may unscale and clip within its kernel
+                switches.stepping()
             return None
 
         def run() -> Any:
@@ -157,10 +158,16 @@ def _flat_parameters(modules: Sequence[Module]) -> dict[int, list[Shard]]:
     return found
 
 
+@functools.cache
+def _rank_in(group: Any) -> int:
+    """Remembered, since the last weights are read after the script has destroyed its process groups."""
+    return int(torch.distributed.get_rank(group))
+
+
 def _partition(parameter: Tensor) -> list[Shard]:
     """What DeepSpeed's stage 3 leaves of a parameter on this rank. The last ranks' parts are padded."""
     size = parameter.ds_tensor.ds_numel
-    start = torch.distributed.get_rank(parameter.ds_process_group) * size
+    start = _rank_in(parameter.ds_process_group) * size
     count = min(size, parameter.ds_numel - start)
     return [Shard(tuple(parameter.ds_shape), slice(start, start + count), slice(0, count))] if count > 0 else []
 
@@ -187,12 +194,13 @@ def _of_master(parameter: Tensor) -> list[Shard]:
 def masters(optimizer: Any) -> list[tuple[Tensor, Master]] | None:
     if (held := engines.of_optimizer(optimizer)) is None:
         return None
-    flats = {each.untyped_storage().data_ptr(): each for group in optimizer.param_groups for each in group["params"]}
+    flats = [each for group in optimizer.param_groups for each in group["params"]]
     found, copies = [], held.masters()
     for parameter in (each for each in held.parameters if id(each) in copies):
         for shard in _of_master(parameter):
             values = copies[id(parameter)].detach().view(-1)[shard.within or slice(None)]
-            flat, gradient = flats.get(values.untyped_storage().data_ptr()), None
+            flat = next((each for each in flats if 0 <= values.data_ptr() - each.data_ptr() < each.nbytes), None)
+            gradient = None
             if flat is not None and flat.grad is not None:
                 start = values.storage_offset() - flat.storage_offset()
                 gradient = flat.grad.view(-1)[start : start + len(values)]

@@ -75,6 +75,8 @@ class Scan:
             return cause
         if not step.both_update:
             return None
+        if any(not any(each.rules or each.skipped for each in side.updates) for side in (step.own, step.ref)):
+            raise Undecided(f"the gradients that the optimizer gets at step {step.index} cannot be seen.")
         if not step.ref.updates[0].skipped and not all(math.isfinite(each.ref) for each in step.gradients.values()):
             raise Undecided(
                 f"the reference's gradients are NaN or infinite at step {step.index}. Mend that first: samerun watch "
@@ -84,7 +86,7 @@ class Scan:
             if len(side.updates) < len(side.ranks) and run.ending is Ending.FINISHED:
                 message = "Only some of the ranks make this update."
                 return PortCause(Stage.UPDATE, message, "give every rank as many batches", lines.line(Line.STEP), None)
-        return updates.other_weights(lines) or updates.skipped(lines)
+        return updates.skipped(lines) or updates.other_weights(lines)
 
     @staticmethod
     def _without_effect(step: StepComparison, lines: Lines) -> PortCause | None:

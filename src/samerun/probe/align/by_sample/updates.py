@@ -289,8 +289,6 @@ class Updates(Listener):
     @override
     def update_ended(self, update: Update) -> None:
         step, self._opened, self._awaited = self.log.step, False, None
-        if step.update is None and not update.skipped:
-            self._session.cannot_follow("an update in which the optimizer's gradients were not seen")
         step.update = step.update or WeightUpdate()
         step.update.skipped = update.skipped
         for part, before in self._updating:
