@@ -19,6 +19,12 @@ from samerun.patching import Function, Wrap, replace
 from samerun.record.plan import Source
 
 _WORKERS = "work shared among "
+_ORDERED_FORMS = {
+    "Pool.imap_unordered": "use imap",
+    "DataLoader(in_order=False)": "pass in_order=True",
+    "paddle.reader.xmap_readers(order=False)": "pass order=True",
+    "paddle.reader.multiprocess_reader": "read one reader after the other, with paddle.reader.chain",
+}
 _LONGEST_WAIT = 60
 """Seconds. The earlier process may be waiting for the later one."""
 
@@ -188,7 +194,7 @@ def _words(found: Evidence) -> Explanation:
         fix = "collect results by index, not as they arrive, and give each task a generator of its own"
         return Explanation(Kind.DATA_ORDER, message, fix)
     message = f"{what} yields results in the order in which its workers finish."
-    fix = "use the ordered form: in_order=True, order=True, imap, or the futures in the order of submission"
+    fix = _ORDERED_FORMS.get(what, "go through the futures in the order in which they were submitted")
     return Explanation(Kind.DATA_ORDER, message, fix, None if what.startswith("wait") else "--pin")
 
 

@@ -150,9 +150,10 @@ def _words(found: Evidence) -> Explanation:
             return Explanation(
                 Kind.UNSEEDED_RNG, message, "keep the random name out of the data, its order and the seeds"
             )
-        return Explanation(
-            Kind.UNSEEDED_RNG, message, "pass the library a seed or a seeded generator of its own", "--pin"
-        )
+        fix = "seed the object that this line builds or calls, with its own seed parameter or method"
+        if found.sighting and found.sighting.value:
+            fix = "give {} its `{}`".format(*found.sighting.value.split())
+        return Explanation(Kind.UNSEEDED_RNG, message, fix, "--pin")
     if what.endswith(".seed()"):
         message = f"{what} without a value reseeds the generator from the operating system's entropy."
         fix = "seed it with a fixed value; to go back to an earlier stream, save the generator's state and restore it"

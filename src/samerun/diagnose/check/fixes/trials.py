@@ -28,7 +28,7 @@ from samerun.diagnose.lab.reruns import STANDARD_PINS, ExperimentError
 from samerun.findings import Verdict
 from samerun.record.events import SeedUsed
 from samerun.record.plan import CheckPlan, Pins, Plan, Source, Suspect
-from samerun.record.run import Run
+from samerun.record.run import Ending, Run
 from samerun.wording import counted
 
 Choice = dict[int, Edit]
@@ -121,12 +121,18 @@ class Trials:
             more = " --patch tries further edits." if has_other_ways else ""
             reason = str(error).partition("\n")[0]
             return False, f"not tried as worded. An attempt to {attempt} showed no cure: {reason}{more}"
-        these = "this edit" if len(choice) == 1 else "the edits shown"
-        if is_whole and self._thorough:
-            return True, f"tried: with {these} and nothing pinned, {self._agreements_wanted(choice) + 1} runs agree"
-        if is_whole:
-            return True, f"tried: with {these}, runs agree with every source left free"
-        return True, f"tried: with {these}, runs agree as long as the other causes are held fixed"
+        return True, self._evidence_of_cure(choice)
+
+    def _evidence_of_cure(self, choice: Choice) -> str:
+        these, baseline = "this edit" if len(choice) == 1 else "the edits shown", self._search.baseline
+        agree = "runs agree"
+        if baseline.ending is not Ending.FINISHED:
+            agree += f" for the first {counted(baseline.step_count, 'step')}"
+        if len(choice) < len(self._causes):
+            return f"tried: with {these}, {agree} as long as the other causes are held fixed"
+        if self._thorough:
+            return f"tried: with {these} and nothing pinned, {self._agreements_wanted(choice) + 1} {agree}"
+        return f"tried: with {these}, {agree} with every source left free"
 
     def _agreements_wanted(self, choice: Choice) -> int:
         """A race must stay away for twice as many runs as it took to show."""
