@@ -134,7 +134,7 @@ def install(context: Context) -> None:
 def _suspects(seen: Seen) -> Ranked:
     for sighting in seen.baseline:
         if sighting.site is not None:
-            in_library = Likelihood.UNLIKELY if only_imports(sighting.site) else Likelihood.POSSIBLE
+            in_library = Likelihood.UNSEEN if only_imports(sighting.site) else Likelihood.UNLIKELY
             yield sighting.site, Likelihood.LIKELY if sighting.direct else in_library
     yield NOWHERE, Likelihood.UNSEEN
 
