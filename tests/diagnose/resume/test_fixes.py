@@ -48,7 +48,11 @@ def words_of(diagnosis):
 @pytest.mark.parametrize(
     ("fault", "kinds", "words"),
     [
-        ("ahead", ["lost-data-position", "lost-rng"], '`ahead = checkpoint["ahead"]` after train.py:34'),
+        (
+            "ahead",
+            ["lost-data-position", "lost-rng"],
+            '`ahead = checkpoint["ahead"]` after train.py:35. Keep what is loaded until then: train.py:34',
+        ),
         (
             "sampler",
             ["lost-data-position"],

@@ -31,6 +31,7 @@ if "--resume" in sys.argv:
     first, done = saved["last"] + ("repeat" not in FAULTS), saved["done"]
 if "rebuilt" in FAULTS:
     optimizer = paddle.optimizer.Momentum(0.05, parameters=net.parameters())
+saved = None
 stream, ahead = endless(), draw()
 for epoch in range(first, 3):
     if "sampler" not in FAULTS:

@@ -201,6 +201,8 @@ def _fix(edits: Sequence[Edit], search: FixSearch, checkpoint: ResumePoint) -> s
                 course.stored.statement != main_file or main_file.file != edit.insertion.place.file
             ):
                 remarks.append(f"Here `checkpoint` is what {place(course.stored.statement)} saves")
+            if dropped := search.dropped_before(edit.insertion.place):
+                remarks.append(f"Keep what is loaded until then: {place(dropped)} drops it")
         loads.setdefault(_when(edit), []).append(f"`{edit.insertion.code.replace(SAVED, slot)}`")
     steps = [
         f"take {enumerated(codes)} for the checkpoint after {_after(site)}, not before it"

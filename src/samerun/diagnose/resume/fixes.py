@@ -165,6 +165,17 @@ class FixSearch:
         }
         return True
 
+    def dropped_before(self, site: Site) -> Site | None:
+        """A statement that gives the variable for the loaded checkpoint another value, on the way to `site`."""
+        statements = self._trail.statements
+        read = next((each.statement for each in self._trail.snapshots if each.at_checkpoint), None)
+        if read is None or site not in statements:
+            return None
+        between, names = statements[statements.index(read) + 1 : statements.index(site)], statement_at(read).assigns
+        return next(
+            (each for each in between if each.file == read.file and {*names} & {*statement_at(each).assigns}), None
+        )
+
     def _step_counters(self) -> list[Followed]:
         """The variables that hold how many steps are done, and are no constants that happen to equal that."""
         done, first = {"": str(self._evidence.start)}, lost_state.opening(self._evidence.donor, 0)
