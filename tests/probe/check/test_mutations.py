@@ -10,7 +10,7 @@ from projects import SCRIPTS
 from samerun.diagnose.diff import diff
 from samerun.findings import Verdict
 from samerun.record.plan import Plan
-from samerun.record.watch import Fault, WatchPlan
+from samerun.record.watch import Fault, WatchPlan, first_fault
 
 SCRIPT = SCRIPTS / "results" / "mutated.py"
 ANY_STEP, EVALUATED = range(12), (3, 7, 11, 12)
@@ -48,7 +48,9 @@ def test_no_mutation_that_changes_a_result_passes(tmp_path, framework, seeds):
                 missed.append(("diff", words))
             if words[-1] == "nan":
                 watched = server.record(tmp_path / f"watch-{seed}", *words, plan=Plan(WatchPlan(os.getpid())))
-                if not watched.events(Fault):
+                faults = watched.events(Fault)
+                # A NaN that the script only reads is in doubt until a rerun has traced it.
+                if not (faults if "evaluation, later" in words else first_fault(faults)):
                     missed.append(("watch", words))
     print(f"{changed} of {len(seeds)} mutations changed a result")
     assert not missed
