@@ -161,7 +161,8 @@ class AlignBySamplePlan:
     shared_draws: list[Site] = field(default_factory=list)
     """At these lines, every sample gets the same random numbers."""
     nudge: float = 0.0
-    """Move each weight by up to this share of its value, to see how far rounding carries."""
+    """Move each weight by up to this share of its value, to see how far rounding carries. A run without a
+    leader moves only its initial weights."""
     traced_step: int | None = None
     """Run eagerly, and record this step op by op."""
     traced_call: int | None = None

@@ -86,6 +86,8 @@ RIGHT = [
     in_paddle("recompute", "recomputed masks"),
     in_paddle("static accumulate"),
     in_paddle("inference", "1 call of a model"),
+    Case("bf16", "lower precision", both="batch-norm"),  # the bias before the norm has no true gradient
+    Case("bf16", "lower precision", script="corners.py"),
     served("left"),
     served("trace singly"),
     served("export"),

@@ -49,11 +49,12 @@ def _only_in_port(evidence: Evidence, ops: list[TracedOp]) -> Site | None:
 def cause(evidence: Evidence, names: list[str]) -> PortCause | None:
     """None if the gradients come out of the backward passes as the reference's do, but for one factor."""
     own, ref = _raw_gradients(evidence.traced("port")), _raw_gradients(evidence.traced("ref"))
-    if factor(*vectors(own, ref), evidence.within) is not None:
-        return None
+    common = factor(*vectors(own, ref), evidence.within) or 1.0
+    ref = {name: values * common for name, values in ref.items()}
     missing = [name for name in names if norm(ref.get(name)) and not norm(own.get(name))]
     wrong = missing or [name for name in names if not evidence.are_same(*vectors(own, ref, [name]))]
-    if not wrong:
+    least = evidence.step.rounding * norm(vectors(own, ref)[1]) / 100  # of gradients that are only noise
+    if not (wrong := [name for name in wrong if norm(own.get(name)) + norm(ref.get(name)) > least]):
         return None
     pairs = [pair for model in evidence.step.training for pair in model.pairing.pairs]
     returns_only_loss = pairs and not (missing or evidence.step.sample_weights)

@@ -7,7 +7,7 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -26,8 +26,6 @@ _UNITS = 256
 """Within so many units in the last place of a float32, rounding need not be measured. A sum of 65,536 terms, taken in
 another order, moves that far."""
 TIMES_NOISE = 3
-_SMALL_GRADIENT = 1e-2
-"""A gradient is held to its own size, or to this share of an average one's. One that is zero in theory is all noise."""
 _LEAST_ERROR = 2 * SINGLE
 """A running mean may lie near zero although what it averages, and so its rounding, does not."""
 _SAME_RATE = 1e-6
@@ -62,7 +60,9 @@ class Noise:
 
     def __init__(self) -> None:
         self._shares: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
-        self.runs = 0
+        self.is_measured = False
+        self.retrials = 0
+        self._cleared: set[int] = set()
 
     def add(self, step: StepComparison) -> None:
         for reading in step.readings:
@@ -70,11 +70,19 @@ class Noise:
                 shares = self._shares[reading.what, reading.name]
                 shares[step.index] = max(shares.get(step.index, 0.0), reading.error / reading.unit)
 
+    def add_retrial(self, steps: Iterable[StepComparison]) -> None:
+        """Both sides have run again from slightly other weights. Where their gradients now agree, they differed only
+        because a value lay at a corner, as that of a ReLU, and was rounded to either side of it."""
+        self.retrials += 1
+        self._cleared |= {step.index for step in steps if step.both_update and not self.misses(step)}
+
     def measures(self, step: StepComparison) -> list[Measure]:
         return [self._measure(reading, step.index) for reading in step.readings]
 
     def misses(self, step: StepComparison) -> list[Measure]:
         misses = [each for each in self.measures(step) if not each.excess <= 1]
+        if step.index in self._cleared:
+            misses = [each for each in misses if each.stage is not Stage.BACKWARD]
         # Outputs that the loss depends on cannot differ while the gradient agrees. Look-alike samples were mixed up.
         return [each for each in misses if each.what != "sample" or step.gradient_error > step.rounding]
 
@@ -292,9 +300,10 @@ class StepComparison:
         sizes = {name: math.prod(each.shape) for update in self.ref.updates for name, each in update.gradients.items()}
         total = math.sqrt(sum(each.ref for each in self.gradients.values()))
         for name, each in self.gradients.items():
-            least = _SMALL_GRADIENT * total * math.sqrt(sizes.get(name, 1) / max(sum(sizes.values()), 1))
-            scale = math.sqrt(each.ref)
-            yield Reading("gradient", name, math.sqrt(each.error), scale, self.rounding * max(scale, least), total)
+            # A gradient that is zero in theory, as a bias has before a norm, is the rounding of terms of average size.
+            average = total * math.sqrt(sizes.get(name, 1) / max(sum(sizes.values()), 1))
+            allowed = self.rounding * math.sqrt(each.ref) + 2 * max(self.epsilon, SINGLE) * average
+            yield Reading("gradient", name, math.sqrt(each.error), math.sqrt(each.ref), allowed, total)
 
     def _of_clipping(self) -> Iterator[Reading]:
         """Where every step is clipped, a gradient that is too large reaches the optimizer at the right size."""

@@ -22,6 +22,9 @@ from samerun.record.run import Ending
 from samerun.wording import counted
 
 _NUDGE = 8 * SINGLE
+_RETRIALS = 2
+_DISPLACEMENT = 2.0**-5
+"""Of the weights in a retrial: well above the rounding of any 16-bit type."""
 _GROSS = 1e-2
 """In float32, a value that is off by this share is not worth a run that measures rounding."""
 _TIPPED = 0.25
@@ -36,15 +39,13 @@ def _may_be_rounding(parting: Parting, noise: Noise) -> bool:
         return False
     if first.stage in (Stage.FORWARD, Stage.BACKWARD) and batches.differing(step):
         return False
-    if step.epsilon > SINGLE:
-        return not noise.runs
+    is_coarse, gross = step.epsilon > SINGLE, max(_GROSS, 16 * step.epsilon)
     if first.stage is not Stage.BACKWARD:
-        return not noise.runs and first.error < _GROSS * first.scale
-    if step.unevenness > _GROSS or abs((step.gradient_factor or 1) - 1) > _GROSS:
+        return not noise.is_measured and (is_coarse or first.error < gross * first.scale)
+    if step.unevenness > gross or abs((step.gradient_factor or 1) - 1) > gross:
         return False
-    # A value that lies at a ReLU's corner crosses it under one of two opposite nudges.
     share = first.error / first.scale if first.what == "clipping" and first.scale else step.gradient_error
-    return noise.runs < 2 and share < _TIPPED
+    return noise.retrials < _RETRIALS and share < _TIPPED + gross
 
 
 def _shuffles_otherwise(step: StepComparison) -> bool:
@@ -90,11 +91,10 @@ class BySample:
         self._noise = Noise()
 
     def _measure_rounding(self, ref: Recorded, epsilon: float) -> None:
-        nudge = max(_NUDGE, epsilon)
-        twin = self._runs.twin(-nudge if self._noise.runs else nudge)
+        twin = self._runs.twin(max(_NUDGE, epsilon))
         if failure := twin.failure("the second run of the reference"):
             raise Undecided(failure)
-        self._noise.runs += 1
+        self._noise.is_measured = True
         for step in steps_of(twin.tape, ref.tape):
             self._noise.add(step)
             outputs = (each.error / each.scale for each in step.readings if each.what == "evaluation" and each.scale)
@@ -114,7 +114,11 @@ class BySample:
             scan = Scan(port, ref, self._noise, same_script=self._same_script)
             if scan.parting is None or not scan.parting.misses or not _may_be_rounding(scan.parting, self._noise):
                 break
-            self._measure_rounding(ref, scan.parting.step.epsilon)
+            if not self._noise.is_measured:
+                self._measure_rounding(ref, scan.parting.step.epsilon)
+                continue
+            own, displaced = self._runs.displaced(-_DISPLACEMENT if self._noise.retrials else _DISPLACEMENT)
+            self._noise.add_retrial(steps_of(own.tape, displaced.tape))
         if scan.measures:
             ref_losses, losses = (tuple(each[side] for each in scan.losses) for side in (0, 1))
             save(Alignment(tuple(scan.measures.values()), ref_losses, losses, {}), self._folder)

@@ -74,6 +74,11 @@ class SampleRuns:
     def twin(self, nudge: float) -> Recorded:
         return self._run("the reference again, to measure its rounding", "ref", self.steps, nudge=nudge)
 
+    def displaced(self, nudge: float) -> tuple[Recorded, Recorded]:
+        """The port and the reference once more, from initial weights that are moved by up to this share."""
+        ref = self._run("the reference, from slightly other weights", "ref", self.steps, leader=None, nudge=nudge)
+        return self._run("the port, from those weights", "port", self.steps, leader=str(ref.tape.folder)), ref
+
     def traced(self, side: str, step: int, *, call: int | None = None, watched: str | None = None) -> Recorded:
         purpose = f"step {step} of the {'reference' if side == 'ref' else side}, op by op"
         return self._run(purpose, side, step + 1, traced_step=step, traced_call=call, watched=watched)

@@ -143,7 +143,9 @@ class Updates(Listener):
             if (own := weights.values(part)) is None or own.dtype.kind != "f":
                 continue
             if leader is None:
-                self._store(part, own, step.start.stored)
+                if self._plan.nudge and not late:
+                    self._assign(part, own)
+                self._store(part, own if (now := weights.values(part)) is None else now, step.start.stored)
             elif not late and (ref := leader.initial(part)) is not None:
                 self._take_initial(part, own, ref, step.start)
         for optimizer in self.objects.optimizers if leader is not None and not late else ():
