@@ -79,6 +79,12 @@ HIGH_LEVEL = """whole = paddle.Model(nn.Sequential(body, head))
 whole.prepare(optimizer, nn.MSELoss())
 whole.fit(paddle.io.TensorDataset([features, targets]), batch_size=16, epochs=2, shuffle=False, verbose=0)
 """
+EVALUATION = """    body.eval()
+    with paddle.no_grad():
+        head(body(x))
+    body.train()
+"""
+EVALUATING = {"    scheduler.step()": EVALUATION.replace("paddle", "torch") + "    scheduler.step()"}
 PACKED = """nn.utils.rnn.pad_packed_sequence(self.lstm(
             nn.utils.rnn.pack_padded_sequence(self.words(ids), (ids != 0).sum(1), True, False))[0], True, 0, 5)"""
 
@@ -247,6 +253,8 @@ PAIRS = [
     Pair("table/waiting-loss-fault", waiting("paddle.optimizer.SGD(0.1, spare.parameters())", "clear_grad", "sin"), FORWARD, ("guess = ",), waiting("torch.optim.SGD(spare.parameters(), 0.1)", "zero_grad", "tanh")),
     Pair("table/plateau", {"StepDecay(0.05, 100)": "ReduceOnPlateau(0.05, factor=0.1, patience=0)", "rate.step()": "rate.step(loss)"}, UPDATE, ("Plateau",), {"StepLR(optimizer, 100)": "ReduceLROnPlateau(optimizer, factor=0.5, patience=0)", "scheduler.step()": "scheduler.step(loss.item())"}),
     Pair("table/rate-by-hand", {"SGD(rate": "SGD(0.05", "rate.step()": "optimizer.set_lr(0.05 * 0.5 ** (step + 1))"}, UPDATE, ref_edits={"optimizer, 100": "optimizer, 2, 0.5"}),
+    Pair("table/evaluated", {"    rate.step()": EVALUATION + "    rate.step()"}, ref_edits=EVALUATING, says='"evaluations": 16'),
+    Pair("table/evaluated-in-training-mode", {"    rate.step()": EVALUATION.replace("body.eval()", "pass") + "    rate.step()"}, ("evaluation",), ("Dropout",), EVALUATING),
     Pair("table/minimize", {"optimizer.step()": "optimizer.minimize(loss)"}),
     Pair("table/never-stepped", {"0.05, 100": "0.05, 2", "    rate.step()\n": ""}, UPDATE, ("StepDecay",), {"optimizer, 100": "optimizer, 2"}),
     Pair("table/clipped-early", {"    loss.backward()": "    nn.utils.clip_grad_norm_(parameters, 0.1)\n    loss.backward()"}, UPDATE, ("clip_grad",), sides=BACK, ref_edits={"parameters=parameters": "parameters=parameters, grad_clip=nn.ClipGradByGlobalNorm(0.1)"}),

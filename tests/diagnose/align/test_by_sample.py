@@ -88,6 +88,7 @@ RIGHT = [
     in_paddle("inference", "1 call of a model"),
     Case("bf16", "lower precision", both="batch-norm"),  # the bias before the norm has no true gradient
     Case("bf16", "lower precision", script="corners.py"),
+    served("forward singly"),
     served("left"),
     served("trace singly"),
     served("export"),

@@ -52,6 +52,8 @@ if ON("onnx"):
     torch.onnx.export(model, (example,), "model.onnx", input_names=["ids"], dynamic_axes=axes, dynamo=False)
     session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
     model = lambda ids: session.run(None, {"ids": ids.numpy()})  # noqa: E731
+if ON("forward"):
+    model = model.forward
 if ON("reversed"):
     texts = texts[::-1]
 if ON("other-texts"):

@@ -97,6 +97,8 @@ class Call:
     state: ModelState | None = None
     """Kept for the first call of each model in a step, in each mode."""
     is_export: bool = False
+    in_parts: bool = False
+    """It stands for the calls of a model's parts, so what the script does between and after those is not seen."""
     bypasses_wrapper: bool = False
     """The model has a data-parallel wrapper, and was called without it."""
 

@@ -209,6 +209,13 @@ class StepComparison:
     @cached_property
     def _evaluated(self) -> dict[str, ModelComparison | None]:
         ours, theirs = (outputs.by_model(side.evaluation_calls) for side in (self.own, self.ref))
+        are_parts = [all(map(without_model, side)) for side in (ours, theirs)]
+        if ours and theirs and are_parts[0] != are_parts[1]:
+            own, ref = (
+                outputs.joined(side.evaluation_calls) if in_parts else side.evaluation_calls
+                for side, in_parts in zip((self.own, self.ref), are_parts, strict=True)
+            )
+            ours, theirs = outputs.by_model(own), outputs.by_model(ref)
         return {name: self._evaluation(name, calls, theirs) for name, calls in ours.items() if theirs}
 
     @cached_property
@@ -233,6 +240,8 @@ class StepComparison:
     ) -> ModelComparison | None:
         """Against the reference's model of that name, or else the one that is given most of the same samples."""
         others = [name] if name in theirs else [each for each in theirs if without_model(each) == without_model(name)]
+        if not others and any(each[0].call.in_parts for each in (calls, *theirs.values())):
+            others = list(theirs)
         if len(others) > 1:
             shared = {each: len(outputs.evaluated(calls, theirs[each], self.rounding).pairing.pairs) for each in others}
             others = [max(shared, key=shared.__getitem__)]

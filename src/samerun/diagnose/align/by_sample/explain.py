@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from samerun.diagnose.align.blame import PortCause
 from samerun.diagnose.align.by_sample import batches, forward, gradients, updates
 from samerun.diagnose.align.by_sample.comparison import SINGLE, Noise, StepComparison
@@ -42,6 +44,13 @@ def _of_outputs(evidence: Evidence, noise: Noise, miss: Measure) -> PortCause:
         raise Undecided(
             "the evaluations agree until their inputs part, as two generated texts do under lower precision. Compare "
             "them in float32."
+        )
+    if any(sample.call.call.in_parts for sample in output.pair):
+        if math.isfinite(miss.error) and (found := forward.by_state(evidence, model, output, miss.stage)):
+            return found
+        raise Undecided(
+            "one side calls the parts of the model, and the last of them does not return what the whole does on the "
+            "other side. Call the model itself on both sides: `model(x)`, not `model.forward(x)`."
         )
     call = output.pair.own.call.number if is_evaluation else None
     return (

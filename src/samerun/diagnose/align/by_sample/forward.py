@@ -123,7 +123,8 @@ def by_state(evidence: Evidence, model: ModelComparison, output: OutputError, st
         return cause
     own, ref = _state(step.own, pair.own), _state(step.ref, pair.ref)
     if own is not None and ref is not None:
-        if stage is Stage.EVALUATION and (cause := _weights(evidence, own, ref, call)):
+        are_named_alike = step.own.first.framework == step.ref.first.framework or call.is_export or ref_call.is_export
+        if stage is Stage.EVALUATION and are_named_alike and (cause := _weights(evidence, own, ref, call)):
             return cause
         if cause := _modes(evidence, own, ref, pair, stage):
             return cause

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy
@@ -162,15 +162,6 @@ def in_training(own: Sequence[LoadedCall], ref: Sequence[LoadedCall], rounding: 
     return found
 
 
-def _as_ends(own: Sample, ref: Sample) -> Pair:
-    """A decoder with a cache is given only the last token of what the other side is given whole."""
-    if own.length == 1 < ref.length:
-        return Pair(own, ref._replace(start=ref.start + ref.length - 1, length=1))
-    if ref.length == 1 < own.length:
-        return Pair(own._replace(start=own.start + own.length - 1, length=1), ref)
-    return Pair(own, ref)
-
-
 def _guesses(pairing: Pairing) -> list[Pair]:
     """Pair the samples whose inputs differ in their order, if both sides have as many after their warm-up calls."""
     own, ref = pairing.own_only, pairing.ref_only
@@ -178,19 +169,69 @@ def _guesses(pairing: Pairing) -> list[Pair]:
     if not (own and ref) or (extra and (extra > len(longer) / 2 or longer[extra].row)):
         return []
     if len(pairing.own) == len(pairing.ref) and len({each.call.rank for each in (*own, *ref)}) == 1:
-        in_order = list(map(_as_ends, pairing.own, pairing.ref))
+        in_order = list(map(Pair, pairing.own, pairing.ref))
         paired = set(pairing.pairs)
         if sum(each in paired for each in in_order) * 2 >= len(paired):  # the two go through their data alike
             return [each for each in in_order if each not in paired]
-    return list(map(_as_ends, own[-len(ref) :], ref[-len(own) :]))
+    return list(map(Pair, own[-len(ref) :], ref[-len(own) :]))
+
+
+def _as_decoded(pairing: Pairing) -> Pairing | None:
+    """A decoder with a cache is given only the last token of what one without is given whole. Pair those, in order."""
+    if len(pairing.own) != len(pairing.ref) or not pairing.fields or not (pairing.own_only or pairing.ref_only):
+        return None
+    pairs = []
+    for own, ref in zip(pairing.own, pairing.ref, strict=True):
+        if own.call.width != ref.call.width and 1 not in (own.call.width, ref.call.width):
+            return None
+        pairs.append(pair := Pair(*(each._replace(start=each.call.width - 1, length=1) for each in (own, ref))))
+        tokens = (
+            samples.views(each.call.inputs[name], each, 1) for each, name in zip(pair, pairing.fields[0], strict=True)
+        )
+        if (found := samples.closest(*tokens)) is None or found.error:
+            return None
+    is_cached = any(own.call.width != ref.call.width for own, ref in pairs)
+    return Pairing(pairing.own, pairing.ref, pairing.fields, pairs) if is_cached else None
+
+
+def _best_fitting(pair: Pair, look_alikes: list[Sample], rounding: float) -> Pair:
+    """Equal inputs may rightly give other outputs, as a token does after other tokens that a cache holds."""
+    for names in samples.matching_names(pair.own.call.call.outputs, pair.ref.call.call.outputs):
+        if (error := _error(pair, names, in_training=False)) is not None:
+            if error <= rounding * _scale({pair.ref.call}, names[1]):
+                return pair
+            options = [Pair(pair.own, each) for each in look_alikes]
+            return min(options, key=lambda each: _error(each, names, in_training=False) or 0.0)
+    return pair
 
 
 def evaluated(own: Sequence[LoadedCall], ref: Sequence[LoadedCall], rounding: float) -> ModelComparison:
     pairing = samples.pair(own, ref, rounding)
+    pairing = _as_decoded(pairing) or pairing
     guessed = _guesses(pairing)
-    settled = {each.own for each in guessed}
-    pairs = [*(each for each in pairing.pairs if each.own not in settled), *guessed]
+    settled, alike = {each.own for each in guessed}, pairing.look_alikes
+    found = (each for each in pairing.pairs if each.own not in settled)
+    pairs = [
+        *(_best_fitting(each, alike[each.own], rounding) if each.own in alike else each for each in found),
+        *guessed,
+    ]
     errors = list(_output_errors(pairs, in_training=False))
     if not errors and pairing.pairs and not (pairing.own_only or pairing.ref_only):
         errors = list(_mean_errors(pairing))
     return ModelComparison(pairing, errors, guessed)
+
+
+def joined(calls: Sequence[LoadedCall]) -> list[LoadedCall]:
+    """The calls of a model's parts, as after a direct call of `forward`, as calls of the whole.
+
+    Each begins with the inputs of the part that was called first, and ends with the outputs of the part before that
+    one is called again.
+    """
+    found: list[LoadedCall] = []
+    for each in calls:
+        if each.call.model == calls[0].call.model:
+            found.append(LoadedCall(replace(each.call, in_parts=True), each.rank, each.number, each.arrays))
+        elif each.arrays.path == found[-1].arrays.path:
+            found[-1].call.outputs = each.call.outputs
+            found[-1].call.dropouts = found[-1].call.dropouts | each.call.dropouts
+    return found

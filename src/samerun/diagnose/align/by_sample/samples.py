@@ -20,6 +20,7 @@ from samerun.record.align.steps import StoredArray
 
 _SIGNATURE_BINS = 31
 _MOST_SAMPLES = 4096
+_MOST_LOOK_ALIKES = 64
 _TIE_BREAKER = 1e-3
 """The weight of a call's other inputs, against that of the one which tells its samples apart best."""
 
@@ -83,6 +84,8 @@ class Pairing:
     ref_only: list[Sample] = field(default_factory=list)
     packed: bool = False
     """One side joins several samples into a row."""
+    look_alikes: dict[Sample, list[Sample]] = field(default_factory=dict)
+    """For a sample of the port, all those of the reference with its most telling input, if there are several."""
 
     @property
     def repeats(self) -> list[tuple[Sample, Sample]]:
@@ -286,6 +289,7 @@ def same_values(own: Array | None, ref: Array | None, rounding: float) -> bool:
 def _match(own: _Side, ref: _Side, fields: list[tuple[str, str]], rounding: float) -> Pairing:
     pairing = Pairing(own.samples, ref.samples, fields)
     distances = _distances(own.signatures(0), ref.signatures(0))
+    are_alike = distances < 1e-9
     for which in range(1, len(fields)):
         distances += _TIE_BREAKER * numpy.minimum(_distances(own.signatures(which), ref.signatures(which)), 1)
     own_lengths, ref_lengths = (numpy.array([each.length for each in side.samples]) for side in (own, ref))
@@ -306,6 +310,9 @@ def _match(own: _Side, ref: _Side, fields: list[tuple[str, str]], rounding: floa
         if are_same(here, there):
             taken[there] += 1
             pairing.pairs.append(Pair(sample, ref.samples[there]))
+            others = [at for at in numpy.flatnonzero(are_alike[here])[:_MOST_LOOK_ALIKES].tolist() if at != there]
+            if others := [at for at in others if ref_lengths[at] == ref_lengths[there]]:
+                pairing.look_alikes[sample] = [ref.samples[at] for at in (there, *others)]
         else:
             pairing.own_only.append(sample)
     left = numpy.flatnonzero(taken == 0).tolist()
