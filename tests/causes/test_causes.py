@@ -70,7 +70,7 @@ def test_harmless_sources_are_no_fault(project):
         model = tiny.train(values, after_step=prefetch)
     """)
     result = project.check("--runs", "3")
-    assert "moving average or a frozen teacher (Embedding)" in result["notes"][0]
+    assert result["notes"] == []
     assert (result["verdict"], result["status"], result["findings"]) == ("identical", 0, [])
     assert (result["steps"], result["complete"], result["first_step"], result["runs"]) == (4, True, None, 3)
 

@@ -73,7 +73,7 @@ def change(path, **fields):
         (lambda run: (run / "steps-main.jsonl").unlink(), "missing"),
         (lambda run: (run / "run.json").write_text('{"format": 1, "comm'), "damaged"),
         (lambda run: (run / "run.json").unlink(), "not a run"),
-        (lambda run: change(run / "run.json", format=2), "format 2"),
+        (lambda run: change(run / "run.json", format=99), "format 99"),
         (lambda run: change(run / "run.json", ending="unfinished"), "still running"),
         (lambda run: change(run / "run.json", ending="failed", exit_status=1), "status 1"),
     ],
@@ -90,8 +90,8 @@ def test_a_damaged_record_is_never_identical(recorded, tmp_path, damage, words):
 @pytest.mark.parametrize(
     ("steps", "complete", "words"),
     [
-        ("1", False, "crossed no end of an epoch that was seen, and no evaluation"),
-        ("3", False, "crossed the end of an epoch, and an evaluation"),
+        ("1", False, "crossed no end of an epoch that was seen, and made no evaluation"),
+        ("3", False, "crossed the end of an epoch, and made an evaluation"),
         ("4", True, "over all 4 steps"),
     ],
 )

@@ -56,7 +56,7 @@ def _version(path: str) -> tuple[int, int] | None:
 
 def _may_have_used(written: Mapping[str, object], rerun: Run) -> bool:
     """Whether the rerun read an earlier run's file. Native code reads unseen, so any that it left as it was counts."""
-    if any(sighting.source is Source.LEFTOVER for sighting in rerun.events(Sighting)):
+    if any(sighting.source is Source.LEFTOVER and sighting.direct for sighting in rerun.events(Sighting)):
         return True
     kept = (path for path, version in written.items() if _version(path) == version)
     return not all(map(is_log, kept))
