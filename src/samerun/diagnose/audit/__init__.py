@@ -1,0 +1,1 @@
+"""`samerun audit`: one run, and the silent mistakes in it."""

@@ -1,0 +1,89 @@
+"""Report what each loader worker reads and draws. `diagnose/audit/workers.py` compares the processes."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import random
+import threading
+from collections import Counter
+from collections.abc import Callable
+
+import numpy
+import xxhash
+
+from samerun.frameworks import hashing, nesting
+from samerun.frameworks.audit import Fetch
+from samerun.patching import override
+from samerun.probe.audit import rows
+from samerun.probe.audit.calls import Check, dataset_name
+from samerun.probe.core import variables
+from samerun.record.audit import FirstDraws, StreamRows, Subject
+
+_MOST_BATCHES = 100
+"""Of one worker."""
+_Mark = Callable[[], str]
+
+
+def _pickled(read: Callable[[], object]) -> _Mark:
+    return lambda: xxhash.xxh3_64_hexdigest(pickle.dumps(read()))
+
+
+class FetchReports(Check):
+    @override
+    def begin(self) -> None:
+        self._fetches: Counter[int] = Counter()
+        self._before: dict[str, tuple[_Mark, str]] = {}
+
+    @override
+    def forked(self) -> None:
+        self.begin()
+
+    def _generators(self, fetch: Fetch) -> dict[str, _Mark]:
+        generators = self.audit.tracker.framework.generators
+        found = {"Python's random": _pickled(random.getstate), "numpy.random": _pickled(numpy.random.get_state)}
+        accesses = {}
+        # Paddle reads in a thread, while the model draws from the same generator.
+        if threading.current_thread() is threading.main_thread():
+            accesses[f"{self.audit.tracker.framework.name}'s global generator"] = generators.global_generator()
+        seen = set()
+        for name, value, _ in itertools.chain(variables.walk_from("dataset", fetch.dataset), variables.walk_globals()):
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            if type(value) in (random.Random, numpy.random.RandomState, numpy.random.Generator):
+                found[name] = _pickled(lambda value=value: value)  # type: ignore[misc]
+            elif (access := generators.private_generator(value)) is not None:
+                accesses[name] = access
+        for name, access in accesses.items():
+            found[name] = lambda access=access: access.mark(access.read())  # type: ignore[misc]
+        return found
+
+    @override
+    def reading_batch(self, fetch: Fetch) -> None:
+        self._fetches[id(fetch.dataset)] += 1
+        has_peers = fetch.worker is not None or self.audit.state.rank() is not None
+        # The workers of a stream may rightly draw alike, to agree on an order that they then share out.
+        if has_peers and not fetch.is_stream and self._fetches[id(fetch.dataset)] == 1:
+            self._before = {name: (mark, mark()) for name, mark in self._generators(fetch).items()}
+
+    @override
+    def batch_read(self, fetch: Fetch, batch: object) -> None:
+        audit, worker, before, self._before = self.audit, fetch.worker, self._before, {}
+        for name, (mark, first) in before.items():
+            if (last := mark()) != first:
+                number, samples = None if worker is None else worker.number, hashing.plain_digest(fetch.indices) >> 1
+                audit.session.report(
+                    FirstDraws(dataset_name(fetch.dataset), audit.state.rank(), number, samples, name, first + last)
+                )
+        if worker is None:
+            return
+        audit.examined(Subject.WORKERS)
+        if fetch.is_stream and self._fetches[id(fetch.dataset)] <= _MOST_BATCHES:
+            parts = nesting.find(batch, lambda each: audit.fingerprint.is_tensor(each) or isinstance(each, numpy.ndarray))
+            arrays = [each if isinstance(each, numpy.ndarray) else audit.adapter.array(each) for each in parts]
+            if found := rows.tables(arrays):
+                epoch, digests = f"{audit.state.rank()}:{worker.base_seed}", [row >> 1 for row in rows.row_digests(found)]
+                audit.session.report(
+                    StreamRows(dataset_name(fetch.dataset), epoch, worker.number, digests, rows.is_varied(found[0]))
+                )

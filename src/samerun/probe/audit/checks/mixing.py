@@ -1,0 +1,187 @@
+"""One sample's output depends on another's by mistake.
+
+An experiment replaces one sample of a batch, and sees which outputs change. Samples also meet on purpose, in graph
+layers and in scores of pairs. So a mistake is reported only with its cause: a sequence layer that reads the samples as
+time steps, or a reshape that scatters a sample over the batch axis.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any, NamedTuple
+
+import numpy
+
+from samerun.callsite import Site, user_site
+from samerun.findings import Kind, Stage
+from samerun.frameworks.audit import Array, Op, OpRole
+from samerun.frameworks.protocols import Module, Tensor
+from samerun.patching import override
+from samerun.probe.audit import rows
+from samerun.probe.audit.calls import Caller, Check
+from samerun.probe.audit.experiment import Experiment, NoExperiment, Outcome
+from samerun.record.audit import Mistake, Subject
+
+_CHANGED = 1
+"""The sample that is replaced. The first stays in its place under many a wrong reshape."""
+_MOST_EXPERIMENTS = 8
+_MOST_KEPT_VALUES = 1 << 25
+
+
+class _Station(NamedTuple):
+    """The input of a sequence layer, or the result of a reshape."""
+
+    values: Array
+    site: Site | None
+    layer: Module | None
+    shape_before: list[int]
+
+
+class _Suspicion(NamedTuple):
+    caller: Caller
+    mistake: Mistake
+    first_axis_holds_samples: bool
+
+
+def _indices(changed: Array, axis: int) -> list[int]:
+    """Those along an axis at which anything has changed."""
+    found: list[int] = numpy.flatnonzero(numpy.moveaxis(changed, axis, 0).reshape(changed.shape[axis], -1).any(1)).tolist()
+    return found
+
+
+def _is_confined(changed: Array, count: int) -> bool:
+    """Whether only the replaced sample's part has changed, along an axis of the samples or one that merges them."""
+    for axis, size in enumerate(changed.shape):
+        if size and size % count == 0:
+            indices = _indices(changed, axis)
+            if all(at // (size // count) == _CHANGED for at in indices) or all(at % count == _CHANGED for at in indices):
+                return True
+    return False
+
+
+class SampleMixing(Check):
+    @override
+    def begin(self) -> None:
+        self._experiments = 0
+        self._suspicions: list[_Suspicion] = []
+
+    @override
+    def call_begins(self, module: Module, inputs: object) -> None:
+        caller = self.calls.current
+        # A lazy module makes its weights in its first call.
+        if caller is not None and caller.calls == 2 and caller.with_gradients and self._experiments < _MOST_EXPERIMENTS:
+            with contextlib.suppress(NoExperiment):
+                self._experiment(caller, module, inputs)
+
+    def _with_other(self, tensor: Tensor, values: Array, axis: int) -> dict[int, Tensor]:
+        other = values.copy()
+        along = numpy.moveaxis(other, axis, 0)
+        donors = (each for each in along if not numpy.array_equal(each, along[_CHANGED]))
+        along[_CHANGED] = next(donors, along[_CHANGED])
+        return {id(tensor): self.audit.adapter.like(other, tensor)}
+
+    def _changes(self, experiment: Experiment, outcome: Outcome) -> list[Array]:
+        pairs = zip(experiment.unchanged.tables(), outcome.tables(), strict=False)
+        return [changed for before, after in pairs if (changed := experiment.changed(before, after)).any()]
+
+    def _experiment(self, caller: Caller, module: Module, inputs: object) -> None:
+        audit = self.audit
+        arrays = [(tensor, audit.adapter.array(tensor)) for tensor in audit.tensors(inputs)]
+        if not (found := rows.tables([values for _, values in arrays])) or len(values := found[0]) < 2:
+            return
+        tensor, count = next(tensor for tensor, each in arrays if each is values), len(values)
+        self._experiments += 1
+        experiment, replaced = Experiment(audit, module, inputs), self._with_other(tensor, values, 0)
+        if not (changes := self._changes(experiment, experiment.run(replaced))):
+            return
+        audit.examined(Subject.MIXING)
+        # An output may have an axis as long as the batch by chance, so one that begins with such an axis is read by it.
+        mixed = [each for each in changes if not _is_confined(each, count) and any(n % count == 0 for n in each.shape)]
+        if len(changes[0]) == count and changes[0].ndim > 1 and count in changes[0].shape[1:]:
+            mixed += [changes[0]] if len(_indices(changes[0], 0)) > 1 else []
+        if not mixed or (cause := self._cause(experiment, replaced, count)) is None:
+            return
+        experiment.require_repeatable()
+        station, reason, fix = cause
+        message = f"Replacing one sample of a batch of {count} changed the outputs of others. {reason}"
+        name = None if station.layer is None else audit.models.name(station.layer) or None
+        mistake = Mistake(Kind.SAMPLE_MIXING, Stage.FORWARD, station.site, message, fix, 0, name, by_experiment=True)
+        if station.layer is not None and 1 in station.values.shape[:2] and not hasattr(station.layer, "hidden_size"):
+            # One sequence of all samples is also how attention over a set or a graph is written.
+            mistake = Mistake(**vars(mistake) | {"maybe_meant": True})
+        self._suspicions.append(_Suspicion(caller, mistake, self._holds_samples(experiment, tensor, values)))
+
+    def _holds_samples(self, experiment: Experiment, tensor: Tensor, values: Array) -> bool:
+        """Whether the input's first axis is known to run over samples. It might run over time steps."""
+        sampler = self.calls.loader.sampler if self.calls.loader else None
+        if len(values) != values.shape[1] and (size := getattr(sampler, "batch_size", None)) in values.shape[:2]:
+            return bool(size == len(values))
+        if values.shape[1] < 2:
+            return False
+        # If the second axis ran over samples, those would be independent.
+        changes = self._changes(experiment, experiment.run(self._with_other(tensor, values, 1)))
+        return bool(changes) and not any(_is_confined(each, values.shape[1]) for each in changes)
+
+    def _stations(self, experiment: Experiment, replaced: dict[int, Tensor]) -> list[_Station]:
+        adapter, stations, kept = self.audit.adapter, [], 0
+
+        def keep(tensor: Tensor, layer: Module | None, shape_before: list[int]) -> None:
+            nonlocal kept
+            kept += math.prod(tensor.shape)
+            if kept < _MOST_KEPT_VALUES and (values := adapter.array(tensor)) is not None:
+                stations.append(_Station(values, user_site(), layer, shape_before))
+
+        def see_layer(layer: Module, args: tuple[Any, ...]) -> None:
+            if args and self.audit.fingerprint.is_tensor(args[0]) and len(args[0].shape) == 3:
+                sink = adapter.trace(None)
+                keep(args[0], layer, [])
+                adapter.trace(sink)
+
+        def see_op(op: Op) -> None:
+            if op.role is OpRole.RESHAPE:
+                keep(op.results[0], None, list(op.inputs[0].shape))
+
+        with contextlib.ExitStack() as stack:
+            for member in self.audit.models.members(experiment.module):
+                if adapter.time_axis(member) is not None:
+                    stack.callback(member.register_forward_pre_hook(see_layer).remove)
+            experiment.run(replaced, see_op)
+        return stations
+
+    def _cause(self, experiment: Experiment, replaced: dict[int, Tensor], count: int) -> tuple[_Station, str, str] | None:
+        for before, after in zip(self._stations(experiment, {}), self._stations(experiment, replaced), strict=False):
+            if not (changed := experiment.changed(before.values, after.values)).any():
+                continue
+            shape = list(changed.shape)
+            if changed.sum() * count > changed.size:
+                return None  # the samples have already met elsewhere
+            if before.layer is not None:
+                axis = self.audit.adapter.time_axis(before.layer) or 0
+                if shape[axis] == count and _indices(changed, axis) == [_CHANGED]:
+                    reason = (
+                        f"{type(before.layer).__name__} reads axis {axis} of its input {shape} as time, and the samples "
+                        "lie along that axis."
+                    )
+                    return before, reason, "set batch_first or time_major to suit the input, or transpose the input"
+            elif count in shape and not any(size == count and _indices(changed, axis) == [_CHANGED] for axis, size in enumerate(shape)) and not (shape[0] != count and shape[0] % count == 0 and _is_confined(changed, count)):
+                reason = f"This reshape from {before.shape_before} to {shape} spreads one sample over several."
+                return before, reason, "move axes with transpose or permute, and reshape only after that"
+        return None
+
+    def _regroups(self, caller: Caller) -> bool:
+        """Whether the rows of the input come again in other company, as shuffled samples do and time steps do not."""
+        company: dict[int, frozenset[int]] = {}
+        regrouped = 0
+        for batch in caller.batches if caller.varied else ():
+            together = frozenset(batch.rows)
+            for row in together:
+                regrouped += 2 * len(company.setdefault(row, together) & together) < len(together)
+        return 4 * regrouped > len(company)
+
+    @override
+    def run_ended(self) -> None:
+        for caller, mistake, first_axis_holds_samples in self._suspicions:
+            if caller.trains and (first_axis_holds_samples or self._regroups(caller)):
+                self.audit.report(mistake)
+                return

@@ -1,0 +1,143 @@
+"""What every check of `audit` starts from: the run, its optimizers, and the way to report."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from samerun.callsite import Site, user_frames, user_site
+from samerun.frameworks import audit, nesting
+from samerun.frameworks.audit import AuditEvents
+from samerun.frameworks.protocols import Module, Tensor
+from samerun.patching import override
+from samerun.probe.core.events import Listener, Update
+from samerun.probe.core.tracker import Tracker
+from samerun.record.audit import Examined, Mistake, Subject
+from samerun.record.resume import StateRole
+from samerun.wording import enumerated
+
+T = TypeVar("T")
+Stack = tuple[Site, ...]
+"""The user's lines that led to a call, outermost first."""
+
+ENOUGH = 3
+"""How often something must happen to count as the script's habit."""
+_NAMES_SHOWN = 3
+
+
+def user_stack() -> Stack:
+    return tuple(Site(frame.f_code.co_filename, frame.f_lineno or 0) for frame in user_frames())
+
+
+def listed(names: Sequence[str]) -> str:
+    more = [f"{len(names) - _NAMES_SHOWN} more"] if len(names) > _NAMES_SHOWN else []
+    return enumerated([*names[:_NAMES_SHOWN], *more])
+
+
+def is_due(count: int) -> bool:
+    """When to repeat a look that costs time: often at first, and then at every 16th turn."""
+    return count < 5 or count % (4 if count < 32 else 16) == 0
+
+
+class ByIdentity(Generic[T]):
+    """A table that keeps none of its keys alive, and never compares them: tensors would do so by value."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], T]] = {}
+
+    def get(self, key: object) -> T | None:
+        entry = self._entries.get(id(key))
+        return entry[1] if entry is not None and entry[0]() is key else None
+
+    def set(self, key: object, value: T) -> T:
+        self._entries[id(key)] = weakref.ref(key), value
+        return value
+
+    def drop(self, key: object) -> None:
+        self._entries.pop(id(key), None)
+
+    def items(self) -> Iterator[tuple[Any, T]]:
+        for number, (reference, value) in list(self._entries.items()):
+            if (key := reference()) is None:
+                del self._entries[number]
+            else:
+                yield key, value
+
+
+class Audit(Listener, AuditEvents):
+    """It hears of each event before the checks do."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self.tracker, self.session, self.models = tracker, tracker.session, tracker.models
+        self.state, self.fingerprint = tracker.framework.state, tracker.framework.fingerprint
+        self.adapter = audit.adapter(tracker.framework.name)
+        self.optimizers: ByIdentity[Site | None] = ByIdentity()
+        """The living ones, and where each was built."""
+        self.backward_site: Site | None = None
+        self.passes = 0
+        """How many backward passes have ended."""
+        self.finished = False
+        """The script has run to its end, so what it has not done by now it never does."""
+        self._examined: set[Subject] = set()
+
+    @property
+    def step(self) -> int:
+        return self.tracker.steps
+
+    def report(self, mistake: Mistake) -> None:
+        self.session.report_once(mistake)
+
+    def examined(self, subject: Subject) -> None:
+        if subject not in self._examined:
+            self._examined.add(subject)
+            self.session.report(Examined(subject))
+
+    def tensors(self, value: object) -> list[Tensor]:
+        return [each for each in nesting.find(value, self.fingerprint.is_tensor) if self.fingerprint.has_shape(each)]
+
+    def digest(self, tensor: Tensor | None) -> int:
+        return self.fingerprint.digests([tensor])[0]
+
+    def has_gradient(self, weight: Tensor) -> bool:
+        """Paddle clears a gradient by filling it with zeros."""
+        return (gradient := self.state.gradient(weight)) is not None and not self.adapter.is_zero(gradient)
+
+    def weights(self, module: Module) -> list[Tensor]:
+        named, buffers = self.models.tensors([module], [])
+        return [tensor for tensor in named.values() if id(tensor) not in buffers]
+
+    def names(self, weights: list[Tensor]) -> list[str]:
+        named = {id(tensor): name for name, tensor in self.models.tensors(self.models.owning(weights), [])[0].items()}
+        return [named.get(id(weight), f"a weight of shape {list(weight.shape)}") for weight in weights]
+
+    def is_sharded(self, model: Module) -> bool:
+        return any(map(self.adapter.is_sharded, self.models.members(model)))
+
+    @override
+    def object_built(self, role: StateRole, thing: Any) -> None:
+        if role is StateRole.OPTIMIZER:
+            self.optimizers.set(thing, user_site())
+
+    @override
+    def engine_built(self, name: str, optimizer: Any) -> None:
+        self.session.cannot_follow(f"the gradients and updates within the engine of {name}. Audit the script without it")
+
+    @override
+    def backward_begins(self, losses: object) -> None:
+        self.backward_site = user_site()
+
+    @override
+    def backward_ended(self) -> None:
+        self.passes += 1
+
+    @override
+    def update_begins(self, update: Update) -> None:
+        self.examined(Subject.OPTIMIZER)
+        if self.optimizers.get(update.optimizer) is None:  # it was unpickled, or wraps the one that was built
+            self.optimizers.set(update.optimizer, user_site())
+
+    @override
+    def script_ended(self) -> None:
+        self.finished = not hasattr(sys, "last_value")  # Python sets it for an exception that nothing caught
