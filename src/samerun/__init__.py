@@ -8,7 +8,7 @@ import importlib
 TYPE_CHECKING = False  # `typing` is slow to import, and the probe loads this package into every Python that it watches
 if TYPE_CHECKING:
     from samerun import testing
-    from samerun.api.calling import align, check, watch
+    from samerun.api.calling import align, audit, check, watch
     from samerun.api.trainer import Trainer
     from samerun.errors import NonFinite, SamerunError, Stopped
     from samerun.findings import Diagnosis, Finding, Kind, Stage, Verdict
@@ -36,6 +36,7 @@ __all__ = [
     "Trainer",
     "Verdict",
     "align",
+    "audit",
     "check",
     "load_checkpoint",
     "testing",
@@ -43,7 +44,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api.calling": ("align", "check", "watch"),
+    "api.calling": ("align", "audit", "check", "watch"),
     "api.trainer": ("Trainer",),
     "errors": ("NonFinite", "SamerunError", "Stopped"),
     "findings": ("Diagnosis", "Finding", "Kind", "Stage", "Verdict"),

@@ -12,6 +12,8 @@ class Verdict(str, Enum):
     FINITE = "finite"
     NON_FINITE = "non-finite"
     ALIGNED = "aligned"
+    CLEAN = "clean"
+    FAULTY = "faulty"
     INCONCLUSIVE = "inconclusive"
 
 
@@ -36,6 +38,22 @@ class Kind(str, Enum):
     NON_FINITE = "non-finite"
     PORT_MISMATCH = "port-mismatch"
     SPLIT_MISMATCH = "split-mismatch"
+    UNTRAINED_WEIGHTS = "untrained-weights"
+    WRONG_GRADIENT = "wrong-gradient"
+    IGNORED_SETTING = "ignored-setting"
+    WRONG_MODE = "wrong-mode"
+    REPLICA_DRIFT = "replica-drift"
+    REPEATED_DATA = "repeated-data"
+    DATA_LEAK = "data-leak"
+    SAMPLE_MIXING = "sample-mixing"
+    WRONG_LOSS = "wrong-loss"
+    FAILED_LOAD = "failed-load"
+
+
+AUDIT_KINDS = (
+    Kind.UNTRAINED_WEIGHTS, Kind.WRONG_GRADIENT, Kind.IGNORED_SETTING, Kind.WRONG_MODE, Kind.REPLICA_DRIFT,
+    Kind.REPEATED_DATA, Kind.DATA_LEAK, Kind.SAMPLE_MIXING, Kind.WRONG_LOSS, Kind.FAILED_LOAD,
+)  # fmt: skip
 
 
 class Stage(str, Enum):
@@ -57,7 +75,8 @@ class Finding:
     confirmed: bool = False
     """The runs agreed with every cause pinned, and differed with this one released. For lost state: the resumed run
     agreed with all of it put back, and differed with this left out. For an overflow: a traced rerun took the same path
-    to the same fault. For a port: the difference was measured, and lies above what rounding explains."""
+    to the same fault. For a port: the difference was measured, and lies above what rounding explains. For an audit:
+    the mistake was measured."""
     evidence: str = ""
     """The experiments behind `confirmed`, or why there are none."""
     step: int | None = None
@@ -112,4 +131,4 @@ class Diagnosis:
     def exit_status(self) -> int:
         if self.verdict is Verdict.INCONCLUSIVE:
             return 2
-        return 0 if self.verdict in (Verdict.IDENTICAL, Verdict.FINITE, Verdict.ALIGNED) else 1
+        return 0 if self.verdict in (Verdict.IDENTICAL, Verdict.FINITE, Verdict.ALIGNED, Verdict.CLEAN) else 1

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ from samerun.report import terminal
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["assert_aligned", "assert_repeatable", "assert_resumes", "assert_same_run"]
+__all__ = ["assert_aligned", "assert_clean", "assert_repeatable", "assert_resumes", "assert_same_run"]
 __tracebackhide__ = __unittest = True  # both runners then show the failure at the test's own line
 
 
@@ -35,6 +36,18 @@ def assert_repeatable(
 ) -> Diagnosis:
     """Fail, with the cause and the fix, unless the runs of a training command agree bit for bit."""
     return _require_pass(calling.check(command, steps=steps, runs=runs, timeout=timeout, **where))
+
+
+def assert_clean(
+    command: Command,
+    *,
+    steps: Steps = 200,
+    timeout: float | None = None,
+    accept: str | Sequence[str] = (),
+    **where: Unpack[Where],
+) -> Diagnosis:
+    """Fail, with the line and the fix, unless an audit of a training command finds no mistake."""
+    return _require_pass(calling.audit(command, steps=steps, timeout=timeout, accept=accept, **where))
 
 
 def assert_resumes(

@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from samerun.api.diagnosing import align, check, diff, run, watch
+    from samerun.api.diagnosing import align, audit, check, diff, run, watch
 
-__all__ = ["align", "check", "diff", "run", "watch"]
+__all__ = ["align", "audit", "check", "diff", "run", "watch"]
 
 
 def __getattr__(name: str) -> object:

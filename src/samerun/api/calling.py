@@ -1,4 +1,4 @@
-"""`samerun.check`, `samerun.watch` and `samerun.align`: the commands, for a caller in Python."""
+"""`samerun.check`, `samerun.audit`, `samerun.watch` and `samerun.align`: the commands, for a caller in Python."""
 
 from __future__ import annotations
 
@@ -120,6 +120,26 @@ def check(
     call = functools.partial(
         diagnosing.check, _words(command, "command", setting), steps=_limit(steps), runs=_count(runs, "runs", 2),
         timeout=_seconds(timeout), resume_with=resume, patch=_path(patch), **_outputs(options),
+    )  # fmt: skip
+    return _in_turn(setting, call)
+
+
+def audit(
+    command: Command,
+    *,
+    steps: Steps = 200,
+    timeout: float | None = None,
+    accept: str | Sequence[str] = (),
+    **options: Unpack[Options],
+) -> Diagnosis:
+    """Find the silent mistakes in one run of a training command. Its files are left as they were.
+
+    Each of `accept` is `KIND` or `KIND:FILE:LINE`. `cwd`, `env`, `out` and `json_file` are those of `check`.
+    """
+    setting = _setting(options, Options)
+    call = functools.partial(
+        diagnosing.audit, _words(command, "command", setting), steps=_limit(steps), timeout=_seconds(timeout),
+        accept=[accept] if isinstance(accept, str) else list(accept), **_outputs(options),
     )  # fmt: skip
     return _in_turn(setting, call)
 

@@ -1,4 +1,4 @@
-"""The commands that work on an unchanged script: `check`, `watch`, `align`, `diff` and `run`.
+"""The commands that work on an unchanged script: `check`, `audit`, `watch`, `align`, `diff` and `run`.
 
 What launches a script is imported only after `system.require_probe`, so that `diff` works on Windows.
 """
@@ -104,6 +104,32 @@ def check(
                 diagnosis = checking.check(
                     command, folder, progress, steps=steps, runs=runs, timeout=timeout, patch=patch
                 )
+        return dataclasses.replace(diagnosis, folder=os.path.relpath(folder))
+
+    return conclude(diagnose, json_file)
+
+
+def audit(
+    command: Sequence[str],
+    *,
+    steps: int | None = 200,
+    timeout: float | None = None,
+    accept: Sequence[str] = (),
+    out: Path | None = None,
+    json_file: Path | None = None,
+) -> Diagnosis:
+    """Find the silent mistakes in one run of a command. Each of `accept` is `KIND` or `KIND:FILE:LINE`."""
+
+    def diagnose() -> Diagnosis:
+        system.require_probe()
+        from samerun.diagnose.audit import diagnosis as auditing
+        from samerun.diagnose.audit.accepting import Acceptance
+
+        _require(command, "audit")
+        accepted = list(map(Acceptance.parse, accept))
+        folder = folders.new_folder("audit", out)
+        with terminal.TerminalProgress() as progress:
+            diagnosis = auditing.audit(command, folder, progress, steps=steps, timeout=timeout, accepted=accepted)
         return dataclasses.replace(diagnosis, folder=os.path.relpath(folder))
 
     return conclude(diagnose, json_file)

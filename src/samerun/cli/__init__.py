@@ -88,6 +88,33 @@ def check(
 
 
 @app.command(context_settings=_TAKES_COMMAND)
+def audit(
+    command: Command = None,
+    steps: Annotated[str, typer.Option(metavar="N|all", help="How many steps to audit.")] = "200",
+    accept: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KIND[:FILE:LINE]", help="Report this finding only as a note. May be repeated."),
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="S", min=0.001, help="Seconds that the run may take.")
+    ] = None,
+    out: Out = None,
+    json_file: JsonFile = None,
+) -> None:
+    """Find the silent mistakes in one run of a script.
+
+    Runs COMMAND, your unchanged training command, once. For example: samerun audit -- python train.py
+    """
+    from samerun import api
+
+    limit = _step_limit(steps)
+    diagnosis = api.audit(
+        command or [], steps=limit, timeout=timeout, accept=accept or [], out=out, json_file=json_file
+    )
+    raise typer.Exit(diagnosis.exit_status)
+
+
+@app.command(context_settings=_TAKES_COMMAND)
 def watch(
     command: Command = None,
     steps: Annotated[str, typer.Option(metavar="N|all", help="How many steps to watch.")] = "all",
@@ -178,7 +205,7 @@ def diff(
 @app.command()
 def report(
     folders: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="Folders of a check, a watch, an align, a run or a train.")
+        list[Path], typer.Argument(metavar="DIR...", help="Folders of any diagnosis, of a run or of a train.")
     ],
     html: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")],
 ) -> None:

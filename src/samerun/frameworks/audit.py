@@ -91,8 +91,9 @@ class AuditEvents:
     def gradient_read(self) -> None:
         """By code other than the framework's."""
 
-    def clipping(self, weights: list[Tensor], limit: float, clip: Callable[[], None]) -> None:
-        """Gradients are about to be clipped. A listener may call `clip` to have it done at once."""
+    def clip_begins(self, weights: list[Tensor], limit: object) -> None: ...
+
+    def clip_ended(self) -> None: ...
 
     def mode_set(self, module: Module, training: bool) -> None: ...
 
@@ -181,6 +182,8 @@ class AuditAdapter(Protocol):
     def updates_in_place(self, optimizer: Any) -> bool:
         """It is known to keep no more precise copy of its weights."""
 
+    def loss_scale(self, scaler: Any) -> float: ...
+
     def drives(self, scheduler: Any, optimizer: Any) -> bool: ...
 
     def shuffles(self, sampler: Any) -> bool:
@@ -211,9 +214,10 @@ def follow_clipping(owner: Any, is_tensor: Callable[[object], bool], emit: Emit)
         def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
             weights = [parameters] if is_tensor(parameters) else list(parameters)
             limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
-            results: list[Any] = []
-            emit(AuditEvents.clipping, weights, limit, lambda: results.append(original(weights, *args, **kwargs)))
-            return results[0] if results else original(weights, *args, **kwargs)
+            emit(AuditEvents.clip_begins, weights, limit)
+            result = original(weights, *args, **kwargs)
+            emit(AuditEvents.clip_ended)
+            return result
 
         return clip
 

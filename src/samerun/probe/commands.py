@@ -18,6 +18,7 @@ from samerun.probe.core.listeners import LiveOptimizers, StepLimit, WrongOptimiz
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.files import FileGuard
 from samerun.probe.session import Session
+from samerun.record.audit import AuditPlan
 from samerun.record.plan import AlignBySamplePlan, AlignPlan, CheckPlan
 from samerun.record.resume import ResumePlan
 from samerun.record.watch import WatchPlan
@@ -36,6 +37,8 @@ def choose(session: Session, lines: LineWatcher, files: FileGuard | None) -> Cal
 
         follows_variables = plan.first_run is not None and plan.find_lines
         return functools.partial(_watch, plan, VariableTrace(session, lines) if follows_variables else None)
+    if isinstance(plan, AuditPlan):
+        return _audit
     if isinstance(plan, AlignPlan):
         return functools.partial(_align, plan)
     if isinstance(plan, AlignBySamplePlan):
@@ -107,6 +110,18 @@ def _watch(plan: WatchPlan, variables: VariableTrace | None, tracker: Tracker) -
     start_tracing = adapter.follow(rerun.ran, rerun.batch_axis.declared)
     tracker.listen([rerun.batch_axis, *screening(rerun), rerun])
     rerun.begin(start_tracing)
+
+
+def _audit(tracker: Tracker) -> None:
+    from samerun.frameworks.audit import AuditEvents
+    from samerun.probe.audit.calls import Calls
+    from samerun.probe.audit.checks import CHECKS
+    from samerun.probe.audit.context import Audit
+
+    calls = Calls(audit := Audit(tracker))
+    checks = [check(audit, calls) for check in CHECKS]
+    tracker.listen([*_recording(tracker), audit, calls, *checks], more_events=AuditEvents)
+    audit.adapter.follow(tracker.emit, tracker.after_import)
 
 
 def _align(plan: AlignPlan, tracker: Tracker) -> None:

@@ -13,6 +13,7 @@ from samerun.callsite import Site
 from samerun.errors import RecordError
 from samerun.findings import Stage
 from samerun.record import jsonlines, typed
+from samerun.record.audit import AuditEvent
 from samerun.record.plan import Source
 from samerun.record.resume import StateRole
 from samerun.record.resume_trail import Trail
@@ -276,6 +277,7 @@ Event = (
     | Sighting | Wrote | SeedUsed | GpuHazard | OpPinned | SideEffect | Spawned | OpTraced | ValueTraced
     | WrongOptimizer | Saved | Loaded | EpochBegan | Holding | Restored | Trail
     | Fault | Blame | MadeInWorker | Excused | ClockRead | GuardActed | Cleared | Screened | Unguardable
+    | AuditEvent
 )  # fmt: skip
 _TYPES = {cls.__name__: cls for cls in Event.__args__}
 

@@ -25,6 +25,7 @@ class RunRole(str, Enum):
     UNBROKEN = "unbroken"
     RESUMED = "resumed"
     WATCHED = "watched"
+    AUDITED = "audited"
     REFERENCE = "reference"
     PORT = "port"
 

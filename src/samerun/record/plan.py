@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from samerun import __version__
 from samerun.callsite import Site
 from samerun.record import typed
+from samerun.record.audit import AuditPlan
 from samerun.record.resume import ResumePlan
 from samerun.record.watch import WatchPlan
 
@@ -172,7 +173,7 @@ class AlignBySamplePlan:
     real_dropout: bool = False
 
 
-CommandPlan = RunPlan | CheckPlan | ResumePlan | WatchPlan | AlignPlan | AlignBySamplePlan
+CommandPlan = RunPlan | CheckPlan | ResumePlan | WatchPlan | AlignPlan | AuditPlan | AlignBySamplePlan
 _COMMANDS = {cls.__name__: cls for cls in CommandPlan.__args__}
 
 

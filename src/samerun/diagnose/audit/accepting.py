@@ -24,7 +24,9 @@ class Acceptance(NamedTuple):
     def parse(cls, text: str) -> Acceptance:
         kinds = {kind.value: kind for kind in AUDIT_KINDS}
         if (found := _OPTION.fullmatch(text)) is None or found["kind"] not in kinds:
-            raise SamerunError(f"--accept takes KIND or KIND:FILE:LINE, and got {text!r}. The kinds: {', '.join(kinds)}.")
+            raise SamerunError(
+                f"--accept takes KIND or KIND:FILE:LINE, and got {text!r}. The kinds: {', '.join(kinds)}."
+            )
         if found["file"] is None:
             return cls(kinds[found["kind"]])
         return cls(kinds[found["kind"]], os.path.realpath(found["file"]), int(found["line"]))

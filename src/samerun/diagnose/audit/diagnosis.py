@@ -30,10 +30,12 @@ def audit(
     accepted: Sequence[Acceptance],
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
-        progress.say(WHAT_IS_UNDONE)
+        reach = "to its end" if steps is None else f"for up to {counted(steps, 'step')}"
+        progress.say(f"samerun will run your command once, {reach}. {WHAT_IS_UNDONE}")
         run = lab.trial("audit", Plan(AuditPlan(), limit=steps), role=RunRole.AUDITED)
     diagnosis = judge(run, accepted)
-    return dataclasses.replace(diagnosis, notes=(*diagnosis.notes, *remarks(lab), *lab.workspace.notes()), runs=lab.runs)
+    notes = dict.fromkeys([*diagnosis.notes, *remarks(lab), *lab.workspace.notes])
+    return dataclasses.replace(diagnosis, notes=tuple(notes), runs=lab.runs)
 
 
 def _mistakes(run: Run) -> list[Mistake]:
@@ -67,7 +69,9 @@ def _coverage(run: Run) -> str:
         seen.add(Subject.RANKS)
     examined = ["weights", "losses", *(each.value for each in Subject if each in seen)]
     lacking = [each.value for each in Subject if each not in seen]
-    return f"Examined: {enumerated(examined)}." + (f"\nNot met, so not examined: {enumerated(lacking)}." if lacking else "")
+    return f"Examined: {enumerated(examined)}." + (
+        f"\nNot met, so not examined: {enumerated(lacking)}." if lacking else ""
+    )
 
 
 def _obstacle(run: Run) -> str | None:

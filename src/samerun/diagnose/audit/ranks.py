@@ -42,7 +42,9 @@ def _shared_weights(layout: ReplicaLayout, first: _Pair) -> list[int]:
     ours, theirs = first
     everything = range(len(layout.names))
     alike = [
-        layout.wrapped[index] or ours.weights[index] == theirs.weights[index] or 0 != ours.gradients[index] == theirs.gradients[index]
+        layout.wrapped[index]
+        or ours.weights[index] == theirs.weights[index]
+        or 0 != ours.gradients[index] == theirs.gradients[index]
         for index in everything
     ]
     if not any(layout.wrapped) and not all(alike):
@@ -73,10 +75,14 @@ def _drift(layout: ReplicaLayout, pairs: list[_Pair]) -> Mistake | None:
         reason = f"The gradients agree, but the rates are {max(ours.rates):.6g} and {max(theirs.rates):.6g}."
         fix = "step the scheduler alike on all ranks, and give it a score that is averaged over them"
     else:
-        reason = "The gradients and rates agree, so the optimizer's state differs, or one rank changes the weight itself."
+        reason = (
+            "The gradients and rates agree, so the optimizer's state differs, or one rank changes the weight itself."
+        )
         fix = "load and change weights and optimizer state on all ranks alike"
     others = f" and {counted(len(parted) - 1, 'other weight')}" if len(parted) > 1 else ""
-    message = f"{layout.names[index]}{others} came apart on ranks {ours.rank} and {theirs.rank} at step {ours.step}. {reason}"
+    message = (
+        f"{layout.names[index]}{others} came apart on ranks {ours.rank} and {theirs.rank} at step {ours.step}. {reason}"
+    )
     # Local SGD lets the replicas part, and averages them now and then.
     rejoin = any(not _differing(pair, parted) for pair in pairs[at:])
     return Mistake(Kind.REPLICA_DRIFT, stage, site, message, fix, ours.step, layout.names[index], rejoin)
@@ -105,7 +111,9 @@ def same_batches(run: Run) -> list[Mistake]:
 def _repeated(pairs: list[tuple[RankBatch, RankBatch]]) -> Mistake | None:
     first, other = pairs[0]
     pairs = [pair for pair in pairs if len(pair[0].digests) == len(pair[1].digests) == len(first.digests)]
-    changing = [at for at in range(len(first.digests)) if len({ours.digests[at] for ours, _ in pairs}) >= _FEWEST_BATCHES]
+    changing = [
+        at for at in range(len(first.digests)) if len({ours.digests[at] for ours, _ in pairs}) >= _FEWEST_BATCHES
+    ]
     counts = {at: sum(ours.digests[at] == theirs.digests[at] for ours, theirs in pairs) for at in changing}
     equal = [at for at, count in counts.items() if count >= _NEARLY_ALWAYS * len(pairs)]
     if equal and equal == changing:

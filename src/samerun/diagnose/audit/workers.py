@@ -26,7 +26,9 @@ def same_samples(run: Run) -> list[Mistake]:
             # An endless stream that samples a small set repeats within each worker too.
             is_copy = dataset in varied and len(set(ours)) >= 0.9 * len(ours) and shared >= 0.9 * count
             if count >= _FEWEST_ROWS and (in_step or is_copy):
-                message = f"Workers {one} and {other} of this loader shared {shared} of the {count} samples that each read."
+                message = (
+                    f"Workers {one} and {other} of this loader shared {shared} of the {count} samples that each read."
+                )
                 fix = "let each worker yield only its own share, or seed it differently: see get_worker_info()"
                 return [Mistake(Kind.REPEATED_DATA, Stage.DATA, sites[dataset], message, fix, 0)]
     return []

@@ -14,7 +14,7 @@ from samerun.errors import SamerunError
 HOME = ".samerun"
 STORED = "stored"
 """In the folder of a comparison with a stored record, the copy of that record."""
-_KEPT = {"check": 10, "watch": 10, "align": 10}
+_KEPT = {"check": 10, "watch": 10, "align": 10, "audit": 10}
 """Of each diagnosis's own folders, the newest so many stay. A folder that was renamed or given with --out is not ours,
 and a record of `run` is the user's data."""
 _SPARED_SECONDS = 24 * 3600

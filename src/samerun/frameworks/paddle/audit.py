@@ -244,7 +244,11 @@ def drops(module: Module) -> bool:
 
 def running_mean(module: Module) -> Tensor | None:
     # Batch norm has only private names for its statistics and for the option that freezes them.
-    return None if vars(module).get("_use_global_stats") is True and module.training else state.contents(module)[1].get("_mean")
+    return (
+        None
+        if vars(module).get("_use_global_stats") is True and module.training
+        else state.contents(module)[1].get("_mean")
+    )
 
 
 def groups(optimizer: Any) -> list[Group]:
@@ -265,6 +269,10 @@ def known_keys(optimizer: Any) -> list[str]:
 
 def updates_in_place(optimizer: Any) -> bool:
     return type(optimizer).__module__.startswith("paddle.optimizer.") and not getattr(optimizer, "_master_weights", 0)
+
+
+def loss_scale(scaler: Any) -> float:
+    return float(scaler.get_init_loss_scaling())
 
 
 def drives(scheduler: Any, optimizer: Any) -> bool:

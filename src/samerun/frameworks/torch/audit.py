@@ -228,7 +228,9 @@ def running_mean(module: Module) -> Tensor | None:
 
 
 def groups(optimizer: Any) -> list[Group]:
-    return [Group(None if (rate := each.get("lr")) is None else float(rate), each["params"]) for each in settings(optimizer)]
+    return [
+        Group(None if (rate := each.get("lr")) is None else float(rate), each["params"]) for each in settings(optimizer)
+    ]
 
 
 def settings(optimizer: Any) -> list[dict[str, Any]]:
@@ -241,6 +243,10 @@ def known_keys(optimizer: Any) -> list[str]:
 
 def updates_in_place(optimizer: Any) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def loss_scale(scaler: Any) -> float:
+    return float(scaler.get_scale())
 
 
 def drives(scheduler: Any, optimizer: Any) -> bool:

@@ -122,7 +122,9 @@ class Audit(Listener, AuditEvents):
 
     @override
     def engine_built(self, name: str, optimizer: Any) -> None:
-        self.session.cannot_follow(f"the gradients and updates within the engine of {name}. Audit the script without it")
+        self.session.cannot_follow(
+            f"the gradients and updates within the engine of {name}. Audit the script without it"
+        )
 
     @override
     def backward_begins(self, losses: object) -> None:

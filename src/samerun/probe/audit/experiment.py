@@ -82,7 +82,7 @@ class Experiment:
             if sink is not None:
                 sink(op)
 
-        copies = {id(tensor): tensor.detach().clone() for tensor in audit.tensors(self._inputs)} | dict(replaced or {})
+        copies = {id(tensor): self._copy(tensor) for tensor in audit.tensors(self._inputs)} | dict(replaced or {})
         with self._state_kept(), self._same_draws(), audit.adapter.experimenting(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             earlier = audit.adapter.trace(None)
@@ -125,7 +125,8 @@ class Experiment:
     def _copy(self, value: Any) -> Any:
         fingerprint = self._audit.fingerprint
         if fingerprint.is_tensor(value) and fingerprint.has_shape(value) and not self._audit.adapter.is_weight(value):
-            return value.detach().clone()
+            with contextlib.suppress(RuntimeError):  # it has no memory yet
+                return value.detach().clone()
         return value.copy() if type(value) in (list, dict, set) else value
 
 

@@ -77,11 +77,14 @@ class Tracker:
         atexit.register(self.exiting)
         replace(os, "_exit", exiting)
 
-    def listen(self, listeners: Sequence[Listener], *, by_hand: bool = True) -> None:
-        """Call it once, with all listeners in their order. With `by_hand`, updates without an optimizer are steps."""
+    def listen(self, listeners: Sequence[Listener], *, by_hand: bool = True, more_events: type = Listener) -> None:
+        """Call it once, with all listeners in their order. With `by_hand`, updates without an optimizer are steps.
+
+        `more_events` is a class like `Listener`, with the events that one command adds and emits itself.
+        """
         for listener in listeners:
-            for name, event in vars(Listener).items():
-                if callable(event) and getattr(type(listener), name) is not event:
+            for name, event in {**vars(Listener), **vars(more_events)}.items():
+                if callable(event) and getattr(type(listener), name, event) is not event:
                     self._handlers[event].append((getattr(listener, name), listener.ESSENTIAL))
         hooks = self.framework.hooks
         # These hooks cost time or add frames to the script's stack, so they wait until a listener needs them.

@@ -148,6 +148,11 @@ def walk_running(depth: int) -> Iterator[Variable]:
     return _walk(_of_running_code(user_frames()), depth, set())
 
 
+def walk_from(name: str, value: object, depth: int = 5) -> Iterator[Variable]:
+    """The same for one object, which is given the name `name`."""
+    return _walk(iter([Variable(name, value, None)]), depth)
+
+
 def walk_globals(depth: int = 5) -> Iterator[Variable]:
     """The same without any function's own variables. It also works once the script has ended."""
     modules = (module for name, module in list(sys.modules.items()) if name == "__main__" or _is_users_module(module))

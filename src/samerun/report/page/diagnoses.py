@@ -1,4 +1,4 @@
-"""The section on the folder of a `check`, a `watch` or an `align`."""
+"""The section on the folder of a `check`, an `audit`, a `watch` or an `align`."""
 
 from __future__ import annotations
 
@@ -136,6 +136,15 @@ def _of_watch(folder: Path, listed: Sequence[ListedRun], kept: Diagnosis | None)
     return _drawn("watch", {"run": run}, figures, seen)
 
 
+def _of_audit(folder: Path, listed: Sequence[ListedRun], kept: Diagnosis | None) -> _Drawn:
+    run = Run.load(folder / listed[0].name)
+    stream, step = series.main_stream(run), kept.first_step if kept else None
+    marks = [] if step is None else [ChartMark(step, f"first mistake, step {step:,}")]
+    read = series.read(run, stream, "loss")
+    loss = Chart("Loss", [read.loss], marks, read.events, caption=of_which_process([run], stream))
+    return _drawn("audit", {"run": run}, series.charts(loss), None)
+
+
 def _of_align(folder: Path, listed: Sequence[ListedRun], kept: Diagnosis | None) -> _Drawn:
     """A port that crashed, or never started, has no measures."""
     measured = alignments.load(folder)
@@ -152,6 +161,7 @@ _BY_FIRST_RUN = {
     RunRole.CHECKED: _of_check,
     RunRole.UNBROKEN: _of_resume,
     RunRole.WATCHED: _of_watch,
+    RunRole.AUDITED: _of_audit,
     RunRole.REFERENCE: _of_align,
 }
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -19,6 +18,7 @@ from samerun.probe.core.events import Update
 from samerun.record.audit import Mistake
 from samerun.wording import counted
 
+_MOST_CLIPS = 256
 _NO_LIMIT = 1e6
 """A script that only wants the norm passes a limit such as infinity."""
 
@@ -54,8 +54,8 @@ class _Clip:
     """A weight with a gradient."""
     digest: int
     """Of that gradient, after the call."""
-    shrank: bool
     scaled: bool
+    shrank: bool = False
     added_to: bool = False
 
 
@@ -64,6 +64,7 @@ class Clipping(Check):
     def begin(self) -> None:
         self._clips: list[_Clip] = []
         self._passes_at_update: ByIdentity[int] = ByIdentity()
+        self._running: _Clip | None = None
         self._scale = 1.0
         self._witness: Tensor | None = None
         self._as_computed = 0
@@ -76,7 +77,7 @@ class Clipping(Check):
 
     @override
     def scaling(self, scaler: Any, losses: object) -> None:
-        self._scale = float(self.audit.adapter.loss_scale(scaler))
+        self._scale = self.audit.adapter.loss_scale(scaler)
 
     @override
     def backward_begins(self, losses: object) -> None:
@@ -89,7 +90,8 @@ class Clipping(Check):
         self._as_computed = self._gradient_digest(self._witness)
 
     @override
-    def clipping(self, weights: list[Tensor], limit: float, clip: Callable[[], None]) -> None:
+    def clip_begins(self, weights: list[Tensor], limit: object) -> None:
+        self._running = None
         if not isinstance(limit, int | float) or not limit < _NO_LIMIT:
             return
         audit = self.audit
@@ -99,10 +101,15 @@ class Clipping(Check):
         allows_for_scale = limit >= max(100, self._scale / 100)
         is_as_computed = witness is not None and witness is self._witness and before == self._as_computed
         scaled = self._scale > 1 and is_as_computed and not allows_for_scale
-        clip()
-        after, self._witness = self._gradient_digest(witness), witness
-        found = _Clip(user_site(), set(map(id, weights)), audit.passes, witness, after, after != before, scaled)
-        self._clips = [*self._clips[-256:], found]
+        self._witness = witness
+        self._running = _Clip(user_site(), set(map(id, weights)), audit.passes, witness, before, scaled)
+
+    @override
+    def clip_ended(self) -> None:
+        if (clip := self._running) is not None:
+            after = self._gradient_digest(clip.witness)
+            clip.digest, clip.shrank = after, after != clip.digest
+            self._clips = [*self._clips[-_MOST_CLIPS:], clip]
 
     def _fault(self, clips: list[_Clip], passes_before: int) -> tuple[_Clip, _Fault | None]:
         useful = [clip for clip in clips if clip.witness is not None and clip.passes > passes_before]

@@ -105,7 +105,9 @@ class CutGraph(Check):
         count = self._updates.set(optimizer, (self._updates.get(optimizer) or 0) + 1)
         if self._waiting is None or self._waiting:
             self._note_gradients()  # the script may set gradients itself
-        if (search := self._search) is not None and (search.optimizer == id(optimizer) or audit.step > search.step + 16):
+        if (search := self._search) is not None and (
+            search.optimizer == id(optimizer) or audit.step > search.step + 16
+        ):
             self._conclude(search)
         if self._search is None and self._waiting and count >= 2 and self._searches < _MOST_SEARCHES:
             own = set(map(id, audit.state.optimized(optimizer)))
@@ -220,7 +222,9 @@ class CutGraph(Check):
             }
             # A target network starts as a copy of the trained one, and may be brought up to date only much later.
             matrices = [weight for weight in still.values() if len(weight.shape) > 1]
-            is_target = bool(matrices) and all(self._first_digests.get(each) in self._trained_digests for each in matrices)
+            is_target = bool(matrices) and all(
+                self._first_digests.get(each) in self._trained_digests for each in matrices
+            )
             if names := list(still):
                 message = (
                     f"{listed(names)} affect the loss and are in the optimizer, but got no gradient in "
@@ -232,5 +236,15 @@ class CutGraph(Check):
                 )
                 maybe_meant = is_target or not cut.measured
                 audit.report(
-                    Mistake(Kind.UNTRAINED_WEIGHTS, Stage.BACKWARD, cut.site, message, fix, 0, names[0], maybe_meant, cut.measured)
+                    Mistake(
+                        Kind.UNTRAINED_WEIGHTS,
+                        Stage.BACKWARD,
+                        cut.site,
+                        message,
+                        fix,
+                        0,
+                        names[0],
+                        maybe_meant,
+                        cut.measured,
+                    )
                 )

@@ -73,7 +73,9 @@ class EvaluationInTrainingMode(Check):
 
     @override
     def run_ended(self) -> None:
-        found = [each for each in self.calls.evaluations() if self._seen[each].drops or self._seen[each].updates_statistics]
+        found = [
+            each for each in self.calls.evaluations() if self._seen[each].drops or self._seen[each].updates_statistics
+        ]
         certain = [caller for caller in found if not self._may_be_meant(caller)]
         for caller in (certain or found)[:1]:
             seen, effects = self._seen[caller], []
@@ -86,6 +88,8 @@ class EvaluationInTrainingMode(Check):
             site, fix = caller.site, "call eval() on the model before the evaluation, and train() after it"
             if not caller.training_mode:
                 site = seen.dropped_at or site
-                fix = "make the layer follow the model's mode: pass training=self.training, or register it as a submodule"
+                fix = (
+                    "make the layer follow the model's mode: pass training=self.training, or register it as a submodule"
+                )
             step = min(caller.occasions())
             self.audit.report(Mistake(Kind.WRONG_MODE, Stage.EVALUATION, site, message, fix, step, None, not certain))

@@ -80,10 +80,15 @@ class FetchReports(Check):
             return
         audit.examined(Subject.WORKERS)
         if fetch.is_stream and self._fetches[id(fetch.dataset)] <= _MOST_BATCHES:
-            parts = nesting.find(batch, lambda each: audit.fingerprint.is_tensor(each) or isinstance(each, numpy.ndarray))
+            parts = nesting.find(
+                batch, lambda each: audit.fingerprint.is_tensor(each) or isinstance(each, numpy.ndarray)
+            )
             arrays = [each if isinstance(each, numpy.ndarray) else audit.adapter.array(each) for each in parts]
             if found := rows.tables(arrays):
-                epoch, digests = f"{audit.state.rank()}:{worker.base_seed}", [row >> 1 for row in rows.row_digests(found)]
+                epoch, digests = (
+                    f"{audit.state.rank()}:{worker.base_seed}",
+                    [row >> 1 for row in rows.row_digests(found)],
+                )
                 audit.session.report(
                     StreamRows(dataset_name(fetch.dataset), epoch, worker.number, digests, rows.is_varied(found[0]))
                 )

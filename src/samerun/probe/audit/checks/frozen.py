@@ -48,4 +48,6 @@ class FrozenWeightsMove(Check):
                 "removed, so momentum and weight decay go on acting."
             )
             fix = "set their .grad to None when you freeze them, or call zero_grad(set_to_none=True)"
-            audit.report(Mistake(Kind.UNTRAINED_WEIGHTS, Stage.UPDATE, user_site(), message, fix, audit.step - 1, names[0]))
+            audit.report(
+                Mistake(Kind.UNTRAINED_WEIGHTS, Stage.UPDATE, user_site(), message, fix, audit.step - 1, names[0])
+            )

@@ -142,7 +142,11 @@ class GradientUse(Check):
         weights.sort(key=lambda weight: math.prod(weight.shape))
         # The smallest ones cost least. The last of the list is most often a separate module or a loose tensor.
         for weight in [*weights[: _WATCHED - 1], *audit.state.optimized(optimizer)[-1:]]:
-            if id(weight) not in updater.gradients and len(updater.gradients) < 3 * _WATCHED and audit.has_gradient(weight):
+            if (
+                id(weight) not in updater.gradients
+                and len(updater.gradients) < 3 * _WATCHED
+                and audit.has_gradient(weight)
+            ):
                 digest = audit.digest(audit.state.gradient(weight))
                 updater.gradients[id(weight)] = _Gradient(weakref.ref(weight), digest, [running])
 

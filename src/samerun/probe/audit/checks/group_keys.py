@@ -108,7 +108,9 @@ class UnreadKeys(Check):
                 likely = _likely_key(key, own.known)
                 if likely is None and not isinstance(use.value, float | tuple):
                     continue  # a label, such as a name or a layer's number
-                message = f"Nothing read the key {key!r} of this {own.name}'s groups in {counted(own.updates, 'update')}."
+                message = (
+                    f"Nothing read the key {key!r} of this {own.name}'s groups in {counted(own.updates, 'update')}."
+                )
                 fix = f"name it {likely!r}" if likely else f"take it out, or use a key that {own.name} knows"
                 site, maybe_meant = own.site if use.is_given else use.written_at, likely is None and not had_time
                 self.audit.report(Mistake(Kind.IGNORED_SETTING, Stage.UPDATE, site, message, fix, 0, None, maybe_meant))

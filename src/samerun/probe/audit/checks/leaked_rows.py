@@ -27,7 +27,9 @@ class LeakedRows(Check):
             for batch in caller.batches:
                 if batch.step and batch.rows:
                     sets.setdefault((caller.model, batch.loader or caller), (caller.site, []))[1].append(batch)
-        found = [self._judge(model, site, batches, isinstance(key, Loader)) for (model, key), (site, batches) in sets.items()]
+        found = [
+            self._judge(model, site, batches, isinstance(key, Loader)) for (model, key), (site, batches) in sets.items()
+        ]
         certain = [each for each in found if each is not None and not each.maybe_meant]
         # Evaluating the training set is worth a note only where nothing else is evaluated.
         for mistake in certain[:1] or (found[:1] if all(found) else ()):
@@ -48,7 +50,9 @@ class LeakedRows(Check):
         shared = evaluated_at.keys() & trained.keys()
         # Pseudo-labels and an agent's moves are evaluated first, and trained on afterwards.
         leaked = {row for row in shared if trained_at[row] < evaluated_at[row]}
-        is_fixed = len({each.step for each in batches}) == 1 or 2 * sum(n > 1 for n in occasions.values()) > len(occasions)
+        is_fixed = len({each.step for each in batches}) == 1 or 2 * sum(n > 1 for n in occasions.values()) > len(
+            occasions
+        )
         if not is_fixed or len(leaked) < max(ENOUGH, _LEAST_SHARE * len(evaluated_at)):
             return None
         share, step = len(shared) / len(evaluated_at), min(evaluated_at.values())

@@ -68,14 +68,13 @@ class FailedLoads(Check):
     @override
     def weights_loaded(self, module: Module, state: Mapping[str, Any], missing: Sequence[str]) -> None:
         audit = self.audit
-        own = {name: each for name, each in module.state_dict().items() if audit.fingerprint.is_tensor(each)}
-        own = {name: each for name, each in own.items() if audit.fingerprint.has_shape(each)}
+        own = {name: each for name, each in module.named_parameters() if audit.fingerprint.has_shape(each)}
         if not own:
             return
         audit.examined(Subject.LOAD)
         absent = set(missing)
         loaded = {name: each for name, each in own.items() if name not in absent}
-        weights = {id(each) for each in audit.weights(module)}
+        weights = set(map(id, own.values()))
         load, size = _Load(user_site(), audit.step), sum(map(_size, loaded.values()))
         share = size / max(1, sum(map(_size, own.values())))
         # An adapter fills little of its model, and a backbone uses little of its checkpoint. Neither is both.
@@ -86,15 +85,13 @@ class FailedLoads(Check):
         if missing and (share < _ALMOST_NOTHING or renaming):
             held = f"has {listed(unused)}" if unused else "has nothing else"
             message = (
-                f"This load filled {len(loaded)} of the {len(own)} tensors of {type(module).__name__}. The model wants "
+                f"This load filled {len(loaded)} of the {len(own)} weights of {type(module).__name__}. The model wants "
                 f"{listed(list(missing))}, and the state {held}."
             )
             load.failure = message, renaming or "make the keys match, and check what the load returns"
             load.unloaded = weights
-        named = audit.models.tensors([module], [])[0]
-        for name, weight in named.items():
-            is_matrix = id(weight) in weights and name not in absent and len(weight.shape) > 1
-            if is_matrix and (values := audit.adapter.array(weight, _SAMPLED_VALUES)) is not None:
+        for name, weight in loaded.items():
+            if len(weight.shape) > 1 and (values := audit.adapter.array(weight, _SAMPLED_VALUES)) is not None:
                 load.samples[name] = weight, values
         if load.failure is None:
             self._supersede(weights)
@@ -122,7 +119,11 @@ class FailedLoads(Check):
 
     def _judge(self, load: _Load) -> None:
         array = self.audit.adapter.array
-        lost = [name for name, (weight, first) in load.samples.items() if not _is_similar(first, array(weight, _SAMPLED_VALUES))]
+        lost = [
+            name
+            for name, (weight, first) in load.samples.items()
+            if not _is_similar(first, array(weight, _SAMPLED_VALUES))
+        ]
         if load.failure is not None:
             message, fix = load.failure
         elif 2 * len(lost) > len(load.samples):

@@ -69,7 +69,9 @@ class WrongLoss(Check):
                 return None
         elif not all_pairs and not (min(sizes) > 1 and joint == [min(sizes)] * 2):  # a target that was broadcast before
             return None
-        message = f"Shapes {first} and {second} are broadcast to {joint}, so each prediction meets every sample's target."
+        message = (
+            f"Shapes {first} and {second} are broadcast to {joint}, so each prediction meets every sample's target."
+        )
         return message, "give the prediction and the target the same shape, as by squeeze(-1)"
 
     @override

@@ -46,7 +46,9 @@ class _Suspicion(NamedTuple):
 
 def _indices(changed: Array, axis: int) -> list[int]:
     """Those along an axis at which anything has changed."""
-    found: list[int] = numpy.flatnonzero(numpy.moveaxis(changed, axis, 0).reshape(changed.shape[axis], -1).any(1)).tolist()
+    found: list[int] = numpy.flatnonzero(
+        numpy.moveaxis(changed, axis, 0).reshape(changed.shape[axis], -1).any(1)
+    ).tolist()
     return found
 
 
@@ -55,7 +57,9 @@ def _is_confined(changed: Array, count: int) -> bool:
     for axis, size in enumerate(changed.shape):
         if size and size % count == 0:
             indices = _indices(changed, axis)
-            if all(at // (size // count) == _CHANGED for at in indices) or all(at % count == _CHANGED for at in indices):
+            if all(at // (size // count) == _CHANGED for at in indices) or all(
+                at % count == _CHANGED for at in indices
+            ):
                 return True
     return False
 
@@ -149,7 +153,9 @@ class SampleMixing(Check):
             experiment.run(replaced, see_op)
         return stations
 
-    def _cause(self, experiment: Experiment, replaced: dict[int, Tensor], count: int) -> tuple[_Station, str, str] | None:
+    def _cause(
+        self, experiment: Experiment, replaced: dict[int, Tensor], count: int
+    ) -> tuple[_Station, str, str] | None:
         for before, after in zip(self._stations(experiment, {}), self._stations(experiment, replaced), strict=False):
             if not (changed := experiment.changed(before.values, after.values)).any():
                 continue
@@ -164,7 +170,11 @@ class SampleMixing(Check):
                         "lie along that axis."
                     )
                     return before, reason, "set batch_first or time_major to suit the input, or transpose the input"
-            elif count in shape and not any(size == count and _indices(changed, axis) == [_CHANGED] for axis, size in enumerate(shape)) and not (shape[0] != count and shape[0] % count == 0 and _is_confined(changed, count)):
+            elif (
+                count in shape
+                and not any(size == count and _indices(changed, axis) == [_CHANGED] for axis, size in enumerate(shape))
+                and not (shape[0] != count and shape[0] % count == 0 and _is_confined(changed, count))
+            ):
                 reason = f"This reshape from {before.shape_before} to {shape} spreads one sample over several."
                 return before, reason, "move axes with transpose or permute, and reshape only after that"
         return None

@@ -43,7 +43,11 @@ def _match(index: int, tokens: Array, targets: Array) -> _Tokens | None:
             wanted = numpy.moveaxis(targets.reshape(shape), time_axis, 1)[:, : given.shape[1] - 1]
             counts = wanted >= 0  # others are ignored by the loss
             equal = wanted == (given[:, 1:] if shifted else given[:, :-1])
-            if counts.sum() >= _FEWEST_TARGETS and equal[counts].all() and rows.variety(wanted[counts]) >= _FEWEST_TOKENS:
+            if (
+                counts.sum() >= _FEWEST_TARGETS
+                and equal[counts].all()
+                and rows.variety(wanted[counts]) >= _FEWEST_TOKENS
+            ):
                 per_position = counts[:, :-1].sum(axis=0)
                 best = numpy.flatnonzero(per_position == per_position.max())
                 return _Tokens(index, time_axis, shifted, int(best[len(best) // 2]))

@@ -98,6 +98,8 @@ class RankReports(Check):
             rates = [group.rate or 0.0 for group in audit.adapter.groups(update.optimizer)]
             gradients, number = self._gradients or self._gradient_digests(), self._number(rank, update.optimizer)
             audit.session.report(
-                ReplicaUpdate(rank, number, audit.step, self._before, gradients, rates, audit.backward_site, user_site())
+                ReplicaUpdate(
+                    rank, number, audit.step, self._before, gradients, rates, audit.backward_site, user_site()
+                )
             )
         self._weights, self._digests, self._varied = [], [], []

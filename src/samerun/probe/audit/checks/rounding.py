@@ -106,4 +106,6 @@ class LostToRounding(Check):
             if own.message and own.updates > ENOUGH:
                 fix = "keep the weights in float32 and compute under autocast, or raise the rate"
                 early = own.warms_up and not self.audit.finished
-                self.audit.report(Mistake(Kind.UNTRAINED_WEIGHTS, Stage.UPDATE, own.site, own.message, fix, 0, None, early))
+                self.audit.report(
+                    Mistake(Kind.UNTRAINED_WEIGHTS, Stage.UPDATE, own.site, own.message, fix, 0, None, early)
+                )

@@ -62,7 +62,9 @@ class Schedules(Check):
     def object_built(self, role: StateRole, thing: Any) -> None:
         if role is StateRole.SCHEDULER and self._by_scheduler.get(thing) is None:
             name = type(thing).__name__
-            self._schedulers.append(self._by_scheduler.set(thing, _Scheduler(name, user_site(), "Plateau" in name, thing)))
+            self._schedulers.append(
+                self._by_scheduler.set(thing, _Scheduler(name, user_site(), "Plateau" in name, thing))
+            )
 
     def _stepped(self) -> list[_Scheduler]:
         """Those that have been stepped since the last look."""
@@ -81,7 +83,9 @@ class Schedules(Check):
         rates = [group.rate for group in audit.adapter.groups(optimizer)]
         if (own := self._by_optimizer.get(optimizer)) is None:
             weights = set(map(id, audit.state.optimized(optimizer)))
-            own = self._by_optimizer.set(optimizer, _Optimizer(audit.optimizers.get(optimizer), weights, audit.step, rates))
+            own = self._by_optimizer.set(
+                optimizer, _Optimizer(audit.optimizers.get(optimizer), weights, audit.step, rates)
+            )
             self._optimizers.append(own)
         own.updates += 1
         own.is_constant &= rates == own.first_rates
@@ -102,7 +106,9 @@ class Schedules(Check):
             own.zero_since = audit.step if own.zero_since is None else own.zero_since
             own.updates_at_zero += 1
 
-    def _report(self, site: Site | None, step: int | None, message: str, fix: str, *, maybe_meant: bool = False) -> None:
+    def _report(
+        self, site: Site | None, step: int | None, message: str, fix: str, *, maybe_meant: bool = False
+    ) -> None:
         self.audit.report(Mistake(Kind.IGNORED_SETTING, Stage.UPDATE, site, message, fix, step, None, maybe_meant))
 
     def _misdirected(self, own: _Optimizer) -> _Scheduler | None:
@@ -114,7 +120,10 @@ class Schedules(Check):
         # One line was copied from another, and still names the first optimizer.
         for index, second in enumerate(self._schedulers):
             for first in self._schedulers[:index]:
-                is_twin = (first.name, first.optimizers) == (second.name, second.optimizers) and first.site != second.site
+                is_twin = (first.name, first.optimizers) == (
+                    second.name,
+                    second.optimizers,
+                ) and first.site != second.site
                 if is_twin and first.steps == second.steps > 0 and second.driven_at >= own.first_step:
                     return second
         return None
@@ -135,8 +144,12 @@ class Schedules(Check):
                 self._report(last.site, own.first_step, message, fix, maybe_meant=may_come)
             elif own.is_constant and not driving and (stray := self._misdirected(own)) is not None:
                 built = f" at {place(own.site)}" if own.site else ""
-                message = f"{stayed} of the optimizer built{built}. This {stray.name} is stepped, but does not drive it."
-                self._report(stray.site, own.first_step, message, "connect the scheduler to the optimizer that is stepped")
+                message = (
+                    f"{stayed} of the optimizer built{built}. This {stray.name} is stepped, but does not drive it."
+                )
+                self._report(
+                    stray.site, own.first_step, message, "connect the scheduler to the optimizer that is stepped"
+                )
             elif own.updates_at_zero > max(ENOUGH, own.updates * _SHARE_AT_ZERO):
                 message = f"The rate was 0 for the last {own.updates_at_zero} of {counted(own.updates, 'update')}."
                 fix = "give the schedule the true number of updates, and a rate above 0 to start from"

@@ -68,7 +68,10 @@ class RepeatedOrder(Check):
         if audit.fingerprint.is_tensor(order):
             order = audit.adapter.array(order)
         if isinstance(order, numpy.ndarray) and order.ndim:
-            start: list[object] = [hashing.plain_digest(each.tobytes()[:256]) if order.ndim > 1 else each for each in order[:_COMPARED_SAMPLES]]
+            start: list[object] = [
+                hashing.plain_digest(each.tobytes()[:256]) if order.ndim > 1 else each
+                for each in order[:_COMPARED_SAMPLES]
+            ]
         elif isinstance(order, list):
             start = [each if isinstance(each, int | str) else id(each) for each in order[:_COMPARED_SAMPLES]]
         else:

@@ -21,6 +21,8 @@ class _Switch:
     site: Site | None
     first_caller: Caller | None = None
     """Whoever called the model next. If that one trains, the mode was set for the training."""
+    is_repeated: bool = False
+    """It was called again before any `train()`, as each of a series of validations does."""
 
 
 @dataclass
@@ -29,10 +31,9 @@ class _Modes:
     callers: dict[Caller, _Switch | None] = field(default_factory=dict)
     """Those since the model's last update."""
     trained_in_training_mode: bool = False
-    switches: int = 0
     steps: list[int] = field(default_factory=list)
     """Those whose training calls were all made in the mode that an evaluation had set."""
-    site: Site | None = None
+    switch: _Switch | None = None
     layers: set[str] = field(default_factory=set)
     """What the mode switches off."""
 
@@ -49,6 +50,8 @@ class TrainingInEvalMode(Check):
     def mode_set(self, module: Module, training: bool) -> None:
         if training:
             self._switches.drop(module)
+        elif (switch := self._switches.get(module)) is not None:
+            switch.is_repeated = True
         else:
             self._switches.set(module, _Switch(user_site()))
 
@@ -60,10 +63,10 @@ class TrainingInEvalMode(Check):
     def call_begins(self, module: Module, inputs: object) -> None:
         if (caller := self.calls.current) is None:
             return
-        modes, switch = self._models.setdefault(caller.model, _Modes()), self._switches.get(module)
+        modes = self._models.setdefault(caller.model, _Modes())
+        switch = self._switches.get(module) or self._switches.get(caller.model.reference())
         if switch is not None and switch.first_caller is None:
             switch.first_caller = caller
-            modes.switches += 1
         modes.callers[caller] = switch
         if caller.calls == 1:
             self._position = self._generator_position()
@@ -92,7 +95,7 @@ class TrainingInEvalMode(Check):
                 continue
             for switch in filter(None, training.values()):
                 if switch.first_caller is not None and not switch.first_caller.trains:
-                    modes.site = modes.site or switch.site
+                    modes.switch = modes.switch or switch
                     modes.steps.append(self.audit.step - 1)
                     break
 
@@ -104,13 +107,15 @@ class TrainingInEvalMode(Check):
             drawing = {each.training_mode for each, draws in self._draws.items() if draws and each.model is model}
             if drawing == {True}:  # as by a dropout that is a function, and no layer
                 modes.layers.add("dropout")
-            if not modes.layers or modes.site in sites:
+            if not modes.layers or (switch := modes.switch) is None or switch.site in sites:
                 continue
-            sites.add(modes.site)
+            sites.add(switch.site)
             message = (
                 f"{model.name} was switched to eval mode here for an evaluation, and then trained in that mode for "
                 f"{counted(len(modes.steps), 'step')}, without {enumerated(sorted(modes.layers))}."
             )
-            always_so = not modes.trained_in_training_mode and modes.switches < 2
+            always_so = not modes.trained_in_training_mode and not switch.is_repeated
             fix = "call train() on the model after the evaluation"
-            self.audit.report(Mistake(Kind.WRONG_MODE, Stage.FORWARD, modes.site, message, fix, modes.steps[0], None, always_so))
+            self.audit.report(
+                Mistake(Kind.WRONG_MODE, Stage.FORWARD, switch.site, message, fix, modes.steps[0], None, always_so)
+            )

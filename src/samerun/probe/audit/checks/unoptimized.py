@@ -148,5 +148,14 @@ class UnoptimizedWeights(Check):
             reason, fix = "No optimizer holds them.", "give these weights to the optimizer, or freeze them"
         message = f"{listed(names)} got gradients, and did not change in {steps}. {reason}"
         self.audit.report(
-            Mistake(Kind.UNTRAINED_WEIGHTS, Stage.UPDATE, first.optimizer_at, message, fix, first.step, names[0], maybe_meant)
+            Mistake(
+                Kind.UNTRAINED_WEIGHTS,
+                Stage.UPDATE,
+                first.optimizer_at,
+                message,
+                fix,
+                first.step,
+                names[0],
+                maybe_meant,
+            )
         )
