@@ -12,10 +12,11 @@ from samerun.record.audit import AuditPlan
 from samerun.record.plan import Plan
 
 FRAMEWORKS = ("torch", "paddle")
-RIGHT = """
-    local_sgd adversarial_examples sharpness_aware shared_trunk teacher_with_gradients experts graph_network
-    time_first_inputs pairs_on_purpose monte_carlo_dropout training_set_evaluated_too pseudo_labels closures
-""".split()
+RIGHT = (
+    "local_sgd", "adversarial_examples", "sharpness_aware", "shared_trunk", "teacher_with_gradients", "experts",
+    "graph_network", "time_first_inputs", "pairs_on_purpose", "monte_carlo_dropout", "training_set_evaluated_too",
+    "folds", "pseudo_labels", "closures",
+)  # fmt: skip
 
 
 def script(framework):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,6 +17,7 @@ from samerun.patching import Function, Wrap, after_init, before, replace, replac
 
 Array = Any
 """Of numpy."""
+_COLLECTIVES = ("all_", "alltoall", "broadcast", "gather", "reduce", "scatter", "barrier", "send", "recv")
 
 
 class OpRole(Enum):
@@ -105,9 +107,9 @@ class AuditEvents:
     def indices_drawn(self, sampler: Any, position: int, indices: object) -> None:
         """A batch sampler gives the batch at this position of its pass."""
 
-    def batch_delivered(self, dataset: Any, sampler: Any, batch: object) -> None: ...
+    def batch_delivered(self, dataset: Any, sampler: Any) -> None: ...
 
-    def loader_exhausted(self, dataset: Any) -> None: ...
+    def loader_exhausted(self, dataset: Any, sampler: Any) -> None: ...
 
     def reading_batch(self, fetch: Fetch) -> None: ...
 
@@ -251,12 +253,14 @@ def follow_loaders(loader_class: type, sampler_class: type, iterator_class: type
 
     def delivering(original: Function) -> Function:
         def deliver(iterator: Any) -> Any:
+            # Paddle makes a new sampler at each look, where the loader has no batch sampler.
+            sampler = vars(iterator).get("_index_sampler", vars(iterator).get("_batch_sampler"))
             try:
                 batch = original(iterator)
             except StopIteration:
-                emit(AuditEvents.loader_exhausted, iterator._dataset)
+                emit(AuditEvents.loader_exhausted, iterator._dataset, sampler)
                 raise
-            emit(AuditEvents.batch_delivered, iterator._dataset, iterator._index_sampler, batch)
+            emit(AuditEvents.batch_delivered, iterator._dataset, sampler)
             return batch
 
         return deliver
@@ -308,9 +312,8 @@ def refuse_collectives_in_experiments(distributed: Any) -> None:
             raise RuntimeError("An experiment of samerun cannot talk to other ranks.")
 
     for name in dir(distributed):
-        if name.startswith(("all_", "alltoall", "broadcast", "gather", "reduce", "scatter", "barrier", "send", "recv")):
-            if callable(getattr(distributed, name)) and name != "reduce_op":
-                before(distributed, name, refuse)
+        if name.startswith(_COLLECTIVES) and inspect.isfunction(vars(distributed).get(name)):
+            before(distributed, name, refuse)
 
 
 def sampler_chain(sampler: Any) -> Iterator[Any]:

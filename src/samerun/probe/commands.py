@@ -121,7 +121,7 @@ def _audit(tracker: Tracker) -> None:
     calls = Calls(audit := Audit(tracker))
     checks = [check(audit, calls) for check in CHECKS]
     tracker.listen([*_recording(tracker), audit, calls, *checks], more_events=AuditEvents)
-    audit.adapter.follow(tracker.emit, tracker.after_import)
+    audit.adapter.follow(audit.emit, tracker.after_import)
 
 
 def _align(plan: AlignPlan, tracker: Tracker) -> None:

@@ -62,6 +62,8 @@ class ReplicaLayout:
     wrapped: list[bool]
     """Whether a data-parallel wrapper holds the weight."""
     built_at: Site | None
+    loaded_at: Site | None
+    """Where this rank last loaded weights."""
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,14 @@ def detached(wrong):
     train_first_output(Parts(lambda h: h.detach() if wrong else h))  # untrained-weights: detached
 
 
+def gradient_stopped(wrong):
+    def stop(h):
+        h.stop_gradient = wrong  # untrained-weights: gradient_stopped
+        return h
+
+    train_first_output(Parts(stop))
+
+
 def through_numpy(wrong):
     def smooth(h):
         return paddle.to_tensor(numpy.tanh(h.numpy()))  # untrained-weights: through_numpy

@@ -275,6 +275,15 @@ def rate_at_zero(wrong):
     train(model, optimizer, after_step=scheduler.step)
 
 
+def group_at_zero(wrong):
+    model = network()
+    groups = [{"params": model[0].parameters()}, {"params": model[2].parameters()}]
+    optimizer = SGD(groups, 0.0)  # ignored-setting: group_at_zero
+    for group in optimizer.param_groups[: 1 if wrong else 2]:
+        group["lr"] = 0.1
+    train(model, optimizer)
+
+
 def left_in_eval_mode(wrong):
     model = network(nn.Dropout(0.2))
     optimizer = SGD(model.parameters(), 0.1)
@@ -302,6 +311,18 @@ def statistics_in_evaluation(wrong):
 
 def leaked_rows(wrong):
     validated(network(), False, torch.cat([X[:8], HELD_OUT]) if wrong else HELD_OUT)
+
+
+def split_not_removed(wrong):
+    model = network()
+    train(model, given=None if wrong else [(X[rows], Y[rows]) for rows in torch.randperm(72).split(12)])
+    model.eval()(X[72:])  # data-leak: split_not_removed
+
+
+def copy_in_training_mode(wrong):
+    train(model := network(nn.Dropout(0.2)))
+    best = copy.deepcopy(model).train(wrong)
+    best(HELD_OUT)  # wrong-mode: copy_in_training_mode
 
 
 def order_by_hand(wrong):
@@ -488,6 +509,29 @@ def rate_by_rank(wrong):
     on_two_ranks(work)
 
 
+def loaded_on_one_rank(wrong):
+    def work(rank):
+        model, state = DistributedDataParallel(network()), network().state_dict()
+        if rank == 0 or not wrong:
+            model.module.load_state_dict(state)  # replica-drift: loaded_on_one_rank
+        train(model, given=share(rank))
+        return model
+
+    on_two_ranks(work)
+
+
+def same_noise_on_ranks(wrong):
+    def work(rank):
+        model, noise = DistributedDataParallel(nn.Linear(6, 6)), torch.Generator().manual_seed(0 if wrong else rank)
+        optimizer = SGD(model.parameters(), 0.1)
+        for x, _ in share(rank):
+            added = torch.randn(x.shape, generator=noise)
+            update(optimizer, F.mse_loss(model(x + added), added))  # repeated-data: same_noise_on_ranks
+        return model
+
+    on_two_ranks(work)
+
+
 def same_batch_on_ranks(wrong):
     def work(rank):
         train(model := DistributedDataParallel(network()), given=share(0 if wrong else rank))
@@ -593,6 +637,15 @@ def training_set_evaluated_too():
     train(model := network())
     for x in (X[:32], HELD_OUT):
         evaluate(model.eval(), x)
+
+
+def folds():
+    for fold in torch.arange(96).split(32):
+        rest = torch.tensor([row for row in range(96) if row not in fold])
+        torch.manual_seed(0)
+        loader = data.DataLoader(data.TensorDataset(X[rest], Y[rest]), 8, shuffle=True)
+        train(model := network(), given=loader)
+        evaluate(model.eval(), X[fold])
 
 
 def pseudo_labels():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from samerun.findings import Kind, Stage
@@ -19,7 +20,10 @@ def has_several(run: Run) -> bool:
 
 
 def _replicas(run: Run) -> Iterator[tuple[ReplicaLayout, list[_Pair]]]:
-    """Each optimizer of the lowest rank, with its updates beside those of another rank that has the same weights."""
+    """Each optimizer of the lowest rank, with its updates beside those of another rank that has the same weights.
+
+    The layout's `loaded_at` is kept only for a load that just one of the two ranks has made.
+    """
     layouts = sorted(run.events(ReplicaLayout), key=lambda each: (each.optimizer, each.rank))
     updates: dict[tuple[int, int], dict[int, ReplicaUpdate]] = {}
     for update in run.events(ReplicaUpdate):
@@ -30,7 +34,8 @@ def _replicas(run: Run) -> Iterator[tuple[ReplicaLayout, list[_Pair]]]:
         if first is not layout and (first.names, first.sizes) == (layout.names, layout.sizes):
             ours, theirs = (updates.get((each.optimizer, each.rank), {}) for each in (first, layout))
             if pairs := [(update, theirs[step]) for step, update in ours.items() if step in theirs]:
-                yield first, pairs
+                only_loaded_at = None if first.loaded_at == layout.loaded_at else first.loaded_at or layout.loaded_at
+                yield dataclasses.replace(first, loaded_at=only_loaded_at), pairs
 
 
 def _differing(pair: _Pair, among: Sequence[int]) -> list[int]:
@@ -61,13 +66,13 @@ def _drift(layout: ReplicaLayout, pairs: list[_Pair]) -> Mistake | None:
     index, (ours, theirs) = parted[0], pairs[max(0, at - 1)]
     stage, site = Stage.UPDATE, ours.update_at
     if at == 0:
-        site, reason = layout.built_at, "They differ before the first update."
+        site, reason = layout.loaded_at or layout.built_at, "They differ before the first update."
         fix = "broadcast the weights from one rank before training, and change them on all ranks alike"
     elif ours.gradients[index] != theirs.gradients[index]:
         stage, site = Stage.BACKWARD, ours.backward_at
         if layout.wrapped[index]:
             reason = "Its gradient was not averaged, although the data-parallel wrapper holds it."
-            fix = "call the wrapper and not the module within it, and make the last backward pass outside no_sync()"
+            fix = "call the wrapper, not the module in it; end each step outside no_sync(); unfreeze before wrapping"
         else:
             reason = "Its gradient was not averaged, and no data-parallel wrapper holds it."
             fix = "put it into the model before you wrap that, or all-reduce its gradient"

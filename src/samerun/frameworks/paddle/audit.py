@@ -93,6 +93,13 @@ def _follow_ops() -> None:
         rate = given.get("p", given.get(1, 0.5))
         return OpRole.DROPOUT if given.get("training", given.get(3, True)) and rate else OpRole.OTHER
 
+    def set_flag(tensor: Tensor, stop: bool) -> None:
+        flag.__set__(tensor, stop)
+        if stop and _thread.sink is not None:
+            _thread.sink(Op(OpRole.OTHER, "stop_gradient", [tensor], [tensor]))
+
+    flag = paddle.Tensor.stop_gradient
+    paddle.Tensor.stop_gradient = property(flag.__get__, set_flag, doc=flag.__doc__)
     ops.wrap_bindings(binding, _METHODS)
     for name, role in _LOSS_ROLES.items():
         follow_loss(name, role)
@@ -243,12 +250,8 @@ def drops(module: Module) -> bool:
 
 
 def running_mean(module: Module) -> Tensor | None:
-    # Batch norm has only private names for its statistics and for the option that freezes them.
-    return (
-        None
-        if vars(module).get("_use_global_stats") is True and module.training
-        else state.contents(module)[1].get("_mean")
-    )
+    # Batch norm has only a private name for its statistics.
+    return state.contents(module)[1].get("_mean")
 
 
 def groups(optimizer: Any) -> list[Group]:

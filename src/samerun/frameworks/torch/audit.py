@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -38,7 +39,7 @@ _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"}
 _MOVING_NODES = (
     "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "TBackward", "Slice", "Select",
-    "Index", "Clone", "ToCopy", "Alias",
+    "Index", "Clone", "Clamp", "ToCopy", "Alias",
 )  # fmt: skip
 _MAKERS = {"SoftmaxBackward0": OpRole.SOFTMAX, "SigmoidBackward0": OpRole.SIGMOID}
 
@@ -77,7 +78,7 @@ _thread, _tracer = _Tracing(), _Tracer()
 
 
 def trace(sink: OpSink | None) -> OpSink | None:
-    """The script's own `with` blocks pop the stack of modes, so the tracer enters and leaves only where that is safe."""
+    """The script's own `with` blocks pop the stack of modes, so the tracer moves only where that is safe."""
     earlier, _thread.sink = _thread.sink, sink
     modes = torch.overrides._get_current_function_mode_stack()  # no public call shows the stack
     if sink is None and modes[-1:] == [_tracer]:
@@ -113,11 +114,25 @@ def follow(emit: Emit, after_import: Callable[[str, Callable[[], None]], None]) 
         else:
             sys.modules["torch._dynamo"].config.disable = True
 
+    def follow_pretrained() -> None:
+        cls = sys.modules["transformers.modeling_utils"].PreTrainedModel
+        original = cls.from_pretrained.__func__
+
+        @functools.wraps(original)
+        def from_pretrained(*args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+            model, info = original(*args, output_loading_info=True, **kwargs)
+            unused = dict.fromkeys(sorted(info["unexpected_keys"]))
+            emit(AuditEvents.weights_loaded, model, unused, sorted(info["missing_keys"]))
+            return (model, info) if output_loading_info else model
+
+        cls.from_pretrained = classmethod(from_pretrained)
+
     def group_added(optimizer: Any, param_group: dict[str, Any]) -> None:
         emit(AuditEvents.group_added, optimizer, param_group)
 
     data, optimizer = torch.utils.data, torch.optim.Optimizer
     after_import("torch._dynamo", stay_eager)
+    after_import("transformers.modeling_utils", follow_pretrained)  # it does not call `load_state_dict`
     before(optimizer, "add_param_group", group_added)
     replace(optimizer, "state_dict", _with_plain_keys)
     for owner in (optimizer, nn.Module):

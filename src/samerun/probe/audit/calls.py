@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from samerun.callsite import Site, user_site
-from samerun.frameworks.audit import AuditEvents
+from samerun.frameworks.audit import AuditEvents, sampler_chain
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.audit import rows
@@ -20,6 +20,7 @@ from samerun.record.audit import Subject, TrainingLoader
 _TRACED_CALLS = 2
 """Of each caller."""
 _MOST_CALLS_IN_A_TRACE = 64
+_TOKEN_ROWS = 256
 _MOST_ROWS = 500_000
 """Kept for each caller."""
 
@@ -34,14 +35,14 @@ def dataset_name(dataset: Any) -> str:
 @dataclass(eq=False)
 class Loader:
     site: Site | None
-    sampler: Any = None
+    dataset: Any
+    sampler: Any
     passes: int = -1
     """How many backward passes had ended when it delivered its latest batch."""
     followed_by_pass: int = 0
     """How many of its batches were followed by a backward pass before the next one."""
     epochs: int = 0
-    shapes: set[tuple[int, ...]] = field(default_factory=set)
-    """The first two sizes of each tensor in its latest batch."""
+    """How many passes over it have ended."""
 
     @property
     def trains(self) -> bool:
@@ -58,9 +59,9 @@ class Batch(NamedTuple):
 class Model:
     reference: weakref.ref[Module]
     name: str
+    shapes: list[list[int]]
+    """Those of its weights."""
     updates: int = 0
-    feeds_another: bool = False
-    """Its output is the input of another model."""
 
 
 @dataclass(eq=False)
@@ -79,6 +80,8 @@ class Caller:
     batches: list[Batch] = field(default_factory=list)
     rows_kept: int = 0
     varied: bool = False
+    first_tokens: set[tuple[int, ...]] = field(default_factory=set)
+    """Its first rows, if they are of integers."""
 
     @property
     def rows(self) -> set[int]:
@@ -95,7 +98,7 @@ class Caller:
     def has_fixed_rows(self) -> bool:
         """Whether it goes over the same samples each time, as a validation does and an acting agent does not."""
         occasions = [set(each) for each in self.occasions().values()]
-        return all(2 * len(one & other) >= min(len(one), len(other)) for one, other in zip(occasions, occasions[1:]))
+        return all(2 * len(one & other) >= min(len(one), len(other)) for one, other in itertools.pairwise(occasions))
 
 
 class Calls(Listener, AuditEvents):
@@ -106,38 +109,49 @@ class Calls(Listener, AuditEvents):
         self.callers: dict[object, Caller] = {}
         self.current: Caller | None = None
         """The caller of the running or the latest outermost call. None if that is of a loss or a transform."""
-        self.loaders: dict[int, Loader] = {}
-        """By the id of the data set."""
+        self.loaders: dict[tuple[int, int], Loader] = {}
+        """By the ids of the data set and the sampler."""
         self.loader: Loader | None = None
         """The one that delivered the latest batch, if no backward pass has followed."""
         self.wants_ops = False
         """A check sets this to have all calls traced."""
         self._models: ByIdentity[Model] = ByIdentity()
         self._undecided: dict[Caller, list[object]] = {}
-        self._outputs: ByIdentity[Model] = ByIdentity()
+        self._sites: dict[int, tuple[Any, Site | None]] = {}
+        """Each data set and sampler, by its id, with the line that first built a loader around it."""
         self._traced_calls = 0
         self._trace_ends_with_call = False
-        self._sink = functools.partial(audit.tracker.emit, AuditEvents.op_ran)
+        self._sink = functools.partial(audit.emit, AuditEvents.op_ran)
 
     def training(self) -> list[Caller]:
         return [caller for caller in self.callers.values() if caller.trains]
 
-    def evaluations(self) -> list[Caller]:
-        """The callers that use a trained model on fixed samples, or only now and then, without training it."""
-        return [
-            caller
-            for caller in self.callers.values()
-            if not caller.trains
-            and caller.model.updates
-            and (occasions := len(caller.occasions()))
-            and (caller.has_fixed_rows() or 4 * occasions <= caller.model.updates)
-        ]
+    @property
+    def epochs(self) -> int:
+        """How many passes over a training loader have ended."""
+        return sum(loader.epochs for loader in self.loaders.values() if loader.trains)
 
-    def trained_rows(self) -> Counter[int]:
-        return Counter(row for caller in self.training() for batch in caller.batches for row in batch.rows)
+    def evaluations(self) -> list[Caller]:
+        """The callers that use a trained model or a copy of one, on fixed samples or only now and then."""
+        trained = [caller.model for caller in self.training() if caller.model.updates]
+        found = []
+        for caller in self.callers.values():
+            updates = max((model.updates for model in trained if model.shapes == caller.model.shapes), default=0)
+            updates = caller.model.updates or updates
+            if updates and not caller.trains and (occasions := len(caller.occasions())):
+                is_rare = 4 * occasions <= updates
+                # A copy that is called in every step is a teacher or a target network.
+                if is_rare or (caller.model.updates and caller.has_fixed_rows()):
+                    found.append(caller)
+        return found
+
+    def trained_rows(self, model: Model | None = None) -> set[int]:
+        return {row for caller in self.training() if model in (None, caller.model) for row in caller.rows}
 
     def _caller(self, module: Module, root: Module) -> Caller:
-        model = self._models.get(root) or self._models.set(root, Model(weakref.ref(root), type(root).__name__))
+        if (model := self._models.get(root)) is None:
+            shapes = [list(weight.shape) for weight in self._audit.tensors(self._audit.weights(root))]
+            model = self._models.set(root, Model(weakref.ref(root), type(root).__name__, shapes))
         modes = bool(getattr(module, "training", True)), self._audit.state.records_gradients()
         key = model, id(module), user_stack(), modes
         if key not in self.callers:
@@ -150,6 +164,8 @@ class Calls(Listener, AuditEvents):
         found = rows.tables([audit.adapter.array(each) for each in given if not audit.state.is_computed(each)])
         if found and caller.calls <= ENOUGH:
             caller.varied |= rows.is_varied(found[0])
+        if found and found[0].ndim == 2 and found[0].dtype.kind == "i" and caller.rows_kept < _TOKEN_ROWS:
+            caller.first_tokens.update(map(tuple, found[0][:_TOKEN_ROWS, :_TOKEN_ROWS].tolist()))
         caller.batches.append(Batch(audit.step, rows.row_digests(found) if found else [], self.loader))
         caller.rows_kept += len(caller.batches[-1].rows) + 1
 
@@ -166,9 +182,6 @@ class Calls(Listener, AuditEvents):
         caller.calls += 1
         if caller.rows_kept < _MOST_ROWS:
             self._keep_rows(caller, inputs)
-        for tensor in self._audit.tensors(inputs):
-            if (source := self._outputs.get(tensor)) not in (None, caller.model):
-                source.feeds_another = True
         if caller.calls <= _TRACED_CALLS or self.wants_ops:
             was_tracing = self._audit.adapter.trace(self._sink) is not None
             self._trace_ends_with_call = not (was_tracing or caller.with_gradients or self.wants_ops)
@@ -188,8 +201,6 @@ class Calls(Listener, AuditEvents):
             caller.trains = caller.training_mode
         elif caller.searches < ENOUGH:
             self._undecided[caller] = [self._audit.adapter.node(tensor) for tensor in tensors]
-            for tensor in tensors:
-                self._outputs.set(tensor, caller.model)
 
     @override
     def backward_begins(self, losses: object) -> None:
@@ -229,22 +240,27 @@ class Calls(Listener, AuditEvents):
     @override
     def loader_built(self, loader: Any) -> None:
         """A library may rebuild the user's loader around the same data set. The first line is the one to blame."""
-        self.loaders.setdefault(id(loader.dataset), Loader(user_site()))
+        for part in (loader.dataset, getattr(loader, "batch_sampler", None)):
+            if part is not None:
+                self._sites.setdefault(id(part), (part, user_site()))
 
     @override
-    def batch_delivered(self, dataset: Any, sampler: Any, batch: object) -> None:
+    def batch_delivered(self, dataset: Any, sampler: Any) -> None:
         audit = self._audit
-        self.loader = loader = self.loaders.setdefault(id(dataset), Loader(user_site()))
+        if (loader := self.loaders.get((id(dataset), id(sampler)))) is None:
+            parts = [*reversed(list(sampler_chain(sampler))), dataset]
+            site = next((self._sites[id(each)][1] for each in parts if id(each) in self._sites), user_site())
+            loader = self.loaders[id(dataset), id(sampler)] = Loader(site, dataset, sampler)
+        self.loader = loader
         if 0 <= loader.passes < audit.passes:
             loader.followed_by_pass += 1
             if loader.followed_by_pass == 2:
                 audit.session.report(TrainingLoader(dataset_name(dataset), loader.site))
-        loader.sampler, loader.passes = sampler, audit.passes
-        loader.shapes = {tuple(tensor.shape[:2]) for tensor in audit.tensors(batch)}
+        loader.passes = audit.passes
 
     @override
-    def loader_exhausted(self, dataset: Any) -> None:
-        if (loader := self.loaders.get(id(dataset))) is not None:
+    def loader_exhausted(self, dataset: Any, sampler: Any) -> None:
+        if (loader := self.loaders.get((id(dataset), id(sampler)))) is not None:
             loader.epochs, loader.passes = loader.epochs + 1, -1
 
     @override

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from samerun.callsite import Site, user_frames, user_site
 from samerun.frameworks import audit, nesting
-from samerun.frameworks.audit import AuditEvents
+from samerun.frameworks.audit import AuditEvents, Emit
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.core.events import Listener, Update
@@ -73,6 +73,7 @@ class Audit(Listener, AuditEvents):
         self.tracker, self.session, self.models = tracker, tracker.session, tracker.models
         self.state, self.fingerprint = tracker.framework.state, tracker.framework.fingerprint
         self.adapter = audit.adapter(tracker.framework.name)
+        self.emit: Emit = tracker.emit
         self.optimizers: ByIdentity[Site | None] = ByIdentity()
         """The living ones, and where each was built."""
         self.backward_site: Site | None = None

@@ -112,7 +112,7 @@ class Experiment:
         """The modules work on copies of their attributes and buffers, and share only their weights."""
         with contextlib.ExitStack() as stack:
             for member in self._members:
-                fields, buffers = vars(member), self._audit.state.contents(member)[2]
+                fields, buffers = member.__dict__, self._audit.state.contents(member)[2]
                 stack.callback(_refill, fields, dict(fields))
                 if isinstance(buffers, dict) and buffers:
                     stack.callback(_refill, buffers, dict(buffers))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy
 
@@ -12,6 +12,7 @@ from samerun.frameworks.audit import Array
 
 _MOST_COLUMNS = 4096
 _VALUES_COUNTED = 4096
+_PHRASE, _NEW_PHRASES = 4, 0.6
 
 
 def row_digests(arrays: Sequence[Array]) -> list[int]:
@@ -39,9 +40,19 @@ def is_varied(array: Array) -> bool:
     return columns >= 8 and variety(array) >= 8
 
 
+def is_formulaic(sequences: Collection[tuple[int, ...]]) -> bool:
+    """Whether different sequences of tokens share so many phrases that whole ones may recur by chance."""
+    phrases = [each[at : at + _PHRASE] for each in sequences for at in range(len(each) - _PHRASE + 1)]
+    phrases = [each for each in phrases if each[-1] != each[-2]]  # not the padding
+    return len(set(phrases)) < _NEW_PHRASES * len(phrases)
+
+
 def tables(arrays: Sequence[Array | None]) -> list[Array]:
     """Of a batch's arrays, those that hold a row for each sample. The one that says most comes first."""
-    found = [each for each in arrays if each is not None and each.ndim > 1 and each.size and each.dtype.kind in "fiub"]
+    numeric = [each for each in arrays if each is not None and each.ndim and each.size and each.dtype.kind in "fiub"]
+    found = [each for each in numeric if each.ndim > 1]
+    if numeric and not found:  # such as the ids of users and items
+        return [numpy.stack([each for each in numeric if len(each) == len(numeric[0])], axis=1)]
     if len(found) > 1:
         found.sort(key=lambda each: (each.size, variety(each[:2])), reverse=True)
     return [each for each in found if len(each) == len(found[0])]

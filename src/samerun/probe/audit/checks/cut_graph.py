@@ -14,7 +14,7 @@ import numpy
 
 from samerun.callsite import Site, user_site
 from samerun.findings import Kind, Stage
-from samerun.frameworks.audit import Op, OpRole
+from samerun.frameworks.audit import Array, Op, OpRole
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.audit.calls import Caller, Check
@@ -60,6 +60,10 @@ class _Cut(NamedTuple):
     digests: list[int]
     site: Site | None
     measured: bool
+
+
+def _differ(before: Array | None, after: Array | None) -> bool:
+    return before is not None and after is not None and not numpy.array_equal(before, after, equal_nan=True)
 
 
 class CutGraph(Check):
@@ -152,7 +156,7 @@ class CutGraph(Check):
                     stack.enter_context(adapter.holding(weight, adapter.with_noise(weight)))
                 disturbed = experiment.run()
             pairs = zip(experiment.unchanged.outputs, disturbed.outputs, strict=False)
-            changed = [before is not None and not numpy.array_equal(before, after, True) for before, after in pairs]
+            changed = [_differ(before, after) for before, after in pairs]
             if any(changed):
                 experiment.require_repeatable()
         except NoExperiment:
@@ -231,7 +235,7 @@ class CutGraph(Check):
                     f"{counted(audit.step, 'step')}. The graph between them and the loss is cut."
                 )
                 fix = (
-                    "take out the detach(), no_grad() or conversion between these weights and the loss; with activation "
+                    "take out the detach(), no_grad() or conversion after these weights; with activation "
                     "checkpointing, pass use_reentrant=False; if they are meant to stay as they are, freeze them"
                 )
                 maybe_meant = is_target or not cut.measured

@@ -11,6 +11,8 @@ from samerun.frameworks.position import running
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.audit.calls import Caller, Check
+from samerun.probe.audit.context import ENOUGH
+from samerun.probe.core.events import Update
 from samerun.record.audit import Mistake
 
 _SHARE_TRAINED_ON = 0.9
@@ -37,6 +39,8 @@ class EvaluationInTrainingMode(Check):
         self._running: _Seen | None = None
         self._means: list[Tensor] = []
         self._digests: list[int] = []
+        self._passes = self._optimizer = self._turns = 0
+        """How often the optimizers have taken turns, each with a loss of its own, as a GAN's do."""
 
     @override
     def call_begins(self, module: Module, inputs: object) -> None:
@@ -67,9 +71,15 @@ class EvaluationInTrainingMode(Check):
         if not caller.training_mode:
             return False
         # A generator's pictures, statistics that are estimated anew, and an agent's rollouts are no validation.
-        is_generator = caller.model.feeds_another and sum(1 for _ in self.calls.training()) > 2
-        rows, trained = caller.rows, self.calls.trained_rows()
-        return is_generator or sum(row in trained for row in rows) >= _SHARE_TRAINED_ON * len(rows)
+        rows, trained = caller.rows, self.calls.trained_rows(caller.model if caller.model.updates else None)
+        return self._turns > ENOUGH or len(rows & trained) >= _SHARE_TRAINED_ON * len(rows)
+
+    @override
+    def update_ended(self, update: Update) -> None:
+        if self._passes != self.audit.passes:  # the first update after a backward pass
+            if self._optimizer != id(update.optimizer):
+                self._turns += 1
+            self._passes, self._optimizer = self.audit.passes, id(update.optimizer)
 
     @override
     def run_ended(self) -> None:

@@ -33,7 +33,7 @@ class FetchReports(Check):
     @override
     def begin(self) -> None:
         self._fetches: Counter[int] = Counter()
-        self._before: dict[str, tuple[_Mark, str]] = {}
+        self._before: dict[str, str] | None = None
 
     @override
     def forked(self) -> None:
@@ -65,13 +65,14 @@ class FetchReports(Check):
         has_peers = fetch.worker is not None or self.audit.state.rank() is not None
         # The workers of a stream may rightly draw alike, to agree on an order that they then share out.
         if has_peers and not fetch.is_stream and self._fetches[id(fetch.dataset)] == 1:
-            self._before = {name: (mark, mark()) for name, mark in self._generators(fetch).items()}
+            self._before = {name: mark() for name, mark in self._generators(fetch).items()}
 
     @override
     def batch_read(self, fetch: Fetch, batch: object) -> None:
-        audit, worker, before, self._before = self.audit, fetch.worker, self._before, {}
-        for name, (mark, first) in before.items():
-            if (last := mark()) != first:
+        audit, worker, before, self._before = self.audit, fetch.worker, self._before, None
+        for name, mark in self._generators(fetch).items() if before is not None else ():
+            # A data set may make its generator only as it reads its first sample.
+            if (last := mark()) != (first := (before or {}).get(name, "")):
                 number, samples = None if worker is None else worker.number, hashing.plain_digest(fetch.indices) >> 1
                 audit.session.report(
                     FirstDraws(dataset_name(fetch.dataset), audit.state.rank(), number, samples, name, first + last)

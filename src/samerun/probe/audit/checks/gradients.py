@@ -133,7 +133,7 @@ class GradientUse(Check):
         if loss.passes == 1:
             leaves = audit.tracker.framework.graphs.leaves(losses)
             held = {id(each) for optimizer, _ in audit.optimizers.items() for each in audit.state.optimized(optimizer)}
-            loss.reaches_inputs = any(not audit.adapter.is_weight(each) and id(each) not in held for each in leaves)
+            loss.reaches_inputs = any(id(each) not in held for each in leaves)
         self._running, self._cleared_at = _Pass(loss, audit.step), None
 
     def _watch_more(self, optimizer: Any, updater: _Updater, running: _Pass) -> None:
@@ -232,15 +232,14 @@ class GradientUse(Check):
 
     @override
     def run_ended(self) -> None:
-        for updater in self._updaters:
-            often = max(ENOUGH, updater.updates / 3)
-            if len(updater.stale) >= often:
-                message = (
-                    f"In {len(updater.stale)} of {counted(updater.updates, 'update')}, the gradients still held what "
-                    "an earlier update had used. They are not cleared, so they add up from step to step."
-                )
-                self._report(updater.site, updater.stale[0], message, "clear the gradients after each update")
-                continue
+        uncleared = [each for each in self._updaters if len(each.stale) >= max(ENOUGH, each.updates / 3)]
+        for updater in uncleared[:1]:
+            message = (
+                f"In {len(updater.stale)} of {counted(updater.updates, 'update')}, the gradients still held what an "
+                "earlier update had used. They are not cleared, so they add up from step to step."
+            )
+            self._report(updater.site, updater.stale[0], message, "clear every optimizer's gradients after its update")
+        for updater in (each for each in self._updaters if each not in uncleared):
             for (other, own), count in updater.foreign.most_common(1):
                 # A trunk that several heads share rightly sums the losses, and each of those has another user too.
                 if count >= ENOUGH and own.users == {updater} and other.site and own.site:
@@ -249,7 +248,7 @@ class GradientUse(Check):
                         f"pass at {place(other.site)}, which another optimizer had already used, beside their own from "
                         f"{place(own.site)}."
                     )
-                    fix = f"clear this optimizer's gradients just before {place(own.site)}, or detach what the other loss takes from this network"
+                    fix = "clear this optimizer's gradients just before its own backward passes"
                     self._report(updater.site, updater.first_foreign, message, fix)
         for loss in self._losses.values():
             is_spared = loss.reaches_inputs and any(each.users for each in self._losses.values() if each is not loss)

@@ -100,7 +100,7 @@ class UnreadKeys(Check):
     @override
     def run_ended(self) -> None:
         # A script may read a key of its own only between epochs.
-        had_time = self.audit.finished or any(each.trains and each.epochs > 1 for each in self.calls.loaders.values())
+        had_time = self.audit.finished or self.calls.epochs > 1
         for own in self._optimizers:
             for key, use in own.uses.items():
                 if own.updates < 2 or use.was_read or key in own.known or not (use.is_given or use.written_at):

@@ -1,74 +1,92 @@
 """Validation rows that were trained on.
 
-An evaluation of the training set itself is right, so a leak is a set of which some rows were trained on and others not.
+To evaluate the training set beside the validation set is right. So a leak is a set of which some rows were trained on
+and others not, or a small part of the training set that is all that is ever evaluated.
 """
 
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import dataclass, field
 
 from samerun.callsite import Site
 from samerun.findings import Kind, Stage
 from samerun.patching import override
-from samerun.probe.audit.calls import Batch, Check, Loader, Model
+from samerun.probe.audit import rows
+from samerun.probe.audit.calls import Batch, Caller, Check, Model
 from samerun.probe.audit.context import ENOUGH
 from samerun.record.audit import Mistake
 
 _LEAST_SHARE = 0.05
 """Of the validation rows. Real data has a few duplicates."""
 _NEARLY_ALL = 0.9
+_FEWEST_ROWS_OF_A_SPLIT, _SHARES_OF_A_SPLIT = 16, (0.08, 0.5)
+
+
+@dataclass
+class _EvaluatedSet:
+    """What one loader gives to a model's evaluations, or, without a loader, what one caller is given."""
+
+    model: Model
+    site: Site | None
+    batches: list[Batch] = field(default_factory=list)
+
+    def is_fixed(self) -> bool:
+        occasions = {(batch.step, row) for batch in self.batches for row in batch.rows}
+        counts = Counter(row for _, row in occasions)
+        return len({step for step, _ in occasions}) == 1 or 2 * sum(n > 1 for n in counts.values()) > len(counts)
+
+    def mixes(self, trained: set[int]) -> bool:
+        """Without a loader, one line may evaluate a part of the training set, and then the validation set."""
+        if self.batches[0].loader is not None:
+            return True
+        return any(0 < len(trained.intersection(batch.rows)) < len(set(batch.rows)) for batch in self.batches)
 
 
 class LeakedRows(Check):
     @override
     def run_ended(self) -> None:
-        sets: dict[tuple[Model, object], tuple[Site | None, list[Batch]]] = {}
+        sets: dict[object, _EvaluatedSet] = {}
         for caller in self.calls.evaluations():
-            for batch in caller.batches:
-                if batch.step and batch.rows:
-                    sets.setdefault((caller.model, batch.loader or caller), (caller.site, []))[1].append(batch)
-        found = [
-            self._judge(model, site, batches, isinstance(key, Loader)) for (model, key), (site, batches) in sets.items()
-        ]
-        certain = [each for each in found if each is not None and not each.maybe_meant]
-        # Evaluating the training set is worth a note only where nothing else is evaluated.
-        for mistake in certain[:1] or (found[:1] if all(found) else ()):
-            if mistake is not None:
-                self.audit.report(mistake)
+            for batch in (each for each in caller.batches if each.step and each.rows):
+                key = caller.model, batch.loader or caller
+                sets.setdefault(key, _EvaluatedSet(caller.model, caller.site)).batches.append(batch)
+        trained = self.calls.trained_rows()
+        holds_out = any(not trained.issuperset(batch.rows) for each in sets.values() for batch in each.batches)
+        found = [mistake for each in sets.values() if (mistake := self._judge(each, holds_out)) is not None]
+        if found:
+            self.audit.report(min(found, key=lambda mistake: mistake.maybe_meant))
 
-    def _judge(self, model: Model, site: Site | None, batches: list[Batch], is_one_set: bool) -> Mistake | None:
-        """Without a loader, one line may evaluate the training set and then the validation set."""
-        trainers = [each for each in self.calls.training() if each.model is model and each.varied]
-        trained: Counter[int] = Counter()
-        trained_at: dict[int, int] = {}
-        for batch in (batch for caller in trainers for batch in caller.batches):
-            trained.update(batch.rows)
-            for row in batch.rows:
-                trained_at[row] = min(batch.step, trained_at.get(row, batch.step))
-        evaluated_at = {row: batch.step for batch in reversed(batches) for row in batch.rows}
-        occasions = Counter(row for step in {each.step for each in batches} for row in _rows_at(batches, step))
-        shared = evaluated_at.keys() & trained.keys()
+    def _unseen_share(self, counts: Counter[int]) -> float:
+        """Of the training set. It is about the share of the draws that have come up only once."""
+        if self.calls.epochs or (self.audit.finished and max(counts.values()) == 1):
+            return 0
+        return sum(count == 1 for count in counts.values()) / counts.total()
+
+    def _judge(self, evaluated: _EvaluatedSet, holds_out: bool) -> Mistake | None:
+        trainers: list[Caller] = [each for each in self.calls.training() if each.model is evaluated.model]
+        batches = sorted((batch for each in trainers if each.varied for batch in each.batches), key=lambda b: b.step)
+        counts = Counter(row for batch in batches for row in batch.rows)
+        trained_at = {row: batch.step for batch in reversed(batches) for row in batch.rows}
+        evaluated_at = {row: batch.step for batch in reversed(evaluated.batches) for row in batch.rows}
+        shared = evaluated_at.keys() & counts.keys()
         # Pseudo-labels and an agent's moves are evaluated first, and trained on afterwards.
-        leaked = {row for row in shared if trained_at[row] < evaluated_at[row]}
-        is_fixed = len({each.step for each in batches}) == 1 or 2 * sum(n > 1 for n in occasions.values()) > len(
-            occasions
-        )
-        if not is_fixed or len(leaked) < max(ENOUGH, _LEAST_SHARE * len(evaluated_at)):
+        leaked = sum(trained_at[row] < evaluated_at[row] for row in shared)
+        if leaked < max(ENOUGH, _LEAST_SHARE * len(evaluated_at)) or not evaluated.is_fixed():
             return None
-        share, step = len(shared) / len(evaluated_at), min(evaluated_at.values())
+        maybe_meant = any(rows.is_formulaic(each.first_tokens) for each in trainers)
         message = f"{len(shared):,} of the {len(evaluated_at):,} samples that are evaluated here were trained on."
-        if share == 1:
-            fix = "if this is meant as a validation, give it the held-out samples"
-            return Mistake(Kind.DATA_LEAK, Stage.EVALUATION, site, message, fix, step, maybe_meant=True)
-        # The share of the training set that has not come up yet is about that of the draws that came up only once.
-        has_seen_all = any(each.trains and each.epochs for each in self.calls.loaders.values())
-        unseen = 0 if has_seen_all else sum(count == 1 for count in trained.values()) / trained.total()
-        is_mixed = is_one_set or any(0 < len(shared.intersection(each.rows)) < len(set(each.rows)) for each in batches)
-        if not is_mixed or len(shared) >= _NEARLY_ALL * len(trained) or share >= _NEARLY_ALL * (1 - unseen):
-            return None
-        fix = "split the data once, before any oversampling or augmentation, and drop duplicates"
-        return Mistake(Kind.DATA_LEAK, Stage.EVALUATION, site, message, fix, step)
-
-
-def _rows_at(batches: list[Batch], step: int) -> set[int]:
-    return {row for batch in batches if batch.step == step for row in batch.rows}
+        if len(shared) == len(evaluated_at):
+            if holds_out:
+                return None
+            least, most = (share * len(counts) for share in _SHARES_OF_A_SPLIT)
+            is_a_batch = any(shared == set(batch.rows) for batch in batches)
+            maybe_meant |= is_a_batch or not max(least, _FEWEST_ROWS_OF_A_SPLIT) <= len(shared) <= most
+            message, fix = f"{message} No other samples are evaluated.", "keep the validation samples out of training"
+        else:
+            could_be_training_set = len(shared) >= _NEARLY_ALL * len(evaluated_at) * (1 - self._unseen_share(counts))
+            if could_be_training_set or len(shared) >= _NEARLY_ALL * len(counts) or not evaluated.mixes(shared):
+                return None
+            fix = "split the data once, before any oversampling or augmentation, and drop duplicates"
+        step = min(evaluated_at.values())
+        return Mistake(Kind.DATA_LEAK, Stage.EVALUATION, evaluated.site, message, fix, step, maybe_meant=maybe_meant)

@@ -78,8 +78,8 @@ class FailedLoads(Check):
         load, size = _Load(user_site(), audit.step), sum(map(_size, loaded.values()))
         share = size / max(1, sum(map(_size, own.values())))
         # An adapter fills little of its model, and a backbone uses little of its checkpoint. Neither is both.
-        if size:
-            share = max(share, size / max(1, sum(map(_size, state.values()))))
+        if offered := sum(map(_size, state.values())):
+            share = max(share, size / offered)
         unused = [str(key) for key in state if key not in loaded]
         renaming = _renaming(missing, unused) if share < 0.5 else None
         if missing and (share < _ALMOST_NOTHING or renaming):

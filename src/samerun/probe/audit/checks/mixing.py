@@ -8,6 +8,7 @@ time steps, or a reshape that scatters a sample over the batch axis.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -91,7 +92,7 @@ class SampleMixing(Check):
 
     def _experiment(self, caller: Caller, module: Module, inputs: object) -> None:
         audit = self.audit
-        arrays = [(tensor, audit.adapter.array(tensor)) for tensor in audit.tensors(inputs)]
+        arrays = [(tensor, audit.adapter.array(tensor)) for tensor in audit.tensors(inputs) if len(tensor.shape) > 1]
         if not (found := rows.tables([values for _, values in arrays])) or len(values := found[0]) < 2:
             return
         tensor, count = next(tensor for tensor, each in arrays if each is values), len(values)
@@ -113,7 +114,7 @@ class SampleMixing(Check):
         mistake = Mistake(Kind.SAMPLE_MIXING, Stage.FORWARD, station.site, message, fix, 0, name, by_experiment=True)
         if station.layer is not None and 1 in station.values.shape[:2] and not hasattr(station.layer, "hidden_size"):
             # One sequence of all samples is also how attention over a set or a graph is written.
-            mistake = Mistake(**vars(mistake) | {"maybe_meant": True})
+            mistake = dataclasses.replace(mistake, maybe_meant=True)
         self._suspicions.append(_Suspicion(caller, mistake, self._holds_samples(experiment, tensor, values)))
 
     def _holds_samples(self, experiment: Experiment, tensor: Tensor, values: Array) -> bool:
@@ -121,11 +122,11 @@ class SampleMixing(Check):
         sampler = self.calls.loader.sampler if self.calls.loader else None
         if len(values) != values.shape[1] and (size := getattr(sampler, "batch_size", None)) in values.shape[:2]:
             return bool(size == len(values))
-        if values.shape[1] < 2:
+        if (values == values[:, :1]).all():
             return False
-        # If the second axis ran over samples, those would be independent.
+        # If the second axis ran over samples, each would have an output of its own.
         changes = self._changes(experiment, experiment.run(self._with_other(tensor, values, 1)))
-        return bool(changes) and not any(_is_confined(each, values.shape[1]) for each in changes)
+        return not any(_is_confined(each, values.shape[1]) for each in changes)
 
     def _stations(self, experiment: Experiment, replaced: dict[int, Tensor]) -> list[_Station]:
         adapter, stations, kept = self.audit.adapter, [], 0
@@ -166,14 +167,12 @@ class SampleMixing(Check):
                 axis = self.audit.adapter.time_axis(before.layer) or 0
                 if shape[axis] == count and _indices(changed, axis) == [_CHANGED]:
                     reason = (
-                        f"{type(before.layer).__name__} reads axis {axis} of its input {shape} as time, and the samples "
-                        "lie along that axis."
+                        f"{type(before.layer).__name__} reads axis {axis} of its input {shape} as time, and the "
+                        "samples lie along that axis."
                     )
                     return before, reason, "set batch_first or time_major to suit the input, or transpose the input"
-            elif (
-                count in shape
-                and not any(size == count and _indices(changed, axis) == [_CHANGED] for axis, size in enumerate(shape))
-                and not (shape[0] != count and shape[0] % count == 0 and _is_confined(changed, count))
+            elif count in shape[:-1] and all(
+                _indices(changed, axis) != [_CHANGED] for axis, size in enumerate(shape) if size == count
             ):
                 reason = f"This reshape from {before.shape_before} to {shape} spreads one sample over several."
                 return before, reason, "move axes with transpose or permute, and reshape only after that"

@@ -21,12 +21,13 @@ from samerun.probe.audit.experiment import Experiment, NoExperiment
 from samerun.record.audit import Mistake, Subject
 
 _FEWEST_TARGETS, _FEWEST_TOKENS = 12, 3
+_SHARE_OF_NEXT_TOKENS = 0.8
 
 
 class _Tokens(NamedTuple):
     """How the targets lie to one input of a call."""
 
-    index: int
+    argument: int
     time_axis: int
     shifted: bool
     position: int
@@ -42,25 +43,24 @@ def _match(index: int, tokens: Array, targets: Array) -> _Tokens | None:
             given = numpy.moveaxis(tokens, time_axis, 1)
             wanted = numpy.moveaxis(targets.reshape(shape), time_axis, 1)[:, : given.shape[1] - 1]
             counts = wanted >= 0  # others are ignored by the loss
-            equal = wanted == (given[:, 1:] if shifted else given[:, :-1])
-            if (
-                counts.sum() >= _FEWEST_TARGETS
-                and equal[counts].all()
-                and rows.variety(wanted[counts]) >= _FEWEST_TOKENS
-            ):
+            if counts.sum() < _FEWEST_TARGETS or rows.variety(wanted[counts]) < _FEWEST_TOKENS:
+                continue
+            as_given = (wanted == given[:, :-1])[counts].mean()
+            # A decoder's input may lack the token that ends its target.
+            is_next = (wanted == given[:, 1:])[counts].mean() > max(_SHARE_OF_NEXT_TOKENS, as_given)
+            if is_next if shifted else as_given == 1:
                 per_position = counts[:, :-1].sum(axis=0)
                 best = numpy.flatnonzero(per_position == per_position.max())
                 return _Tokens(index, time_axis, shifted, int(best[len(best) // 2]))
     return None
 
 
-def _by_position(output: Array, shape: tuple[int, ...]) -> Array | None:
-    """The output with the axes of the tokens first."""
-    if output.ndim == 3 and output.shape[:2] == shape:
-        return output
-    if output.ndim == 3 and (output.shape[0], output.shape[2]) == shape:
-        return output.swapaxes(1, 2)
-    return output.reshape(*shape, -1) if output.ndim == 2 and len(output) == shape[0] * shape[1] else None
+def _readings(output: Array, shape: tuple[int, ...]) -> list[Array]:
+    """The output with the axes of the tokens first. Where sizes are equal, it can be read in several ways."""
+    if output.ndim == 2 and len(output) == shape[0] * shape[1]:
+        return [output.reshape(*shape, -1)]
+    ways = [output, output.swapaxes(1, 2), output.swapaxes(0, 1)] if output.ndim == 3 else []
+    return [each for each in ways if each.shape[:2] == shape]
 
 
 class VisibleTarget(Check):
@@ -102,7 +102,7 @@ class VisibleTarget(Check):
 
     def _experiment(self, caller: Caller, module: Module, inputs: object, match: _Tokens) -> None:
         audit, given = self.audit, self.audit.tensors(inputs)
-        if match.index >= len(given) or (tokens := self._tokens(tensor := given[match.index])) is None:
+        if match.argument >= len(given) or (tokens := self._tokens(tensor := given[match.argument])) is None:
             return
         by_row = numpy.moveaxis(tokens, match.time_axis, 1)
         position = min(match.position, by_row.shape[1] - 3)
@@ -114,7 +114,7 @@ class VisibleTarget(Check):
         outcome = experiment.run({id(tensor): audit.adapter.like(tokens, tensor)})
         changes = []
         for before, after in zip(experiment.unchanged.tables(), outcome.tables(), strict=False):
-            if (changed := _by_position(experiment.changed(before, after), tokens.shape)) is not None:
+            for changed in _readings(experiment.changed(before, after), tokens.shape):
                 changes.append(changed.any(axis=(1 - match.time_axis, 2)))
         if not changes:
             return
@@ -125,7 +125,7 @@ class VisibleTarget(Check):
                 f"{position + 1} changed the output at position {position}."
             )
             fix = "mask later positions: pass is_causal=True or a boolean mask, and pad convolutions on the left only"
-        elif not match.shifted and all(each[position + 2] and not each[: position + 1].any() for each in changes):
+        elif not match.shifted and any(each[position + 2] and not each[: position + 1].any() for each in changes):
             message = (
                 "The model reads from left to right, and its target at each position is the very token that it is "
                 "given there."

@@ -31,6 +31,11 @@ class RankReports(Check):
         self._digests: list[int] = []
         self._varied: list[bool] = []
         self._site: Site | None = None
+        self._loaded_at: Site | None = None
+
+    @override
+    def weights_loaded(self, module: Module, state: object, missing: object) -> None:
+        self._loaded_at = user_site()
 
     def _rank(self) -> int | None:
         step = self.audit.step
@@ -72,7 +77,8 @@ class RankReports(Check):
         wrapped = {id(weight) for wrapper in wrappers for weight in audit.weights(wrapper)}
         names, sizes = audit.names(self._weights), [math.prod(weight.shape) for weight in self._weights]
         flags = [identity in wrapped for identity in identities]
-        audit.session.report(ReplicaLayout(rank, self._count, names, sizes, flags, audit.optimizers.get(optimizer)))
+        sites = audit.optimizers.get(optimizer), self._loaded_at
+        audit.session.report(ReplicaLayout(rank, self._count, names, sizes, flags, *sites))
         return self._count
 
     def _gradient_digests(self) -> list[int]:

@@ -46,6 +46,8 @@ class _Optimizer:
     highest: float = 0.0
     zero_since: int | None = None
     updates_at_zero: int = 0
+    idle_groups: dict[int, str] = field(default_factory=dict)
+    """The groups that have had gradients and never a rate, by their numbers, each with the name of a weight."""
     strays: set[_Scheduler] = field(default_factory=set)
     """The schedulers that were stepped between its updates, while no optimizer that they drive was updated."""
 
@@ -80,7 +82,8 @@ class Schedules(Check):
     @override
     def update_begins(self, update: Update) -> None:
         audit, optimizer = self.audit, update.optimizer
-        rates = [group.rate for group in audit.adapter.groups(optimizer)]
+        groups = audit.adapter.groups(optimizer)
+        rates = [group.rate for group in groups]
         if (own := self._by_optimizer.get(optimizer)) is None:
             weights = set(map(id, audit.state.optimized(optimizer)))
             own = self._by_optimizer.set(
@@ -98,6 +101,11 @@ class Schedules(Check):
             own.strays |= {each for each in stepped if own.updates > 1 and each.driven_at < own.first_step}
         if None in rates or not rates:
             return
+        for number, group in enumerate(groups):
+            if group.rate != 0:
+                own.idle_groups.pop(number, None)
+            elif own.updates == 1 and (asking := next(filter(audit.has_gradient, group.weights), None)) is not None:
+                own.idle_groups[number] = audit.names([asking])[0]
         rate = max(abs(each or 0.0) for each in rates)
         own.highest = max(own.highest, rate)
         if rate > own.highest * _AS_GOOD_AS_ZERO:
@@ -132,13 +140,12 @@ class Schedules(Check):
     def run_ended(self) -> None:
         self._stepped()
         finished = self.audit.finished
-        two_epochs = any(each.trains and each.epochs > 1 for each in self.calls.loaders.values())
         for own in (each for each in self._optimizers if each.updates > ENOUGH):
             driving = [each for each in self._schedulers if own in each.optimizers]
             stayed = f"The rate stayed at {own.highest:.3g} for {counted(own.updates, 'update')}"
             if own.is_constant and driving and not any(each.steps for each in driving):
                 last = driving[-1]
-                may_come = not finished and (last.waits_for_scores or not two_epochs)
+                may_come = not finished and (last.waits_for_scores or self.calls.epochs < 2)
                 message = f"{stayed}, in which this {last.name} was never stepped."
                 fix = "call its step() after each update, or after each epoch"
                 self._report(last.site, own.first_step, message, fix, maybe_meant=may_come)
@@ -154,3 +161,8 @@ class Schedules(Check):
                 message = f"The rate was 0 for the last {own.updates_at_zero} of {counted(own.updates, 'update')}."
                 fix = "give the schedule the true number of updates, and a rate above 0 to start from"
                 self._report(driving[-1].site if driving else own.site, own.zero_since, message, fix)
+            elif own.idle_groups:
+                number, name = min(own.idle_groups.items())
+                message = f"The rate of group {number}, which holds {name}, was 0 in all {own.updates} updates."
+                fix = "give every group a rate, or freeze these weights"
+                self._report(own.site, own.first_step, message, fix, maybe_meant=not finished)

@@ -43,7 +43,7 @@ class RepeatedOrder(Check):
         self._of_samplers: dict[int, _Shuffle] = {}
         self._by_hand: dict[Stack, _Shuffle] = {}
         self._waiting: list[_Shuffle] = []
-        wrap = shuffling(self.audit.tracker.emit)
+        wrap = shuffling(self.audit.emit)
         replace_for_user(random, "shuffle", wrap)
         for name in ("shuffle", "permutation"):
             replace_for_user(numpy.random, name, wrap)
@@ -98,20 +98,27 @@ class RepeatedOrder(Check):
             return
         self.audit.examined(Subject.EPOCH)
         first, *later = orders.values()
-        if all(order == first[: len(order)] for order in later):
+        # Several trainings of one epoch each may well start from the same seed.
+        callers = self.calls.training()
+        is_one_training = any(each.batches[0].step < sorted(orders)[1] <= each.batches[-1].step for each in callers)
+        if is_one_training and all(order == first[: len(order)] for order in later):
             message = f"This shuffle gave the same order in all {counted(len(orders), 'epoch')}."
             self.audit.report(Mistake(Kind.REPEATED_DATA, Stage.DATA, site, message, fix, sorted(orders)[1]))
 
     @override
     def run_ended(self) -> None:
         reseed = "seed its generator once before the first epoch, or with the epoch's number"
+        # A script may build its loader anew for each epoch.
+        by_site: dict[tuple[Site | None, str], _Shuffle] = {}
         for loader in (each for each in self.calls.loaders.values() if each.trains):
             chain = list(sampler_chain(loader.sampler))
             drawn = [self._of_samplers[id(each)] for each in chain if id(each) in self._of_samplers]
             if drawn and any(map(self.audit.adapter.shuffles, chain)):
                 takes_epoch = any(hasattr(each, "set_epoch") for each in chain)
                 fix = "call the sampler's set_epoch(epoch) before each epoch" if takes_epoch else reseed
-                self._judge(drawn[0], loader.site, fix)
+                by_site.setdefault((loader.site, fix), _Shuffle(loader.site)).orders.update(drawn[0].orders)
+        for (site, fix), shuffle in by_site.items():
+            self._judge(shuffle, site, fix)
         for shuffle in self._by_hand.values():
             if (caller := shuffle.next_caller) is not None and caller.trains and self._batches_repeat(shuffle, caller):
                 self._judge(shuffle, shuffle.site, reseed)
