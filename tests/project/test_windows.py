@@ -71,7 +71,9 @@ def test_checkpoints_and_records_are_read_and_results_written(project):
 
 def test_what_needs_the_probe_is_refused_before_anything_runs(project):
     script = "python faulty.py"
-    refused = [f"{name} -- {script}" for name in ("check", "check --resume-with python", "watch", "run", "run --pin")]
+    refused = [
+        f"{name} -- {script}" for name in ("check", "check --resume-with python", "audit", "watch", "run", "run --pin")
+    ]
     refused.append(f"align --ref '{script}' --port '{script}'")
     assert commands(project, dict.fromkeys(refused, 2)).count("do not work on Windows. Use them in WSL") == len(refused)
     assert not (project / ".samerun").exists() and not (project / "state.pt").exists()

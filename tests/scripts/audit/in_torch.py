@@ -670,4 +670,5 @@ def closures():
         optimizer.step(closure)
 
 
-globals()[sys.argv[1]](*[word == "wrong" for word in sys.argv[2:]])
+for case in sys.argv[1].split(","):
+    globals()[case](*[word == "wrong" for word in sys.argv[2:]])

@@ -79,7 +79,7 @@ def _obstacle(run: Run) -> str | None:
     if reason := verdicts.flaw(run, "the command"):
         return reason
     if not run.step_count:
-        return "the command took no training step, so there was nothing to audit."
+        return "the command took no step, so there was nothing to audit."
     steps = [step for stream in run.manifest.steps for step in run.steps(stream)]
     if (overflow := min((step.index for step in steps if not step.finite), default=None)) is not None:
         return f"by step {overflow} the loss or the weights are NaN or infinite. Find the cause with `samerun watch`."

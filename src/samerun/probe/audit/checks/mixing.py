@@ -26,7 +26,7 @@ from samerun.record.audit import Mistake, Subject
 
 _CHANGED = 1
 """The sample that is replaced. The first stays in its place under many a wrong reshape."""
-_MOST_EXPERIMENTS = 8
+_MOST_EXPERIMENTS = 16
 _MOST_KEPT_VALUES = 1 << 25
 
 

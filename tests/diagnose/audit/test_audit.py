@@ -1,0 +1,128 @@
+"""`samerun audit` as a whole: its verdicts, its notes, and what it leaves alone."""
+
+import shutil
+
+import pytest
+from forks import ForkServer
+from projects import SCRIPTS
+
+from samerun import testing
+from samerun.callsite import Site
+from samerun.diagnose.audit.accepting import Acceptance
+from samerun.diagnose.audit.diagnosis import judge
+from samerun.diagnose.compare import compare_steps
+from samerun.errors import SamerunError
+from samerun.findings import AUDIT_KINDS, Kind, Verdict
+from samerun.record.audit import AuditPlan, Mistake
+from samerun.record.plan import Plan
+
+IN_TORCH = SCRIPTS / "audit" / "in_torch.py"
+ONE_OF_EACH_KIND = (
+    "bypassed_wrapper,left_in_eval_mode,left_out_of_optimizer,never_cleared,unread_key,order_by_hand,softmax_twice,"
+    "prefixed_keys,reshaped_state,leaked_rows"
+)
+LOOP = """
+import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), {rate})
+for _ in range({steps}):
+    model(torch.randn(8, 4)).square().mean().backward()
+    optimizer.step()  {comment}
+    {clear}
+"""
+
+
+def loop(steps=6, rate=0.01, comment="", clear=""):
+    return LOOP.format(steps=steps, rate=rate, comment=comment, clear=clear).lstrip()
+
+
+@pytest.fixture(scope="module")
+def server():
+    with ForkServer("torch") as server:
+        yield server
+
+
+@pytest.fixture
+def audited(server, tmp_path):
+    def run(text):
+        (tmp_path / "train.py").write_text(text)
+        return server.record(tmp_path, tmp_path / "train.py", plan=Plan(AuditPlan()))
+
+    return run
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.finds(*(kind.value for kind in AUDIT_KINDS))
+def test_one_run_shows_every_kind_of_mistake_and_its_files_are_undone(project):
+    shutil.copyfile(IN_TORCH, project / "train.py")
+    project.environment["GLOO_SOCKET_IFNAME"] = "lo"
+    result = project.diagnose("audit", "--", "python", "train.py", ONE_OF_EACH_KIND, "wrong")
+    assert (result["verdict"], result["status"], result["runs"]) == ("faulty", 1, 1), result["text"]
+    assert not (project / "optimizer.pt").exists()
+    (page,) = project.folder.glob(".samerun/audit-*/report.html")
+    assert "weight_decay_rate" in page.read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_assert_clean_stops_the_run_and_fails_with_the_line(project):
+    project.write("train.py", loop(steps=10**9))
+    with pytest.raises(AssertionError, match=r"the first 8 steps[\s\S]*train\.py:6"):
+        testing.assert_clean("train.py", steps=8, cwd=project.folder)
+    passed = testing.assert_clean("train.py", steps=8, accept="wrong-gradient:train.py:6", cwd=project.folder)
+    assert (passed.verdict, passed.complete) == (Verdict.CLEAN, False)
+
+
+def test_a_comment_accepts_a_finding_of_its_kind(audited):
+    diagnosis = judge(audited(loop(comment="# samerun: accept wrong-mode, wrong-gradient")))
+    assert diagnosis.verdict is Verdict.CLEAN
+    assert diagnosis.notes[0].startswith("Accepted: wrong-gradient at ")
+
+
+def test_another_kind_or_line_accepts_nothing(audited, tmp_path):
+    run = audited(loop(comment="# samerun: accept wrong-mode"))
+    diagnosis = judge(run, [Acceptance.parse(f"wrong-gradient:{tmp_path / 'train.py'}:5")])
+    assert diagnosis.verdict is Verdict.FAULTY
+    assert diagnosis.notes == ("--accept wrong-gradient matched nothing at line 5.",)
+
+
+def test_a_kind_alone_accepts_any_line():
+    mistake = Mistake(Kind.WRONG_LOSS, None, Site("train.py", 3), "", "")
+    assert Acceptance.parse("wrong-loss").covers(mistake)
+    assert not Acceptance.parse("wrong-mode").covers(mistake)
+
+
+@pytest.mark.parametrize("text", ["", "clock", "wrong-loss:train.py", "wrong-loss:train.py:x"])
+def test_a_bad_acceptance_is_refused_with_the_kinds(text):
+    with pytest.raises(SamerunError, match=r"KIND:FILE:LINE.*failed-load"):
+        Acceptance.parse(text)
+
+
+def test_clean_says_what_was_not_examined(audited):
+    examined, lacking = judge(audited(loop(clear="optimizer.zero_grad()"))).summary.split("\n")[1:]
+    assert "an optimizer" in examined
+    assert all(subject in lacking for subject in ("an evaluation", "several ranks", "epoch"))
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (loop(steps=0) + "model.eval()(torch.ones(4))\n", "no step"),
+        (loop(steps=30, rate=1e9, clear="optimizer.zero_grad()"), "NaN or infinite"),
+    ],
+    ids=["no step", "overflow"],
+)
+def test_a_run_that_shows_no_training_is_inconclusive(audited, text, reason):
+    diagnosis = judge(audited(text))
+    assert diagnosis.verdict is Verdict.INCONCLUSIVE
+    assert reason in diagnosis.summary
+
+
+def test_the_experiments_leave_the_training_as_it_was(server, tmp_path):
+    runs = []
+    for name, plan in (("plain", None), ("audited", Plan(AuditPlan()))):
+        (tmp_path / name).mkdir()
+        cases = "statistics_in_evaluation,dropout_in_evaluation,detached,reads_ahead,batch_as_time"
+        runs.append(server.record(tmp_path / name, IN_TORCH, cases, "wrong", plan=plan))
+    comparison = compare_steps(*runs)
+    assert (comparison.steps, comparison.difference) == (84, None)
