@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum, auto
+from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
 from samerun.frameworks.position import own_work
@@ -129,6 +129,9 @@ class AuditAdapter(Protocol):
 
     def trace(self, sink: OpSink | None) -> OpSink | None:
         """Give this thread's ops to `sink` from now on. Returns the sink before."""
+
+    def is_transforming(self) -> bool:
+        """A transform such as `vmap` is running, whose tensors have no values of their own."""
 
     def experimenting(self) -> AbstractContextManager[None]:
         """No gradients, and no mixed precision."""
@@ -312,7 +315,7 @@ def refuse_collectives_in_experiments(distributed: Any) -> None:
             raise RuntimeError("An experiment of samerun cannot talk to other ranks.")
 
     for name in dir(distributed):
-        if name.startswith(_COLLECTIVES) and inspect.isfunction(vars(distributed).get(name)):
+        if name.startswith(_COLLECTIVES) and type(vars(distributed).get(name)) is FunctionType:
             before(distributed, name, refuse)
 
 

@@ -15,7 +15,8 @@ FRAMEWORKS = ("torch", "paddle")
 RIGHT = (
     "local_sgd", "adversarial_examples", "sharpness_aware", "shared_trunk", "teacher_with_gradients", "experts",
     "graph_network", "time_first_inputs", "pairs_on_purpose", "monte_carlo_dropout", "training_set_evaluated_too",
-    "folds", "pseudo_labels", "closures",
+    "folds", "pseudo_labels", "closures", "pseudo_labels_in_each_step", "weighted_sampling",
+    "statistics_estimated_anew", "scripted", "gradients_by_sample",
 )  # fmt: skip
 
 

@@ -657,6 +657,41 @@ def pseudo_labels():
         train(model, optimizer, [(HELD_OUT[:8], labels[:8])] * 4)
 
 
+def pseudo_labels_in_each_step():
+    model = network(nn.Dropout(0.2))
+    optimizer = SGD(model.parameters(), 0.1)
+    for _ in range(12):
+        x = HELD_OUT[torch.randperm(24)[:16]]
+        update(optimizer, F.cross_entropy(model(x + torch.randn_like(x)), evaluate(model, x)))
+
+
+def weighted_sampling():
+    rows = data.TensorDataset(X, Y)
+    loader = data.DataLoader(rows, 16, sampler=data.WeightedRandomSampler(torch.rand(96), 96))
+    train(model := network(), given=[*loader, *loader, *loader])
+    for x in (X[:40], HELD_OUT):
+        evaluate(model.eval(), x)
+
+
+def statistics_estimated_anew():
+    train(model := network(nn.BatchNorm1d(8)))
+    torch.optim.swa_utils.update_bn([HELD_OUT], model)
+
+
+def scripted():
+    validated(torch.jit.script(network(nn.BatchNorm1d(8))), False)
+
+
+def gradients_by_sample():
+    model = network()
+    optimizer, weights = SGD(model.parameters(), 0.1), dict(model.named_parameters())
+    of_sample = torch.func.grad(lambda weights, x: torch.func.functional_call(model, weights, x).sum())
+    for x, _ in batches():
+        for name, gradients in torch.func.vmap(of_sample, (None, 0))(weights, x).items():
+            weights[name].grad = gradients.mean(0).detach()
+        optimizer.step()
+
+
 def closures():
     model = network()
     optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)

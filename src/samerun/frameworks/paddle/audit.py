@@ -147,6 +147,10 @@ def follow(emit: Emit, after_import: Callable[[str, Callable[[], None]], None]) 
     replace_for_user(paddle, "randperm", audit.shuffling(emit))
 
 
+def is_transforming() -> bool:
+    return False
+
+
 @contextlib.contextmanager
 def experimenting() -> Iterator[None]:
     with paddle.no_grad(), paddle.amp.auto_cast(enable=False):

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from samerun.frameworks import audit, nesting
 from samerun.frameworks.audit import Array, AuditEvents, Emit, Group, Op, OpRole, OpSink, Worker
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.frameworks.torch import graphs
+from samerun.frameworks.torch import graphs, state
 from samerun.frameworks.torch.fingerprint import PLAIN_TYPES, dense_parts, is_tensor
 from samerun.patching import Function, before, override, replace, replace_for_user
 
@@ -53,6 +53,10 @@ def _is_dropping(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bo
     return bool(given.get("p") and given.get("training", given.get("train")))
 
 
+def is_transforming() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None  # no public call tells
+
+
 class _Tracer(TorchFunctionMode):  # type: ignore[misc]
     """A mode sees every function without replacing it, which would break TorchScript."""
 
@@ -60,8 +64,7 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        # Within torch.func, tensors are wrappers that end with the transform. No public call tells.
-        if (sink := _thread.sink) is not None and not torch._C._functorch.peek_interpreter_stack():
+        if (sink := _thread.sink) is not None and not is_transforming():
             name = getattr(func, "__name__", "")
             role = OpRole.DROPOUT if _is_dropping(name, args, kwargs) else _ROLES.get(name, OpRole.OTHER)
             results = nesting.find(args[0] if name == "__setitem__" else result, is_tensor)
@@ -97,12 +100,12 @@ def _with_plain_keys(original: Function) -> Function:
     """`audit` watches a group's keys through a class of its own, which must not reach a checkpoint."""
 
     def state_dict(optimizer: Any) -> Any:
-        state = original(optimizer)
-        for group in state.get("param_groups", ()):
+        saved = original(optimizer)
+        for group in saved.get("param_groups", ()):
             entries = [(str(key) if isinstance(key, str) else key, value) for key, value in group.items()]
             group.clear()
             group.update(entries)
-        return state
+        return saved
 
     return state_dict
 
@@ -200,7 +203,7 @@ def is_weight(tensor: Tensor) -> bool:
 
 def is_sharded(module: Module) -> bool:
     wrapped = any(".fsdp." in base.__module__ for base in type(module).__mro__)
-    own = vars(module).get("_parameters", {}).values()  # the public `parameters` is overridden by wrappers
+    own = state.contents(module)[1].values()
     return wrapped or any(type(each) not in PLAIN_TYPES and hasattr(each, "placements") for each in own)
 
 
@@ -239,7 +242,7 @@ def drops(module: Module) -> bool:
 
 
 def running_mean(module: Module) -> Tensor | None:
-    return vars(module).get("_buffers", {}).get("running_mean")
+    return dict(state.contents(module)[2].items()).get("running_mean")
 
 
 def groups(optimizer: Any) -> list[Group]:

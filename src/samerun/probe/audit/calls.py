@@ -98,7 +98,7 @@ class Caller:
     def has_fixed_rows(self) -> bool:
         """Whether it goes over the same samples each time, as a validation does and an acting agent does not."""
         occasions = [set(each) for each in self.occasions().values()]
-        return all(2 * len(one & other) >= min(len(one), len(other)) for one, other in itertools.pairwise(occasions))
+        return all(len(one & other) >= 0.9 * min(len(one), len(other)) for one, other in itertools.pairwise(occasions))
 
 
 class Calls(Listener, AuditEvents):
@@ -175,7 +175,7 @@ class Calls(Listener, AuditEvents):
 
     @override
     def call_begins(self, module: Module, inputs: object) -> None:
-        root = self._audit.models.model_of(module)
+        root = None if self._audit.adapter.is_transforming() else self._audit.models.model_of(module)
         self.current = caller = None if root is None else self._caller(module, root)
         if caller is None:
             return

@@ -114,7 +114,9 @@ class Experiment:
             for member in self._members:
                 fields, buffers = member.__dict__, self._audit.state.contents(member)[2]
                 stack.callback(_refill, fields, dict(fields))
-                if isinstance(buffers, dict) and buffers:
+                if not isinstance(buffers, dict) and len(buffers):  # those of a scripted module cannot be swapped
+                    raise NoExperiment
+                if isinstance(buffers, dict):
                     stack.callback(_refill, buffers, dict(buffers))
                     buffers.update({name: self._copy(each) for name, each in buffers.items()})
                 fields.update({name: self._copy(each) for name, each in fields.items() if not name.startswith("_")})

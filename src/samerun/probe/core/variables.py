@@ -150,7 +150,7 @@ def walk_running(depth: int) -> Iterator[Variable]:
 
 def walk_from(name: str, value: object, depth: int = 5) -> Iterator[Variable]:
     """The same for one object, which is given the name `name`."""
-    return _walk(iter([Variable(name, value, None)]), depth)
+    return _walk(iter([Variable(name, value, None)]), depth, set())
 
 
 def walk_globals(depth: int = 5) -> Iterator[Variable]:

@@ -231,8 +231,8 @@ class CutGraph(Check):
             )
             if names := list(still):
                 message = (
-                    f"{listed(names)} affect the loss and are in the optimizer, but got no gradient in "
-                    f"{counted(audit.step, 'step')}. The graph between them and the loss is cut."
+                    "These weights affect the loss and are in the optimizer, but got no gradient in "
+                    f"{counted(audit.step, 'step')}: {listed(names)}. The graph between them and the loss is cut."
                 )
                 fix = (
                     "take out the detach(), no_grad() or conversion after these weights; with activation "

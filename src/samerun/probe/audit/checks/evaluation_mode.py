@@ -25,6 +25,8 @@ class _Seen:
     drops: bool = False
     dropped_at: Site | None = None
     updates_statistics: bool = False
+    starts_statistics: bool = False
+    """They had been reset after some training, to be estimated anew."""
 
 
 def _samples_repeatedly(caller: Caller) -> bool:
@@ -53,6 +55,8 @@ class EvaluationInTrainingMode(Check):
             self._running.drops = any(each.training and adapter.drops(each) for each in hidden)
             self._means = [mean for each in members if (mean := adapter.running_mean(each)) is not None]
             self._digests = self.audit.fingerprint.digests(self._means)
+            if self.audit.step and self._means:
+                self._running.starts_statistics = all(map(adapter.is_zero, self._means))
 
     @override
     def op_ran(self, op: Op) -> None:
@@ -66,11 +70,11 @@ class EvaluationInTrainingMode(Check):
         self._running, self._means = None, []
 
     def _may_be_meant(self, caller: Caller) -> bool:
-        if _samples_repeatedly(caller):
+        if _samples_repeatedly(caller) or self._seen[caller].starts_statistics:
             return True
         if not caller.training_mode:
             return False
-        # A generator's pictures, statistics that are estimated anew, and an agent's rollouts are no validation.
+        # A generator's pictures, and an agent's rollouts that are then trained on, are no validation.
         rows, trained = caller.rows, self.calls.trained_rows(caller.model if caller.model.updates else None)
         return self._turns > ENOUGH or len(rows & trained) >= _SHARE_TRAINED_ON * len(rows)
 

@@ -44,7 +44,7 @@ class FrozenWeightsMove(Check):
         if moved and audit.models.owning(moved):
             self._reported, names = True, audit.names(moved)
             message = (
-                f"{listed(names)} are frozen, and the optimizer changed them all the same. Their gradients were never "
+                f"The optimizer changed these frozen weights: {listed(names)}. Their gradients were never "
                 "removed, so momentum and weight decay go on acting."
             )
             fix = "set their .grad to None when you freeze them, or call zero_grad(set_to_none=True)"

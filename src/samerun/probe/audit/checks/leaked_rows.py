@@ -20,6 +20,8 @@ from samerun.record.audit import Mistake
 _LEAST_SHARE = 0.05
 """Of the validation rows. Real data has a few duplicates."""
 _NEARLY_ALL = 0.9
+_LATE_ARRIVALS = 0.01
+"""With more draws than these that are new in the last third of training, the training set is not yet known."""
 _FEWEST_ROWS_OF_A_SPLIT, _SHARES_OF_A_SPLIT = 16, (0.08, 0.5)
 
 
@@ -57,11 +59,15 @@ class LeakedRows(Check):
         if found:
             self.audit.report(min(found, key=lambda mistake: mistake.maybe_meant))
 
-    def _unseen_share(self, counts: Counter[int]) -> float:
-        """Of the training set. It is about the share of the draws that have come up only once."""
-        if self.calls.epochs or (self.audit.finished and max(counts.values()) == 1):
-            return 0
-        return sum(count == 1 for count in counts.values()) / counts.total()
+    def _least_share_trained(self, batches: list[Batch], counts: Counter[int]) -> float:
+        """Of any part of the training set, at least this share has been trained on."""
+        draws = [row for batch in batches for row in batch.rows]
+        late_arrivals = len(counts) - len(set(draws[: 2 * len(draws) // 3]))
+        is_one_whole_epoch = max(counts.values()) == 1 and (self.calls.epochs or self.audit.finished)
+        if is_one_whole_epoch or late_arrivals <= _LATE_ARRIVALS * len(draws):
+            return _NEARLY_ALL
+        # The share that has not come up yet is about that of the draws that came up only once.
+        return (1 - sum(count == 1 for count in counts.values()) / len(draws)) / 2
 
     def _judge(self, evaluated: _EvaluatedSet, holds_out: bool) -> Mistake | None:
         trainers: list[Caller] = [each for each in self.calls.training() if each.model is evaluated.model]
@@ -84,7 +90,7 @@ class LeakedRows(Check):
             maybe_meant |= is_a_batch or not max(least, _FEWEST_ROWS_OF_A_SPLIT) <= len(shared) <= most
             message, fix = f"{message} No other samples are evaluated.", "keep the validation samples out of training"
         else:
-            could_be_training_set = len(shared) >= _NEARLY_ALL * len(evaluated_at) * (1 - self._unseen_share(counts))
+            could_be_training_set = len(shared) >= len(evaluated_at) * self._least_share_trained(batches, counts)
             if could_be_training_set or len(shared) >= _NEARLY_ALL * len(counts) or not evaluated.mixes(shared):
                 return None
             fix = "split the data once, before any oversampling or augmentation, and drop duplicates"

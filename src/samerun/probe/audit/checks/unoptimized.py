@@ -146,7 +146,7 @@ class UnoptimizedWeights(Check):
             fix = "build the optimizer once the model has all its layers"
         else:
             reason, fix = "No optimizer holds them.", "give these weights to the optimizer, or freeze them"
-        message = f"{listed(names)} got gradients, and did not change in {steps}. {reason}"
+        message = f"These weights got gradients, and did not change in {steps}: {listed(names)}. {reason}"
         self.audit.report(
             Mistake(
                 Kind.UNTRAINED_WEIGHTS,
