@@ -62,14 +62,14 @@ def audit(servers, tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("framework", "case", "kind", "line"), cases(always_in="torch"))
+@pytest.mark.parametrize(("framework", "case", "kind", "line"), list(cases(always_in="torch")))
 def test_a_mistake_gives_one_finding_on_its_line(audit, framework, case, kind, line):
     diagnosis = audit(framework, case, "wrong")
     assert [(each.kind.value, each.line) for each in diagnosis.findings] == [(kind, line)], diagnosis
     assert diagnosis.verdict is Verdict.FAULTY
 
 
-@pytest.mark.parametrize(("framework", "case", "kind", "line"), cases(always_in=None))
+@pytest.mark.parametrize(("framework", "case", "kind", "line"), list(cases(always_in=None)))
 def test_a_mended_script_is_clean(audit, framework, case, kind, line):
     diagnosis = audit(framework, case, "mended")
     assert diagnosis.verdict is Verdict.CLEAN, diagnosis

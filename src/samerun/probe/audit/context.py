@@ -37,8 +37,11 @@ def listed(names: Sequence[str]) -> str:
 
 
 def is_due(count: int) -> bool:
-    """When to repeat a look that costs time: often at first, and then at every 16th turn."""
-    return count < 5 or count % (4 if count < 32 else 16) == 0
+    """When to repeat a look that costs time: always at first, and then ever less often.
+
+    The periods are odd, so that two optimizers that take turns both get looked at.
+    """
+    return count < 5 or count % (3 if count < 64 else 7 if count < 512 else 31) == 0
 
 
 class ByIdentity(Generic[T]):

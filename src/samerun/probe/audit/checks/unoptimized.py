@@ -118,7 +118,7 @@ class UnoptimizedWeights(Check):
         held = {id(each) for optimizer, _ in audit.optimizers.items() for each in audit.state.optimized(optimizer)}
         for key, still in list(self._still.items()):
             still.in_optimizer |= key in held
-            is_passing = not still.sightings and audit.step > still.step + 32  # made anew for each step
+            is_passing = not still.sightings and audit.step > still.step + 128  # made anew for each step
             if self._stepped.get(still.weight) or is_passing or audit.digest(still.weight) != still.digest:
                 self._settled.set(still.weight, True)
                 del self._still[key]
