@@ -195,6 +195,17 @@ def rivals(wrong):
             evaluate(maker, fixed)
 
 
+def wrong_optimizer_stepped(wrong):
+    maker, judge = nn.Linear(4, 6), network()
+    of_maker = SGD(maker.parameters(), 0.1)  # untrained-weights: wrong_optimizer_stepped
+    of_judge = SGD(judge.parameters(), 0.1)
+    for x, _ in batches():
+        update(of_judge, judge(maker(torch.randn(16, 4)).detach()).mean() - judge(x).mean())
+        of_maker.zero_grad()
+        (-judge(maker(torch.randn(16, 4))).mean()).backward()
+        (of_judge if wrong else of_maker).step()
+
+
 def clipping(wrong, when):
     model = network()
     optimizer, scaler = SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", enabled=when == "scaled")
@@ -466,12 +477,11 @@ def overwritten_load(wrong):
 def on_two_ranks(work):
     child = os.fork()
     dist.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=int(not child), world_size=2)
-    kept = work(dist.get_rank())  # freeing a wrapper may wait for ever for the threads of gloo
+    work(dist.get_rank())
     dist.barrier()
     if not child:
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
-    globals()["kept"] = kept
 
 
 def share(rank):
@@ -482,7 +492,6 @@ def bypassed_wrapper(wrong):
     def work(rank):
         model = DistributedDataParallel(network(nn.BatchNorm1d(8)), broadcast_buffers=False)
         train(model.module if wrong else model, given=share(rank))
-        return model
 
     on_two_ranks(work)
 
@@ -493,7 +502,6 @@ def scalar_outside_wrapper(wrong):
         if not wrong:
             scale.register_post_accumulate_grad_hook(lambda weight: dist.all_reduce(weight.grad))
         train(lambda x: scale * model(x), SGD([*model.parameters(), scale], 0.1), share(rank))
-        return model
 
     on_two_ranks(work)
 
@@ -504,7 +512,6 @@ def rate_by_rank(wrong):
         optimizer = SGD(model.parameters(), 0.1)
         scheduler = lr_scheduler.ExponentialLR(optimizer, 0.8 if wrong and rank else 0.9)
         train(model, optimizer, share(rank), scheduler.step)
-        return model
 
     on_two_ranks(work)
 
@@ -515,7 +522,6 @@ def loaded_on_one_rank(wrong):
         if rank == 0 or not wrong:
             model.module.load_state_dict(state)  # replica-drift: loaded_on_one_rank
         train(model, given=share(rank))
-        return model
 
     on_two_ranks(work)
 
@@ -527,7 +533,6 @@ def same_noise_on_ranks(wrong):
         for x, _ in share(rank):
             added = torch.randn(x.shape, generator=noise)
             update(optimizer, F.mse_loss(model(x + added), added))  # repeated-data: same_noise_on_ranks
-        return model
 
     on_two_ranks(work)
 
@@ -535,7 +540,6 @@ def same_noise_on_ranks(wrong):
 def same_batch_on_ranks(wrong):
     def work(rank):
         train(model := DistributedDataParallel(network()), given=share(0 if wrong else rank))
-        return model
 
     on_two_ranks(work)
 

@@ -232,6 +232,9 @@ class GradientUse(Check):
 
     @override
     def run_ended(self) -> None:
+        stepped = {weight for each in self._updaters if each.updates for weight in each.gradients}
+        if any(each.gradients and stepped.isdisjoint(each.gradients) for each in self._updaters if self.audit.finished):
+            return  # an optimizer is never stepped, which is another check's finding and explains the rest
         uncleared = [each for each in self._updaters if len(each.stale) >= max(ENOUGH, each.updates / 3)]
         for updater in uncleared[:1]:
             message = (

@@ -10,7 +10,6 @@ import numpy
 
 from samerun.callsite import Site, direct_caller, is_users, user_site
 from samerun.findings import Kind, Stage
-from samerun.frameworks import hashing
 from samerun.frameworks.audit import sampler_chain, shuffling
 from samerun.frameworks.protocols import Module
 from samerun.patching import override, replace_for_user, set_on_builtin
@@ -68,10 +67,7 @@ class RepeatedOrder(Check):
         if audit.fingerprint.is_tensor(order):
             order = audit.adapter.array(order)
         if isinstance(order, numpy.ndarray) and order.ndim:
-            start: list[object] = [
-                hashing.plain_digest(each.tobytes()[:256]) if order.ndim > 1 else each
-                for each in order[:_COMPARED_SAMPLES]
-            ]
+            start: list[object] = [hash(order[at : at + 1].tobytes()) for at in range(len(order))[:_COMPARED_SAMPLES]]
         elif isinstance(order, list):
             start = [each if isinstance(each, int | str) else id(each) for each in order[:_COMPARED_SAMPLES]]
         else:
