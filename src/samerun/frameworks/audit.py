@@ -17,6 +17,7 @@ from samerun.patching import Function, Wrap, after_init, before, replace, replac
 
 Array = Any
 """Of numpy."""
+_FREEZING = {"requires_grad": False, "trainable": False, "stop_gradient": True}
 _COLLECTIVES = ("all_", "alltoall", "broadcast", "gather", "reduce", "scatter", "barrier", "send", "recv")
 
 
@@ -98,6 +99,9 @@ class AuditEvents:
     def clip_ended(self) -> None: ...
 
     def mode_set(self, module: Module, training: bool) -> None: ...
+
+    def marked_frozen(self, module: Module, attribute: str) -> None:
+        """A module is given an attribute that would freeze a tensor."""
 
     def weights_loaded(self, module: Module, state: Mapping[str, Any], missing: Sequence[str]) -> None:
         """`missing` are the names of the module's tensors that got no value."""
@@ -212,6 +216,14 @@ def follow_gradient_reads(weight_class: type[Any], emit: Emit) -> None:
         return inherited.__get__(weight)
 
     weight_class.grad = property(read, inherited.__set__, inherited.__delete__)
+
+
+def follow_freezing(module_class: type, emit: Emit) -> None:
+    def setting(module: Module, name: str, value: object) -> None:
+        if name in _FREEZING and value is _FREEZING[name]:
+            emit(AuditEvents.marked_frozen, module, name)
+
+    before(module_class, "__setattr__", setting)
 
 
 def follow_clipping(owner: Any, is_tensor: Callable[[object], bool], emit: Emit) -> None:

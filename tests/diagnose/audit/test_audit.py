@@ -73,6 +73,15 @@ def test_assert_clean_stops_the_run_and_fails_with_the_line(project):
     assert (passed.verdict, passed.complete) == (Verdict.CLEAN, False)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("version", "kinds"), [("wrong", ["replica-drift"]), ("mended", [])])
+def test_the_ranks_of_paddles_launcher_are_compared_but_not_their_statistics(project, version, kinds):
+    shutil.copyfile(SCRIPTS / "audit" / "in_paddle.py", project / "train.py")
+    launch = ("python", "-m", "paddle.distributed.launch", "--nproc_per_node=2", "--host=127.0.0.1", "train.py")
+    result = project.diagnose("audit", "--", *launch, "bypassed_wrapper", version)
+    assert ([each["kind"] for each in result["findings"]], result["status"]) == (kinds, len(kinds)), result["text"]
+
+
 def test_a_comment_accepts_a_finding_of_its_kind(audited):
     diagnosis = judge(audited(loop(comment="# samerun: accept wrong-mode, wrong-gradient")))
     assert diagnosis.verdict is Verdict.CLEAN

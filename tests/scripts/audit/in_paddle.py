@@ -105,6 +105,13 @@ def lost_to_rounding(wrong):
     train(model, SGD(1e-12 if wrong else 0.1, model.parameters()))  # untrained-weights: lost_to_rounding
 
 
+def module_marked_frozen(wrong):
+    model = network()
+    for each in [model[0]] if wrong else model[0].parameters():
+        each.stop_gradient = True  # untrained-weights: module_marked_frozen
+    train(model)
+
+
 def never_cleared(wrong):
     model = network()
     optimizer = sgd(model)
@@ -327,6 +334,14 @@ def overwritten_load(wrong):
     for layer in (model[0], model[2]) if wrong else (model[2],):
         nn.initializer.Normal()(layer.weight)
     train(model)
+
+
+def bypassed_wrapper(wrong):
+    """It needs a launcher."""
+    paddle.distributed.init_parallel_env()
+    inner = network(nn.BatchNorm1D(8))
+    model = paddle.DataParallel(inner)
+    train(inner if wrong else model, given=batches()[paddle.distributed.get_rank() :: 2])
 
 
 def fitted(wrong):

@@ -147,6 +147,13 @@ def frozen_but_moving(wrong):
         optimizer.step()  # untrained-weights: frozen_but_moving
 
 
+def module_marked_frozen(wrong):
+    model = network()
+    for each in [model[0]] if wrong else model[0].parameters():
+        each.requires_grad = False  # untrained-weights: module_marked_frozen
+    train(model)
+
+
 def never_cleared(wrong):
     model = network()
     optimizer = SGD(model.parameters(), 0.1)
@@ -539,7 +546,7 @@ def same_noise_on_ranks(wrong):
 
 def same_batch_on_ranks(wrong):
     def work(rank):
-        train(model := DistributedDataParallel(network()), given=share(0 if wrong else rank))
+        train(DistributedDataParallel(network()), given=share(0 if wrong else rank))
 
     on_two_ranks(work)
 

@@ -139,6 +139,7 @@ def follow(emit: Emit, after_import: Callable[[str, Callable[[], None]], None]) 
     before(nn.Layer, "eval", lambda layer: emit(AuditEvents.mode_set, layer, False))
     audit.follow_gradient_reads(EagerParamBase, emit)
     audit.follow_clipping(nn.utils, is_tensor, emit)
+    audit.follow_freezing(nn.Layer, emit)
     audit.follow_loads(nn.Layer, ["set_state_dict", "set_dict", "load_dict"], emit)
     iterator = io.dataloader.dataloader_iter._DataLoaderIterBase
     audit.follow_loaders(io.DataLoader, io.BatchSampler, iterator, emit)

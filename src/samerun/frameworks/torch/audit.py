@@ -154,6 +154,7 @@ def follow(emit: Emit, after_import: Callable[[str, Callable[[], None]], None]) 
     audit.follow_gradient_reads(nn.Parameter, emit)
     for owner in (nn.utils, nn.utils.clip_grad):
         audit.follow_clipping(owner, is_tensor, emit)
+    audit.follow_freezing(nn.Module, emit)
     audit.follow_loads(nn.Module, ["load_state_dict"], emit)
     audit.follow_loaders(data.DataLoader, data.BatchSampler, data.dataloader._BaseDataLoaderIter, emit)
     audit.follow_fetchers(data._utils.fetch, _worker, emit)

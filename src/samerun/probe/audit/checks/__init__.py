@@ -27,6 +27,7 @@ CHECKS: tuple[type[Check], ...] = (
     cut_graph.CutGraph,
     rounding.LostToRounding,
     frozen.FrozenWeightsMove,
+    frozen.FreezingWithoutEffect,
     gradients.GradientUse,
     clipping.Clipping,
     group_keys.UnreadKeys,

@@ -1,13 +1,13 @@
-"""Frozen weights that the optimizer goes on moving, since it still finds a gradient on them."""
+"""Frozen weights that the optimizer goes on moving, by an old gradient or because the freezing had no effect."""
 
 from __future__ import annotations
 
-from samerun.callsite import user_site
+from samerun.callsite import Site, direct_caller, is_users, user_site
 from samerun.findings import Kind, Stage
-from samerun.frameworks.protocols import Tensor
+from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.audit.calls import Check
-from samerun.probe.audit.context import ByIdentity, listed
+from samerun.probe.audit.context import ByIdentity, is_due, listed
 from samerun.probe.core.events import Update
 from samerun.record.audit import Mistake
 
@@ -51,3 +51,38 @@ class FrozenWeightsMove(Check):
             audit.report(
                 Mistake(Kind.UNTRAINED_WEIGHTS, Stage.UPDATE, user_site(), message, fix, audit.step - 1, names[0])
             )
+
+
+class FreezingWithoutEffect(Check):
+    """As by `model.body.requires_grad = False`, which only gives the module an attribute."""
+
+    @override
+    def begin(self) -> None:
+        self._marked: ByIdentity[tuple[Site | None, str, object]] = ByIdentity()
+        self._before: list[tuple[Module, list[Tensor], list[int]]] = []
+        self._reported = False
+
+    @override
+    def marked_frozen(self, module: Module, attribute: str) -> None:
+        # A module that stores such an option of its own gives it its own meaning.
+        if (frame := direct_caller()) is not None and is_users(frame) and frame.f_locals.get("self") is not module:
+            self._marked.set(module, (user_site(), attribute, attribute == "stop_gradient"))
+
+    @override
+    def update_begins(self, update: Update) -> None:
+        audit, self._before = self.audit, []
+        for module, (_, attribute, value) in () if self._reported or not is_due(audit.step) else self._marked.items():
+            if vars(module).get(attribute) is value:
+                weights = list(filter(audit.state.is_trainable, audit.weights(module)))
+                self._before.append((module, weights, audit.fingerprint.digests(weights)))
+
+    @override
+    def update_ended(self, update: Update) -> None:
+        audit, before, self._before = self.audit, self._before, []
+        for module, weights, digests in before:
+            moved = [weight for weight, digest in zip(weights, digests, strict=True) if audit.digest(weight) != digest]
+            if moved and not self._reported and (mark := self._marked.get(module)) is not None:
+                self._reported, names, (site, attribute, _) = True, audit.names(moved), mark
+                message = f"Setting {attribute} on a module freezes nothing: the optimizer changed {listed(names)}."
+                fix = "set it on each of the module's parameters"
+                audit.report(Mistake(Kind.UNTRAINED_WEIGHTS, Stage.UPDATE, site, message, fix, audit.step, names[0]))

@@ -89,7 +89,8 @@ class RankReports(Check):
         audit, self._weights = self.audit, []
         if self._rank() is None or update.by_engine:
             return
-        weights = audit.state.optimized(update.optimizer)
+        # Paddle keeps the statistics of batch norm among the frozen weights, and those rightly differ.
+        weights = list(filter(audit.state.is_trainable, audit.state.optimized(update.optimizer)))
         if not any(map(audit.is_sharded, audit.models.owning(weights))):
             self._weights = weights
             self._before = self._short_digests(weights)
