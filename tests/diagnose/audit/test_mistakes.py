@@ -36,9 +36,10 @@ MISTAKES = [each for framework in FRAMEWORKS for each in marked(framework)]
 
 
 def cases(*, always_in):
-    """The cases of one framework run in every test run. Their twins in the other are slow."""
+    """The cases of one framework run in every test run. Their twins, and those with several processes, are slow."""
     for framework, case, kind, line in MISTAKES:
-        marks = [] if framework == always_in else [pytest.mark.slow]
+        starts_processes = re.search("rank|wrapper|workers|stream", case)
+        marks = [] if framework == always_in and not starts_processes else [pytest.mark.slow]
         yield pytest.param(framework, case, kind, line, id=f"{framework}-{case}", marks=marks)
 
 
