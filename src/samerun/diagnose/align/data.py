@@ -18,10 +18,16 @@ from samerun.record.align.step_files import Arrays, largest
 from samerun.record.align.steps import Batch
 
 _CLOSE = 1e-5
+"""About a hundred units in the last place of a float32: what a few operations of preprocessing may round."""
 _DISTINCT = 0.5
-"""A tensor tells samples apart if at least this share of a batch's rows are distinct."""
+"""A tensor tells samples apart if most of a batch's rows are distinct."""
 _LEAST_SAMPLES = 16
-_SIGMAS = 8
+_BEYOND_CHANCE = 8.0
+"""Student's t that 16 samples of one data set pass about once in a million times. More samples pass it less often."""
+_CORRELATED = _BEYOND_CHANCE / math.hypot(_BEYOND_CHANCE, math.sqrt(_LEAST_SAMPLES - 2))
+"""The correlation that has this t."""
+_TELLING_ROWS = 6
+"""So many rows that stand out among 16 fall into the same places once in 8,008 orders."""
 
 
 Pairs = list[tuple[Batch, Batch]]
@@ -123,7 +129,9 @@ class _Field:
             for side in ([each for each, _ in pairs], [each for _, each in pairs])
         )
         rows = sum(len(each) for each, _ in pairs)
-        return rows > 15 and float(own @ ref) > 0.9 * math.sqrt(float(own @ own) * float(ref @ ref))
+        return rows >= _LEAST_SAMPLES and float(own @ ref) > _CORRELATED * math.sqrt(
+            float(own @ own) * float(ref @ ref)
+        )
 
     def is_shifted(self) -> bool:
         for moment in (1, 2):
@@ -132,7 +140,11 @@ class _Field:
                 for side in (self.own, self.ref)
             )
             spread = math.sqrt(own.var() / len(own) + ref.var() / len(ref))
-            if len(own) > 7 and abs(own.mean() - ref.mean()) > _SIGMAS * spread + 1e-4 * abs(ref.mean()):
+            rounding = 2 * moment * _CLOSE * abs(ref.mean())
+            if (
+                len(own) + len(ref) >= _LEAST_SAMPLES
+                and abs(own.mean() - ref.mean()) > _BEYOND_CHANCE * spread + rounding
+            ):
                 return True
         return False
 
@@ -169,9 +181,14 @@ def _in_same_order(fields: list[_Field], differing: _Field, start: int) -> bool:
             # Positions or indices that are the same in every batch say nothing.
             varies = len(later) == 1 or not _equal(later[0][1], later[1][1])
             keys = _keys([ref for _, ref in later])
-            if varies and len(keys) - numpy.unique(keys, return_counts=True)[1].max() >= 6:
+            if varies and len(keys) - numpy.unique(keys, return_counts=True)[1].max() >= _TELLING_ROWS:
                 return True
     return False
+
+
+def _exceeds_chance(count: int, trials: int, chance: float) -> bool:
+    """Whether something has happened far more often than its chance in each trial explains."""
+    return count > trials * chance + _BEYOND_CHANCE * math.sqrt(trials * chance * max(1 - chance, 0))
 
 
 def _by_samples(fields: list[_Field]) -> BatchDifference | Shuffle | None:
@@ -181,24 +198,26 @@ def _by_samples(fields: list[_Field]) -> BatchDifference | Shuffle | None:
     if anchor is None:
         return None
     found, ref_keys = origins >= 0, anchor.keys()[1]
-    _, first, counts = numpy.unique(ref_keys, return_index=True, return_counts=True)
-    went_round = len(first) < 0.9 * len(ref_keys) and len(anchor.ref) > 1 and anchor.distinct() > 0.95
-    if went_round and found.mean() < 0.75:
+    _, groups, counts = numpy.unique(ref_keys, return_inverse=True, return_counts=True)
+    # The share of samples that the reference has met only once is the chance that a further one is new to it.
+    new = max(int((counts == 1).sum()), 1) / len(ref_keys)
+    # Rows that repeat within one batch are no sign that the reference has been through its data.
+    if len(anchor.ref) > 1 and anchor.distinct() == 1 and _exceeds_chance(int((~found).sum()), len(found), new):
         reason = (
             f"The reference has been through its data, and {1 - found.mean():.0%} of the port's rows are not in it."
         )
         return anchor.first_difference(reason)
-    if found.sum() < 3:
+    if found.sum() < 3:  # the keys of one or two rows may agree by accident
         return None
     for each in fields:
         own, ref, near = each.keys()
         if each is not anchor and (len(own), len(ref)) == (len(origins), len(ref_keys)):
-            wrong = numpy.abs(own[found] - ref[origins[found]]) > near
-            # Two samples with one text may have two labels.
-            if wrong.mean() > (0 if counts.max() == 1 else 0.05 if anchor.distinct() > 0.95 else 0.5):
-                return each.first_difference(
-                    f"Of {found.sum()} samples that both sides have, {wrong.sum()} differ in it."
-                )
+            # Two samples with one text may have two labels. The reference's own repeats show how often.
+            firsts = numpy.unique(groups, return_index=True)[1][groups]
+            ambiguous = float((numpy.abs(ref - ref[firsts]) > near).mean())
+            wrong = int((numpy.abs(own[found] - ref[origins[found]]) > near).sum())
+            if _exceeds_chance(wrong, int(found.sum()), 2 * ambiguous):
+                return each.first_difference(f"Of {found.sum()} samples that both sides have, {wrong} differ in it.")
     return Shuffle(int(found.sum()), len(found))
 
 

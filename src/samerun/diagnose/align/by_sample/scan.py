@@ -88,10 +88,10 @@ class Scan:
                 return PortCause(Stage.UPDATE, message, "give every rank as many batches", lines.line(Line.STEP), None)
         return updates.skipped(lines) or updates.other_weights(lines)
 
-    @staticmethod
-    def _without_effect(step: StepComparison, lines: Lines) -> PortCause | None:
+    def _without_effect(self, step: StepComparison, lines: Lines) -> PortCause | None:
         """A difference that has moved none of the values that both sides have."""
-        for model in step.evaluations:
+        has_failed = self.port.failure("the port") is not None
+        for model in () if has_failed else step.evaluations:
             if batches.are_left_out(step, model):
                 return batches.not_evaluated(lines, model)
         for model in () if step.own.compiles or step.ref.compiles else step.training:
