@@ -122,6 +122,7 @@ PAIRS = [
     Pair("decoder/no-last-norm", {"self.last(x)": "x"}, FORWARD, ("self.words.weight",)),
     Pair("decoder/no-bias", {"nn.Linear(WIDTH, 32)": "nn.Linear(WIDTH, 32, bias_attr=False)"}, FORWARD),
     Pair("decoder/untied", {"self.words.weight": "self.head.weight", "        self.stack =": "        self.head = nn.Embedding(VOCAB, WIDTH)\n        self.stack ="}, BACKWARD, ("self.head",)),
+    Pair("phrases/larger-table", {"nn.Embedding(30, 8": "nn.Embedding(40, 8"}, FORWARD, says="[40, 8] where the reference has"),
     Pair("decoder/tied", {}, FORWARD + BACKWARD, ("self.words.weight",), {"self.lm_head.weight = self.wte.weight": "pass"}),
     Pair("decoder/list-not-optimized", {" + [p for layer in model.stack for p in layer.parameters()]": ""}, UPDATE, ("AdamW",)),
     Pair("decoder/labels-not-shifted", {"to_tensor(text[:, 1:])": "to_tensor(text[:, :-1].copy())"}, DATA, ("labels",)),

@@ -14,9 +14,12 @@ from samerun.record.align.sketches import squeezed
 from samerun.record.align.steps import AlignStep, Node, Weight, WeightRole
 
 
+def _roles(step: AlignStep, weight: Weight) -> set[WeightRole]:
+    return {use.role for node in users(step, weight.number) for use in node.uses if use.weight == weight.number}
+
+
 def _is_matrix(step: AlignStep, weight: Weight) -> bool:
-    roles = {use.role for node in users(step, weight.number) for use in node.uses if use.weight == weight.number}
-    return bool(roles & {WeightRole.MATRIX, WeightRole.KERNEL}) and len(squeezed(weight.shape)) > 0
+    return bool(_roles(step, weight) & {WeightRole.MATRIX, WeightRole.KERNEL}) and len(squeezed(weight.shape)) > 0
 
 
 def _described(weights: list[Weight]) -> str:
@@ -44,6 +47,18 @@ def _tied_in_port(graphs: StepGraphs, theirs: Weight) -> Weight | None:
         if len(users(graphs.step, weight.number)) > len(users(graphs.ref_step, partner.number)):
             return weight
     return None
+
+
+def _of_another_shape(graphs: StepGraphs, theirs: Weight) -> Weight | None:
+    """The port's parameter that is used as `theirs` is, and was left unpaired only because of its size."""
+    alike = [
+        each
+        for each in graphs.outcome.unpaired.values()
+        if len(each.shape) == len(theirs.shape)
+        and sorted(each.shape) != sorted(theirs.shape)
+        and _roles(graphs.step, each) == _roles(graphs.ref_step, theirs)
+    ]
+    return next((each for each in alike if each.name == theirs.name), alike[0] if len(alike) == 1 else None)
 
 
 def other_architecture(graphs: StepGraphs) -> str | None:
@@ -114,6 +129,10 @@ def cause(graphs: StepGraphs, found: Split | None) -> PortCause | None:
 
     for theirs in outcome.ref_unpaired.values():
         if (nodes := users(ref, theirs.number)) and is_first(nodes[0], ref_op):
+            if not _spare(step, theirs) and (resized := _of_another_shape(graphs, theirs)):
+                message = f"The port has {_described([resized])} where the reference has {_described([theirs])}."
+                fix, site = "build it with the reference's sizes", origin(step, resized)
+                return PortCause(Stage.FORWARD, message, fix, site, origin(ref, theirs), module=resized.owner)
             names = _described([each for each in outcome.ref_unpaired.values() if each.owner == theirs.owner])
             message, fix = f"The reference trains {names}, and the port has nothing in its place.", "add it to the port"
             if spare := _spare(step, theirs):
