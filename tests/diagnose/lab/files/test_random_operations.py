@@ -146,3 +146,37 @@ def test_so_it_is_for_python_without_the_kernel(reruns, no_kernel, seed):
     code = python_code(rng, plant(rng, tops), 80)
     shared = "import os, time; os.makedirs('shared/new', exist_ok=True); open('shared/new/ours', 'w'); time.sleep(0.1)"
     assert_undone(reruns, rng, tops, [sys.executable, "-c", f"{shared}\n{code}"])
+
+
+RACING = """
+import contextlib, os
+def in_turn(operation):
+    for number in range(60):
+        os.write(to_other, b'.'); os.read(from_other, 1)
+        with contextlib.suppress(OSError):
+            operation(f'here/old-{number}', f'here/new-{number}')
+def append(old, new):
+    with open(WRITTEN, 'a') as file:
+        file.write('more')
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+first, second = os.pipe(), os.pipe()
+if os.fork():
+    from_other, to_other = first[0], second[1]
+    in_turn(append)
+    os.wait()
+else:
+    from_other, to_other = second[0], first[1]
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    in_turn(os.rename)
+"""
+
+
+@pytest.mark.parametrize("written", ["old", "new"])
+def test_a_file_that_one_process_renames_while_another_opens_it_is_put_back(reruns, kernel, written):
+    os.mkdir("here")
+    for number in range(60):
+        Path(f"here/old-{number}").write_text(str(number))
+    before = reruns.tree("here")
+    reruns.python(RACING.replace("WRITTEN", written))
+    assert reruns.tree("here") == before
+    assert reruns.notes == []

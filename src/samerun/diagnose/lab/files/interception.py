@@ -10,6 +10,7 @@ from pathlib import Path
 
 from samerun.diagnose.lab.files import system_calls
 from samerun.diagnose.lab.files.authorship import Authorship
+from samerun.diagnose.lab.files.call_order import CallOrder
 from samerun.diagnose.lab.files.restore import apply_attributes
 from samerun.diagnose.lab.files.seccomp import Notification
 from samerun.record import supervision
@@ -36,11 +37,14 @@ class Interception:
         self.authorship = Authorship(journal)
         self._journal, self._records, self._on_unseen = journal, os.path.join(records, ""), on_unseen
         self._state = journal.folder.parent
+        self._order = CallOrder()
 
     def decide(self, call: Notification) -> int | None:
         """The error that the call is to return instead of running, if any."""
         try:
             intent = system_calls.intent(call)
+            while self._order.wait_for_earlier_calls(call.thread, intent):
+                intent = system_calls.intent(call)
         except system_calls.UnreadableCallError as error:
             self._on_unseen(str(error))
             return None
@@ -64,6 +68,7 @@ class Interception:
                 if intent.open_file is not None or not self._swap_for_empty_file(change, call.thread):
                     self._journal.save(change)
         self.authorship.announce(changes, call.thread)
+        self._order.let_go(call.thread, intent)
         return None
 
     def _is_running_file(self, path: str) -> bool:

@@ -38,6 +38,8 @@ class Intent:
     """The file, if the call reaches it through a descriptor. Its path may lead to another file by now, or to none."""
     writes: bool = False
     """It may change that file's content."""
+    paths: list[str] = field(default_factory=list)
+    """Those that it names and the links on the way to them, also if it is about to fail."""
 
 
 class _Caller:
@@ -47,6 +49,7 @@ class _Caller:
         self.arguments, self._proc = call.arguments, f"/proc/{call.thread}"
         self.reached: os.stat_result | None = None
         """The regular file that a descriptor has led to."""
+        self.paths: list[str] = []
 
     def memory(self, position: int, size: int) -> bytes:
         """What the argument at this position points to."""
@@ -81,7 +84,8 @@ class _Caller:
             descriptor = ctypes.c_int(descriptor).value
             start = self._target(f"{self._proc}/cwd" if descriptor == _AT_FDCWD else f"{self._proc}/fd/{descriptor}")
             name = f"{start.removeprefix(root)}/{name}"
-        path = self._without_links(name, follow=follow)
+        path, links = self._without_links(name, follow=follow)
+        self.paths += [root + each for each in (*links, path)]
         folder = os.path.dirname(path)
         if path.startswith("/proc/"):
             return path
@@ -99,9 +103,12 @@ class _Caller:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), target)
         return target
 
-    def _without_links(self, path: str, *, follow: bool) -> str:
-        """As `os.path.realpath`, but within the caller's root, and with /proc/self standing for the caller."""
-        done, to_do, links = "/", path.rstrip("/").split("/")[::-1], 0
+    def _without_links(self, path: str, *, follow: bool) -> tuple[str, list[str]]:
+        """As `os.path.realpath`, but within the caller's root, and with /proc/self standing for the caller.
+
+        Also returns the links that were followed.
+        """
+        done, to_do, links = "/", path.rstrip("/").split("/")[::-1], []
         while to_do:
             part = to_do.pop()
             place = os.path.normpath(os.path.join(done, part))
@@ -112,13 +119,14 @@ class _Caller:
             if part in ("", ".", "..") or not (to_do or follow) or not os.path.islink(seen):
                 done = place
                 continue
-            if (links := links + 1) > _MOST_LINKS:
+            links.append(place)
+            if len(links) > _MOST_LINKS:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
             target = self._target(seen) if is_in_proc else os.readlink(seen)
             to_do += target.rstrip("/").split("/")[::-1]
             if target.startswith("/"):
                 done = "/"
-        return done
+        return done, links
 
 
 def _open(caller: _Caller, descriptor: int, name_at: int, flags: int) -> Intent:
@@ -251,10 +259,10 @@ def intent(call: Notification) -> Intent:
         raise UnreadableCallError("the command has started a program for another kind of processor")
     caller = _Caller(call)
     try:
-        return dataclasses.replace(_BY_NUMBER[call.number].read(caller), open_file=caller.reached)
+        return dataclasses.replace(_BY_NUMBER[call.number].read(caller), open_file=caller.reached, paths=caller.paths)
     except PermissionError as error:
         if str(error.filename).endswith(("/mem", "/root")):
             raise UnreadableCallError("a process of the command may not be inspected") from error
         return Intent()
     except OSError:  # the call is about to fail in the same way, or is about no file on a disk
-        return Intent()
+        return Intent(paths=caller.paths)
