@@ -68,6 +68,12 @@ def test_a_healthy_training_is_identical_and_finite(project):
     assert watched["steps"] == UPDATES * watched["text"].count("result ")
 
 
+def test_an_audit_does_not_call_the_engine_clean(project):
+    audited = project.diagnose("audit", "--", *ALONE, "zero2-bf16")
+    assert (audited["verdict"], audited["findings"]) == ("inconclusive", []), audited["text"]
+    assert "within the engine of DeepSpeed" in audited["text"]
+
+
 def test_an_unseeded_training_diverges_at_its_cause(project):
     checked = project.check(command=(*ALONE, "zero2-bf16", "unseeded"))
     assert checked["verdict"] == "diverged"

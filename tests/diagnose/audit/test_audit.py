@@ -131,7 +131,39 @@ def test_the_experiments_leave_the_training_as_it_was(server, tmp_path):
     runs = []
     for name, plan in (("plain", None), ("audited", Plan(AuditPlan()))):
         (tmp_path / name).mkdir()
-        cases = "statistics_in_evaluation,dropout_in_evaluation,detached,reads_ahead,batch_as_time"
+        cases = "statistics_in_evaluation,dropout_in_evaluation,detached,reads_ahead,batch_as_time,scripted"
         runs.append(server.record(tmp_path / name, IN_TORCH, cases, "wrong", plan=plan))
     comparison = compare_steps(*runs)
-    assert (comparison.steps, comparison.difference) == (84, None)
+    assert (comparison.steps, comparison.difference) == (108, None)
+
+
+SHARDED = """
+import torch
+from torch.distributed.fsdp import fully_shard
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+model = fully_shard(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)))
+optimizer = torch.optim.SGD(model[0].parameters(), 0.01)
+"""
+GATHERING = """
+import torch
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+class Network(torch.nn.Linear):
+    def forward(self, inputs):
+        torch.distributed.all_reduce(inputs)
+        return super().forward(inputs)
+model = Network(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "reason"),
+    [(SHARDED, "a sharded model"), (GATHERING, "could not be called again")],
+    ids=["FSDP", "gather"],
+)
+def test_a_model_that_allows_no_experiment_is_not_clean(audited, monkeypatch, start, reason):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    steps = "for" + loop(clear="model.zero_grad()").partition("for")[2]
+    diagnosis = judge(audited(start + steps))
+    assert diagnosis.verdict is Verdict.INCONCLUSIVE, diagnosis
+    assert reason in diagnosis.summary

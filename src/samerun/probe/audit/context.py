@@ -133,6 +133,11 @@ class Audit(Listener, AuditEvents):
     @override
     def backward_begins(self, losses: object) -> None:
         self.backward_site = user_site()
+        if not self.passes and any(map(self.adapter.is_sharded, self.models.modules())):
+            self.session.cannot_follow(
+                "the weights of a sharded model, which an experiment would have to gather from all ranks. Audit the "
+                "script without sharding, at a smaller size if need be"
+            )
 
     @override
     def backward_ended(self) -> None:

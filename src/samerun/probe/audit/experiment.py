@@ -7,7 +7,7 @@ import copy
 import random
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy
 
@@ -43,13 +43,22 @@ class Experiment:
 
     def __init__(self, audit: Audit, module: Module, inputs: object) -> None:
         if audit.is_sharded(audit.models.root(module)):
-            raise NoExperiment
+            raise NoExperiment  # `Audit` has reported that
         self._audit, self._inputs = audit, inputs
         inner = audit.adapter.replicated(module)
         self.module = module if inner is None else inner
         self._members = audit.models.members(self.module)
         self._noise = _NOISE_IN_HALF_PRECISION if any(map(audit.adapter.is_half, audit.weights(module))) else _NOISE
-        self.unchanged = self.run()
+        try:
+            self.unchanged = self.run()
+        except NoExperiment as failure:
+            self._give_up(f"could not be called again ({type(failure.__cause__ or failure).__name__})")
+
+    def _give_up(self, reason: str) -> NoReturn:
+        self._audit.session.cannot_follow(
+            f"what the outputs of {type(self.module).__name__} depend on: for an experiment, it {reason}"
+        )
+        raise NoExperiment
 
     def values(self, tensor: Tensor) -> Array | None:
         size = int(numpy.prod(tensor.shape))
@@ -70,7 +79,7 @@ class Experiment:
         again = self.run()
         for before, after in zip(self.unchanged.tables(), again.tables(), strict=False):
             if not numpy.array_equal(before, after, equal_nan=True):
-                raise NoExperiment
+                self._give_up("gave other outputs for the same inputs and seeds")
 
     def run(self, replaced: Mapping[int, Tensor] | None = None, sink: OpSink | None = None) -> Outcome:
         """`replaced` holds other values for some inputs, by the ids of those."""
@@ -112,16 +121,18 @@ class Experiment:
         """The modules work on copies of their attributes and buffers, and share only their weights."""
         with contextlib.ExitStack() as stack:
             for member in self._members:
-                fields, buffers = member.__dict__, self._audit.state.contents(member)[2]
+                fields = member.__dict__
+                buffers: Any = self._audit.state.contents(member)[2]
                 stack.callback(_refill, fields, dict(fields))
-                if not isinstance(buffers, dict) and len(buffers):  # those of a scripted module cannot be swapped
-                    raise NoExperiment
                 if isinstance(buffers, dict):
                     stack.callback(_refill, buffers, dict(buffers))
-                    buffers.update({name: self._copy(each) for name, each in buffers.items()})
+                for name, buffer in list(buffers.items()):  # a scripted module's table can only be assigned to
+                    stack.callback(buffers.__setitem__, name, buffer)
+                    buffers[name] = self._copy(buffer)
                 fields.update({name: self._copy(each) for name, each in fields.items() if not name.startswith("_")})
                 if self._audit.adapter.running_mean(member) is not None:
-                    fields["training"] = False
+                    stack.callback(setattr, member, "training", member.training)
+                    member.training = False
             yield
 
     def _copy(self, value: Any) -> Any:
