@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
-from samerun.callsite import Stack, user_stack
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import Function, Wrap, replace
+from samerun.patching import Function, Wrap
 from samerun.record.align.sketches import Array
 
 AfterImport = Callable[[str, Callable[[], None]], None]
@@ -36,11 +35,6 @@ class Master(NamedTuple):
     """Unscaled and clipped. There is one only while the optimizer steps the group that holds the copy."""
     stepped: Tensor | None
     """The optimizer's flat parameter, of which the copy is a part."""
-
-
-class Predictions(Protocol):
-    def predicted(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], stack: Stack) -> None:
-        """An inference engine has turned these arrays into those. `stack` is where it was fed."""
 
 
 class Switches(Protocol):
@@ -70,8 +64,6 @@ class Switches(Protocol):
 
 class SampleAdapter(Protocol):
     def follow_switches(self, switches: Switches, after_import: AfterImport) -> None: ...
-
-    def follow_predictors(self, predictions: Predictions) -> None: ...
 
     def shards(self, modules: Sequence[Module]) -> Callable[[Tensor], list[Shard] | None]:
         """A function that tells what a tensor of these modules or their optimizers holds. None for a whole weight."""
@@ -119,19 +111,3 @@ def clipping(switches: Switches) -> Wrap:
         return clip
 
     return wrap
-
-
-def follow_onnx_runtime(predictions: Predictions) -> None:
-    """Call it once the script has imported onnxruntime."""
-
-    def running(original: Function) -> Function:
-        def run(session: Any, output_names: Any, input_feed: Any, *args: Any, **kwargs: Any) -> Any:
-            results = original(session, output_names, input_feed, *args, **kwargs)
-            inputs = {each.name: input_feed[each.name] for each in session.get_inputs() if each.name in input_feed}
-            names = output_names or [each.name for each in session.get_outputs()]
-            predictions.predicted(inputs, dict(zip(names, results, strict=True)), user_stack())
-            return results
-
-        return run
-
-    replace(importlib.import_module("onnxruntime").InferenceSession, "run", running)

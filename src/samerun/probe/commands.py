@@ -8,6 +8,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from samerun.callsite import Site
+from samerun.frameworks.predictors import Prediction, Predictors
 from samerun.probe import imports
 from samerun.probe.check.fingerprints import StepFingerprints
 from samerun.probe.check.outlets import Outlets
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 def choose(session: Session, lines: LineWatcher, files: FileGuard | None) -> Callable[[Tracker], None]:
     """Set up what the plan's command needs before the script starts. The result gives a tracker its listeners."""
-    plan, outlets = session.plan.command, Outlets()
+    plan, outlets = session.plan.command, Outlets(session)
     if isinstance(plan, WatchPlan):
         from samerun.probe.watch.variables import VariableTrace
 
@@ -148,10 +149,10 @@ def _align_by_sample(session: Session, plan: AlignBySamplePlan, lines: LineWatch
         for tell in after_lines:
             tell(site, frame)
 
-    def follow_onnx_runtime() -> None:
+    def predicted(prediction: Prediction) -> None:
         from samerun.probe.align.by_sample import setup
 
-        setup.follow_onnx_runtime(session, plan.tape)
+        setup.log_of(session, plan.tape).predicted(prediction)
 
     def listen(tracker: Tracker) -> None:
         from samerun.probe.align.by_sample import setup
@@ -160,5 +161,5 @@ def _align_by_sample(session: Session, plan: AlignBySamplePlan, lines: LineWatch
 
     if plan.traced_step is not None:
         lines.leaving.append(line_ended)
-    imports.after_import("onnxruntime", session.guard(follow_onnx_runtime))
+    Predictors(predicted, session.guarded).follow(imports.after_import)
     return listen

@@ -80,6 +80,17 @@ EVALUATION = {
         predict(rows, Tagger(4, 2))
     """,
     "a pickled model": "train(); pickle.dumps(other_model); train()",
+    "a named score midway": "train(); print('val loss', (other_rows @ model.weight.T).sum().item()); train()",
+    "a table of predictions": """
+        names = ["cat", "dog"][::2 * VARIANT - 3]
+        with open(f"submission-{time.time()}.csv", "w") as file:
+            print("id,label", file=file)
+            for index, row in enumerate(rows):
+                print(index, names[predict(row[None]).argmax().item() % 2], sep=",", file=file)
+    """,
+    "an array of predictions": "train(); numpy.save('predictions', predict(rows).numpy() > VARIANT / 4)",
+    "a list of classes": "train(); torch.save([model.state_dict(), ['cat', 'dog'][::2 * VARIANT - 3]], 'last.pt')",
+    "a vocabulary": "train(); torch.save([model, {'cat': VARIANT - 1, 'dog': 2 - VARIANT}], 'last.pt'); train()",
     "another number of calls": "train(); [predict(rows) for _ in range(VARIANT)]",
 }
 SAVE = {
@@ -108,6 +119,10 @@ HARMLESS = {
         generators = {"cpu": torch.Generator().manual_seed(VARIANT).get_state()}
         torch.save({"model": model.state_dict(), "generators": generators, **extras}, f"{VARIANT}.pt")
     """,
+    "a checkpoint's arguments": "train(); torch.save([model, ['--out', f'run-{VARIANT}']], 'last.pt')",
+    "a list of inputs": "open('inputs.txt', 'w').write(f'/tmp/{VARIANT}/picture\\n' * 8); predict(rows)",
+    "a summary beside predictions": "train(); predict(rows); open('runs.csv', 'w').write(f'run,rows\\n{VARIANT},8')",
+    "a log of the training": "train(); print(f'val loss 0.5, train loss since the last line 0.{VARIANT}'); train()",
     "printed timings": "train(); predict(rows); print(f'time to score: 0.{VARIANT}, loss 1.{VARIANT} s')",
     "a progress bar": "train(); predict(rows); print(f'\\rloss 0.{VARIANT}')",
     "the order of two evaluations": """
@@ -153,6 +168,17 @@ PICTURES = {
         train(); PIL.Image.fromarray(predict(other_rows).byte().numpy()).save(io.BytesIO(), "png")
     """,
 }
+SERVED = """
+import sys, numpy, paddle
+from paddle import inference
+
+paddle.seed(0)
+paddle.jit.save(paddle.nn.Linear(4, 2), "model", input_spec=[paddle.static.InputSpec([None, 4])])
+predictor = inference.create_predictor(inference.Config("model.json", "model.pdiparams"))
+feed = predictor.get_input_handle(predictor.get_input_names()[0])
+feed.copy_from_cpu(numpy.full((3, 4), int(sys.argv[1]), "float32"))
+predictor.run()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -191,6 +217,16 @@ def test_a_sample_for_a_picture_is_a_note(compared, case):
     assert found.verdict is Verdict.IDENTICAL, found.summary
     assert len(found.notes) == 1
     assert "drawn for a picture at" in found.notes[0]
+
+
+def test_an_inference_engine_makes_evaluations(tmp_path):
+    script = tmp_path / "serve.py"
+    script.write_text(SERVED)
+    with ForkServer("paddle") as server:
+        first, again, other = (server.record(tmp_path / name, script, name[-1]) for name in ("a1", "b1", "c2"))
+    same = diff(first, again)
+    assert (same.verdict, same.evaluations) == (Verdict.IDENTICAL, 1), same.summary
+    assert "serve.py:9: what enters the model differs" in diff(first, other).summary
 
 
 def test_a_pass_says_what_was_compared(compared):

@@ -13,7 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from samerun.frameworks import align_by_sample
-from samerun.frameworks.align_by_sample import AfterImport, Master, Predictions, Shard, Switches
+from samerun.frameworks.align_by_sample import AfterImport, Master, Shard, Switches
 from samerun.frameworks.position import running
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.frameworks.torch import shards as engines
@@ -109,10 +109,6 @@ def _see_through_redirection(module_name: str) -> None:
         return call
 
     replace(sys.modules[module_name]._ForwardRedirection, "__call__", redirecting)
-
-
-def follow_predictors(predictions: Predictions) -> None:
-    """TorchScript and `torch.export` give modules, whose calls are seen as any other."""
 
 
 def _is_distributed(tensor: Tensor) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
+import xxhash
+
 from samerun.callsite import direct_caller, is_users
 from samerun.frameworks import hashing, nesting
 from samerun.frameworks.protocols import Fingerprints, State
@@ -46,6 +48,21 @@ def digest_of_outputs(outputs: object, fingerprint: Fingerprints) -> str | None:
     if not (tensors or readable) and any(leaf is not None for leaf in leaves):
         return None
     return summarize([*fingerprint.digests(tensors), hashing.plain_digest(readable)])
+
+
+def digest_of_arrays(arrays: Mapping[str, Any]) -> str:
+    """An engine may also take and give lists, dicts of probabilities, and arrays of strings."""
+
+    def digest(value: Any) -> int:
+        if type(value).__module__ != "numpy":
+            return hashing.plain_digest(value if isinstance(value, _PLAIN) else None)
+        if value.dtype.hasobject:
+            return hashing.plain_digest(value.tolist())
+        return xxhash.xxh3_64_intdigest(value.tobytes(), hashing.describe(value.dtype, value.shape))
+
+    return summarize(
+        [digest(leaf) for leaf in nesting.leaves([arrays[name] for name in sorted(arrays)], nesting.items)]
+    )
 
 
 def public_names(paths: Iterable[str], models: Models, state: State) -> list[str]:

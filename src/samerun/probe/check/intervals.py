@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import IO, Any, NamedTuple
 
 from samerun.callsite import Site
 from samerun.probe.check.scores import Scores
@@ -25,6 +27,15 @@ class Call:
     """Those of its outputs."""
     may_train: bool
     """It was made with gradients on, so the next update may learn from it."""
+
+
+class WrittenFile(NamedTuple):
+    site: Site | None
+    file: weakref.ref[IO[Any]]
+
+    @property
+    def is_open(self) -> bool:
+        return (file := self.file()) is not None and not file.closed
 
 
 @dataclass
@@ -90,6 +101,10 @@ class Interval:
     saves: list[ModelSave] = field(default_factory=list)
     kept: Scores = field(default_factory=Scores)
     """Printed scores and saved tensors. No picture excuses these."""
+    certain: Scores = field(default_factory=Scores)
+    """Results even where nothing else shows an evaluation, such as a score that is printed as `val_loss`."""
+    files: dict[str, WrittenFile] = field(default_factory=dict)
+    """Those that may hold predictions, by their paths."""
     evaluates: bool = False
     """Something shows that the script evaluates here. Without that, its numbers only log the training."""
 
@@ -98,6 +113,8 @@ class Interval:
         return self.passes[-1]
 
     def add(self, call: Call) -> None:
+        if not self.call_count:  # a file that is finished by now holds inputs
+            self.files = {path: each for path, each in self.files.items() if each.is_open}
         if self.latest.is_used:
             self.passes.append(Pass())
         self.latest.calls.append(call)
@@ -130,4 +147,4 @@ class Interval:
             draws = samples is not None and any(each.draws_picture for each in self.passes) and not writes
             results += scores.results(steps, arrays_for_picture=bool(sampling) or draws)
             results += self.kept.results(steps, arrays_for_picture=False)
-        return [*results, *self.saves]
+        return [*results, *self.certain.results(steps, arrays_for_picture=False), *self.saves]

@@ -1,4 +1,4 @@
-"""Notice the scores that a script prints or logs, the pictures that it draws, and the other files that it writes.
+"""Notice the scores that a script prints or logs, its pictures, its other files, and its inference engines.
 
 No framework tells of these. They decide which of the numbers that a script computes are its results.
 """
@@ -13,11 +13,13 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 from samerun.callsite import direct_caller, is_users
+from samerun.frameworks.predictors import Prediction, Predictors
 from samerun.patching import Function, before, replace
 from samerun.probe import imports
+from samerun.probe.session import Session
 from samerun.record.file_changes import is_exempt
 
 _PICTURE_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp", ".tif", ".tiff", ".svg", ".pdf", ".pgm", ".ppm")
@@ -52,6 +54,7 @@ _SCORE = re.compile(
     rf"(?<![a-z])(?P<name>(?:{_METRICS})(?:@\d+)?)(?![a-z])(?P<between>[^,;/\\\n]{{0,40}}?)(?<![\d.])"
     rf"(?P<number>[-+]?\d+(?:\.\d+(?:e[-+]?\d+)?|/\d+|(?= ?%)))(?![\d.]*(?:\d|{_UNIT}))"
 )
+_HELD_OUT = re.compile(r"(?:(?<![a-z])(?:val|valid|validation|dev|test|eval)(?![a-z])|验证|测试)(?!.*train)")
 _TIME_BEFORE = re.compile(rf"(?:{_TIME})[a-z_/ ]*$")
 
 
@@ -60,6 +63,11 @@ class NamedScore(NamedTuple):
     number: str
     words: str
     """The words before the number. They tell one score from another of the same name."""
+
+    @property
+    def is_of_held_out_data(self) -> bool:
+        """As in "val_loss" or "test set accuracy"."""
+        return bool(_HELD_OUT.search(self.words))
 
 
 def named_scores(line: str) -> Iterator[NamedScore]:
@@ -80,14 +88,17 @@ class Receiver(Protocol):
 
     def picture_drawn(self) -> None: ...
 
-    def file_opened(self, *, binary: bool) -> None:
+    def file_opened(self, path: str, file: IO[Any], *, binary: bool) -> None:
         """To be written anew. It is no picture."""
+
+    def predicted(self, prediction: Prediction) -> None: ...
 
 
 class Outlets:
     """One for the process, whichever frameworks it imports. It patches nothing until it has a receiver."""
 
-    def __init__(self) -> None:
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._receivers: list[Receiver] = []
 
     def tell(self, receiver: Receiver) -> None:
@@ -102,6 +113,7 @@ class Outlets:
         _follow(_PICTURE_WRITERS, self._drawing)
         _follow(_LOGGERS, self._logging)
         _follow([("json", "dump")], self._dumping)
+        Predictors(receiver.predicted, self._session.guarded).follow(imports.after_import)
 
     def _drawing(self, *_: Any, **__: Any) -> None:
         for receiver in self._receivers:
@@ -136,7 +148,7 @@ class Outlets:
                 self._drawing()
             elif not is_exempt(os.path.abspath(path)) and "tfevents" not in path:
                 for receiver in self._receivers:
-                    receiver.file_opened(binary="b" in mode)
+                    receiver.file_opened(os.path.abspath(path), opened, binary="b" in mode)
             return opened
 
         return open_

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import threading
 import weakref
 from collections import Counter, defaultdict
+from typing import IO, Any
 
 from samerun.callsite import Site, user_site
 from samerun.frameworks import nesting
 from samerun.frameworks.position import own_work, running
+from samerun.frameworks.predictors import Prediction
 from samerun.frameworks.protocols import Module, Reader, Tensor
 from samerun.patching import override
-from samerun.probe.check import calls
-from samerun.probe.check.intervals import Call, Interval, Samples
+from samerun.probe.check import calls, predictions
+from samerun.probe.check.intervals import Call, Interval, Samples, WrittenFile
 from samerun.probe.check.outlets import NamedScore, Outlets
 from samerun.probe.core import lineage, variables
 from samerun.probe.core.events import ByHand, Listener, Save, Update
@@ -93,11 +96,14 @@ class ResultFingerprints(Listener):
         if self._session.plan.is_rerun:
             evaluation = self._with_evidence(evaluation, module)
         shapes = [tuple(tensor.shape) for tensor in self._with_shape(outputs)]
-        self._has_calls = True
-        self._interval.add(Call(evaluation, shapes, may_train=with_gradients))
         if with_gradients:
             self._with_gradients[id(module), training].add(site)
-        else:
+        self._add_call(Call(evaluation, shapes, may_train=with_gradients))
+
+    def _add_call(self, call: Call) -> None:
+        self._has_calls = True
+        self._interval.add(call)
+        if not call.may_train:
             self._after_backward = None
         if self._interval.call_count % _MOST_WAITING == 0:
             self._write(self._interval.take_calls())
@@ -142,6 +148,8 @@ class ResultFingerprints(Listener):
             tags = TensorTags.of(calls.public_names(save.model, self._models, self._state), digests)
             interval.saves.append(ModelSave(self._tracker.steps, site, summarize(digests), tags))
             interval.latest.writes_binary = False  # the file that the script has just opened is this checkpoint
+            for words in save.vocabularies:
+                interval.certain.add_order("the order of the names that are saved with the model", site, words)
         if save.others and self._is_in_order():
             digest = combine(self._fingerprint.digests(list(save.others.values())))
             interval.evaluates = True
@@ -196,7 +204,8 @@ class ResultFingerprints(Listener):
 
     def reported(self, score: NamedScore) -> None:
         if not own_work.active and (interval := self._reading()) is not None:
-            interval.kept.add_named(user_site(), score, self._interval.call_count)
+            scores = interval.certain if score.is_of_held_out_data else interval.kept
+            scores.add_named(user_site(), score, self._interval.call_count)
             interval.latest.is_used = True
 
     def logged(self, value: object) -> None:
@@ -209,12 +218,27 @@ class ResultFingerprints(Listener):
         latest = (self._after_backward or self._interval).latest
         latest.draws_picture = latest.is_used = True
 
-    def file_opened(self, *, binary: bool) -> None:
+    def file_opened(self, path: str, file: IO[Any], *, binary: bool) -> None:
         if not own_work.active:
             interval = self._after_backward or self._interval
             interval.latest.writes_text |= not binary
             interval.latest.writes_binary |= binary
             interval.evaluates |= binary  # as `numpy.savez` does for a model's weights
+            if self._is_in_order() and (not binary or path.endswith(".npy")):
+                interval.files[path] = WrittenFile(user_site(), weakref.ref(file))
+
+    def predicted(self, prediction: Prediction) -> None:
+        if prediction.is_returned and calls.is_dry_run():
+            return
+        site = prediction.stack[-1] if prediction.stack else None
+        inputs, outputs = map(calls.digest_of_arrays, (prediction.inputs, prediction.outputs))
+        evaluation = Evaluation(self._tracker.steps, site, "an exported model", inputs, outputs)
+        shapes = [each.shape for each in prediction.outputs.values() if isinstance(getattr(each, "shape", 0), tuple)]
+        with self._tracker.lock:
+            if self._is_in_order():
+                self._add_call(Call(evaluation, shapes, may_train=False))
+            elif not self._state.is_loader_worker():
+                self._unordered.write([dataclasses.replace(evaluation, steps=0)])
 
     # The end of an interval.
 
@@ -246,7 +270,18 @@ class ResultFingerprints(Listener):
         if self._after_backward is not None:
             self._interval.passes += self._after_backward.passes
             self._interval.kept.extend(self._after_backward.kept)
+            self._interval.certain.extend(self._after_backward.certain)
+        self._add_predictions()
         self._end_interval(is_last=True)
+
+    def _add_predictions(self) -> None:
+        interval = self._interval
+        if not (counts := predictions.sample_counts(interval.passes)):
+            return
+        for path, (site, _) in interval.files.items():
+            with contextlib.suppress(OSError):
+                if (digest := predictions.digest_if_predictions(path, counts)) is not None:
+                    interval.certain.add("the file of predictions that is written", site, digest, is_array=False)
 
     @override
     def run_ended(self) -> None:

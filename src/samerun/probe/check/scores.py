@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,6 +42,10 @@ class Scores:
 
     def add(self, what: str, site: Site | None, digest: int, value: float | None = None, *, is_array: bool) -> None:
         self._add(_Key(what, linecache.getline(*site).strip() if site else "", is_array), site, digest, value)
+
+    def add_order(self, what: str, site: Site | None, words: Sequence[str]) -> None:
+        """Lists of other words get other keys. So only the same words in another order are a difference."""
+        self._add(_Key(what, repr(sorted(words))), site, hashing.plain_digest(list(words)), None)
 
     def add_named(self, site: Site | None, score: NamedScore, calls: int) -> None:
         key = _Key(f"the {score.name} that is reported", score.words, calls=calls)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -32,6 +33,8 @@ class Save:
     """Weights, and what a state dict holds beside them, by their paths in the saved object."""
     others: dict[str, Tensor]
     """Such as predictions, statistics or a history. Generator states and single numbers are not among them."""
+    vocabularies: Sequence[Sequence[str]] = ()
+    """Lists of distinct names, such as those of the classes. A table from names to numbers counts as its list."""
 
     @property
     def is_model(self) -> bool:

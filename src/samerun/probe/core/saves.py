@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -45,11 +46,12 @@ class SavedTensors:
         self._state, self._fingerprint, self._models = framework.state, framework.fingerprint, models
         self._model: dict[str, Tensor] = {}
         self._others: dict[str, Tensor] = {}
+        self._vocabularies: list[list[str]] = []
         self._seen: set[int] = set()
 
     def of(self, thing: object) -> Save:
         self._walk("", {"": thing}, _DEEPEST)
-        return Save(self._model, self._others)
+        return Save(self._model, self._others, self._vocabularies)
 
     def _walk(self, path: str, container: Any, depth: int) -> None:
         if not depth or id(container) in self._seen:
@@ -61,6 +63,8 @@ class SavedTensors:
             self._model |= {f"{path}packed.{index}.weight": each for index, each in enumerate(packed)}
             return
         members = _members(container)
+        if names := _vocabulary(members):
+            self._vocabularies.append(names)
         inner = {f"{path}{key}": self._as_tensor(value) for key, value in members if not isinstance(value, _PLAIN)}
         tensors = {name: value for name, value in inner.items() if self._fingerprint.is_tensor(value)}
         self._sort(tensors, is_state_dict=len(tensors) == len(members))
@@ -101,6 +105,17 @@ class SavedTensors:
                 self._model[name or "a tensor"] = tensor
             elif math.prod(tensor.shape) > 1:
                 self._others[name or "a tensor"] = tensor
+
+
+def _vocabulary(members: list[tuple[Any, Any]]) -> list[str]:
+    """The names in the order of their numbers, if the container gives each name a number of its own."""
+    pairs = [(value, key) if type(key) is str else (key, value) for key, value in members]
+    if len(pairs) < 2 or not all(type(number) is int and type(name) is str for number, name in pairs):
+        return []
+    numbers, names = zip(*sorted(pairs), strict=True)
+    is_numbered = list(numbers) == list(range(numbers[0], numbers[0] + len(pairs)))
+    are_paths = all(os.sep in name for name in names)
+    return list(names) if is_numbered and len(set(names)) == len(names) and not are_paths else []
 
 
 def _members(container: Any) -> list[tuple[object, Any]]:

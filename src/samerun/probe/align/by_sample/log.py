@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy
 
-from samerun.callsite import Stack, user_stack
+from samerun.callsite import user_stack
+from samerun.frameworks.predictors import Prediction
 from samerun.probe.core import lineage
 from samerun.probe.session import Session
 from samerun.record.align.by_sample import Call, Line, ModelState, RankStep, Tape
@@ -101,18 +102,18 @@ class StepLog:
     def put_output(self, values: Array, call: Call) -> StoredArray:
         return self.put_input(_narrowed(values, call.inputs))
 
-    def predicted(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], stack: Stack) -> None:
+    def predicted(self, prediction: Prediction) -> None:
         def numeric(arrays: Mapping[str, Any]) -> dict[str, Array]:
             plain = {name: each for name, each in arrays.items() if isinstance(each, numpy.ndarray) and each.size}
             return {name: each for name, each in plain.items() if each.dtype.kind in "biuf"}
 
-        with self.session.guarded():
-            if not self.has_room():
-                return
-            stored = {name: self.put_input(values) for name, values in numeric(inputs).items()}
-            call = Call(f"export({', '.join(inputs)})", stack, stored, state=self.exported, is_export=True)
-            for name, values in numeric(outputs).items():
-                call.outputs[name] = self.put_output(values, call)
-                if values.dtype.kind == "f":
-                    self.uses(float(numpy.finfo(values.dtype).eps))
-            self.step.calls.append(call)
+        if not self.has_room():
+            return
+        stored = {name: self.put_input(values) for name, values in numeric(prediction.inputs).items()}
+        title = f"export({', '.join(prediction.inputs)})"
+        call = Call(title, prediction.stack, stored, state=self.exported, is_export=True)
+        for name, values in numeric(prediction.outputs).items():
+            call.outputs[name] = self.put_output(values, call)
+            if values.dtype.kind == "f":
+                self.uses(float(numpy.finfo(values.dtype).eps))
+        self.step.calls.append(call)

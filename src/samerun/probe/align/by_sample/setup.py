@@ -23,7 +23,6 @@ from samerun.probe.align.by_sample.weights import Weights
 from samerun.probe.core.events import Listener, Update
 from samerun.probe.core.lines import Leaving, LineWatcher
 from samerun.probe.core.tracker import Tracker
-from samerun.probe.session import Session
 from samerun.record.align.by_sample import Line, WeightUpdate
 from samerun.record.plan import AlignBySamplePlan
 
@@ -66,10 +65,6 @@ class _Switches:
 
     def exporting(self, model: Any) -> AbstractContextManager[None]:
         return self._calls.exporting(model)
-
-
-def follow_onnx_runtime(session: Session, tape: str) -> None:
-    align_by_sample.follow_onnx_runtime(log_of(session, tape))
 
 
 def _shuffle_as_dealt(framework: str, seed: int) -> None:
@@ -123,7 +118,6 @@ def listeners(
     adapter.replace_dropout(dropouts.stand_in)
     adapter.follow_calls(switches.did, lambda _parameter, _gradient: None)
     sampling.follow_switches(switches, tracker.after_import)
-    sampling.follow_predictors(log)
     if plan.shuffle_seed is not None:
         _shuffle_as_dealt(name, plan.shuffle_seed)
     tracer = None if plan.traced_step is None else StepTracer(tracker, plan, weights, updates, lines)
