@@ -127,14 +127,21 @@ def test_a_run_that_shows_no_training_is_inconclusive(audited, text, reason):
     assert reason in diagnosis.summary
 
 
-def test_the_experiments_leave_the_training_as_it_was(server, tmp_path):
+@pytest.mark.parametrize(
+    ("arguments", "steps"),
+    [
+        (("statistics_in_evaluation,dropout_in_evaluation,detached,reads_ahead,batch_as_time", "wrong"), 84),
+        (("scripted",), 24),
+    ],
+    ids=["eager", "scripted"],
+)
+def test_the_experiments_leave_the_training_as_it_was(server, tmp_path, arguments, steps):
     runs = []
     for name, plan in (("plain", None), ("audited", Plan(AuditPlan()))):
         (tmp_path / name).mkdir()
-        cases = "statistics_in_evaluation,dropout_in_evaluation,detached,reads_ahead,batch_as_time,scripted"
-        runs.append(server.record(tmp_path / name, IN_TORCH, cases, "wrong", plan=plan))
+        runs.append(server.record(tmp_path / name, IN_TORCH, *arguments, plan=plan))
     comparison = compare_steps(*runs)
-    assert (comparison.steps, comparison.difference) == (108, None)
+    assert (comparison.steps, comparison.difference) == (steps, None)
 
 
 SHARDED = """
