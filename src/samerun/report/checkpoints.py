@@ -21,7 +21,7 @@ from samerun.report import as_json
 from samerun.report.terminal import Screen
 
 if TYPE_CHECKING:
-    from samerun.checkpoints.compare import Comparison
+    from samerun.checkpoints.differences import Comparison
     from samerun.checkpoints.writing import Converted
 
 FORMAT = 1
