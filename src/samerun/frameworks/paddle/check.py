@@ -81,14 +81,16 @@ def _trace_gradients(
                 tensor._register_grad_hook(hook)
 
 
-def _input_digests(args: Any, kwargs: Any) -> list[int]:
-    constants = nesting.constants((args, kwargs))
-    return [*digests(_tensors((args, kwargs))), hashing.plain_digest((constants, generators.position()))]
+def _run_with_inputs(run: Function, args: Any, kwargs: Any) -> tuple[Any, list[int]]:
+    """The op's result, and the digests of what it was given. That includes the generator if the op drew from it."""
+    given, before = digests(_tensors((args, kwargs))), generators.position()
+    result = run(*args, **kwargs)
+    drawn_from = before if generators.position() != before else None
+    return result, [*given, hashing.plain_digest((nesting.constants((args, kwargs)), drawn_from))]
 
 
 def _run_from_memory(memory: OpMemory, name: str, run: Function, args: Any, kwargs: Any) -> Any:
-    inputs = _input_digests(args, kwargs)
-    result = run(*args, **kwargs)
+    result, inputs = _run_with_inputs(run, args, kwargs)
     outputs = [output for output in _tensors(result) or _tensors(args)[:1] if output._is_initialized()]
     for output, array in zip(outputs, memory.recall(name, inputs, list(map(to_numpy, outputs))), strict=True):
         remembered = from_numpy(array, output)  # `get_tensor` does not keep its tensor alive
@@ -105,8 +107,7 @@ def _trace(tracer: OpTracer, name: str, run: Function, args: Any, kwargs: Any) -
         tracer.replay(name, place, Variation(False, under_same_draws(lambda: _replay_forward(run, args, kwargs))))
         if learns:
             tracer.replay(name, place, Variation(True, under_same_draws(lambda: _replay_backward(run, args, kwargs))))
-    before = _input_digests(args, kwargs)
-    result = run(*args, **kwargs)
+    result, before = _run_with_inputs(run, args, kwargs)
     outputs = _tensors(result) or inputs[:1]
     tracer.ran(name, place, backward=False, inputs=before, outputs=digests(outputs))
     if learns and any(not output.stop_gradient for output in outputs):
