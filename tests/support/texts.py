@@ -62,13 +62,15 @@ def weights(folder):
     return (folder / "model" / "model.safetensors").read_bytes()
 
 
-def weights_three_ways(project, *overrides):
+def weights_three_ways(project, *overrides, when_stopped=("data.valid=null",), stop_at_batch=9):
     """On one process, on three, and stopped by a signal in the third step and then resumed on two."""
     for procs in (1, 3):
         trainer(project, *overrides).fit(project / str(procs), procs=procs)
-    stopped = trainer(project, *overrides, "data.valid=null")
+    stopped = trainer(project, *overrides, *when_stopped)
     collate, calls = stopped.collate, itertools.count()
-    stopped.collate = lambda rows: (next(calls) == 9 and os.kill(os.getpid(), signal.SIGTERM)) or collate(rows)
+    stopped.collate = lambda rows: (
+        (next(calls) == stop_at_batch and os.kill(os.getpid(), signal.SIGTERM)) or collate(rows)
+    )
     with pytest.raises(Stopped, match="and saved"):
         stopped.fit(project / "resumed", procs=1)
     trainer(project, *overrides).fit(project / "resumed", procs=2, resume=True)

@@ -195,7 +195,7 @@ def test_a_damaged_or_newer_folder_is_refused(project):
             "lack classifier",
         ),
         (lambda: file.write_bytes(b"x"), "damaged"),
-        (lambda: file.with_name("samerun.json").write_text('{"format": 2}'), "Upgrade"),
+        (lambda: file.with_name("samerun.json").write_text('{"format": 3}'), "Upgrade"),
     ]:
         damage()
         with pytest.raises(CheckpointError, match=words):

@@ -175,8 +175,8 @@ def test_bad_folders_and_sentences_are_refused(project):
     (project / "out" / "model" / "model.safetensors").write_bytes(saved(project / "out")[:-9])
     with pytest.raises(CheckpointError, match="damaged"):
         tag.load(project / "out")
-    project.write("out/model/tagger.json", '{"format": 2}')
-    with pytest.raises(CheckpointError, match="format 2"):
+    project.write("out/model/tagger.json", '{"format": 3}')
+    with pytest.raises(CheckpointError, match="format 3"):
         tag.load(project / "out")
 
 
@@ -206,3 +206,11 @@ def test_the_example_beats_its_baseline_with_the_same_bits_in_any_process(projec
     result = json.loads((project / "1" / "result.json").read_text())
     assert result["metrics"]["f1"] > result["baseline"]["f1"]
     assert saved(project / "1") == saved(project / "2")
+
+
+@pytest.mark.parametrize("model", [MODELS["words"], MODELS["encoder"]], ids=["lstm", "encoder"])
+def test_it_trains_in_fp16_and_validates_on_sentences_that_it_sets_aside(project, model):
+    trainer = texts.trainer(project, *model, "data.valid=0.25", "train.precision=fp16", "train.steps=2")
+    assert (len(trainer.data), len(trainer.valid)) == (36, 12)
+    result = trainer.fit(project / "out", procs=1)
+    assert ("f1" in result.metrics, result.guard) == (True, {})

@@ -298,7 +298,7 @@ def test_a_run_made_shorter_has_no_best_model_from_beyond_its_end(tmp_path):
 def test_a_packed_sequence_moves_to_a_device_by_its_own_rules():
     runtime = types.SimpleNamespace(seed=lambda *_: None, move=lambda tensor, device: tensor.to("meta"))
     backend = dataclasses.replace(frameworks.backend("torch"), runtime=runtime)
-    batches = feed.Feed(backend, "gpu", False, lambda rows: {"x": nn.utils.rnn.pack_sequence(rows)})
+    batches = feed.Feed(backend, "gpu", None, lambda rows: {"x": nn.utils.rnn.pack_sequence(rows)})
     packed = batches.batch(ROWS, types.SimpleNamespace(seed=0, samples=[0, 1]))["x"]
     assert (packed.data.device.type, packed.batch_sizes.device.type) == ("meta", "cpu")
 

@@ -24,6 +24,7 @@ from samerun.record.events import EVENTS_FILE
 from samerun.record.run import MANIFEST_FILE
 from samerun.report import terminal
 from samerun.tasks import config_file
+from samerun.tasks.columns import filled
 from samerun.tasks.config import Columns
 from samerun.tasks.predictor import Answer, Fields, FilePredictor, Predictor
 from samerun.tasks.saved import Card, SavedModel, reading
@@ -97,11 +98,12 @@ class _OutputColumns:
         return {**entry.columns, **ours}
 
 
-def _answers(predictor: Predictor, source: Input) -> Iterator[tuple[Entry, Answer]]:
+def _answers(predictor: Predictor, source: Input, fill: str | None) -> Iterator[tuple[Entry, Answer]]:
     entries = source.entries()
     while chunk := list(itertools.islice(entries, _ROWS_AT_ONCE)):
-        filled = {at: entry.texts for at, entry in enumerate(chunk) if any(text.strip() for text in entry.texts)}
-        answers = dict(zip(filled, predictor.predict(list(filled.values())) if filled else (), strict=True))
+        rows = (filled(entry.texts, fill) for entry in chunk)
+        given = {at: texts for at, texts in enumerate(rows) if any(text.strip() for text in texts)}
+        answers = dict(zip(given, predictor.predict(list(given.values())) if given else (), strict=True))
         try:
             json.dumps(answers, allow_nan=False)
         except ValueError:
@@ -117,12 +119,12 @@ def _summary(out: Path, rows: int, counts: Mapping[str, int], lines: Mapping[str
     return "\n  ".join(notes)
 
 
-def _write(predictor: Predictor, source: Input, layout: _OutputColumns, out: Path) -> None:
+def _write(answers: Iterator[tuple[Entry, Answer]], layout: _OutputColumns, out: Path) -> None:
     counts: collections.Counter[str] = collections.Counter()
     lines: dict[str, list[int]] = collections.defaultdict(list)
     rows, said_at = 0, time.monotonic()
     with outputs.writing(out, layout.names) as write:
-        for rows, (entry, answer) in enumerate(_answers(predictor, source), 1):
+        for rows, (entry, answer) in enumerate(answers, 1):
             write(layout.row(entry, answer))
             if isinstance(answer, str):
                 counts[answer] += 1
@@ -160,7 +162,7 @@ def _predict_rows(
     terminal.say(f"{source.description}\n  the text is in {' and '.join(map(excerpt, source.text_names))}")
     for old, new in itertools.islice(layout.renamed.items(), _LINES_SHOWN):
         terminal.say(f"the input has a column {excerpt(old)}, so the new one is called {excerpt(new)}")
-    _write(predictor, source, layout, out)
+    _write(_answers(predictor, source, card.fill), layout, out)
 
 
 def predict(folder: Path, path: Path, out: Path, text: Sequence[str] = (), overrides: Sequence[str] = ()) -> None:

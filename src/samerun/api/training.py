@@ -14,12 +14,14 @@ from pathlib import Path
 from samerun import frameworks, system, tasks
 from samerun.api import status
 from samerun.api.trainer import Trainer
-from samerun.errors import ConfigError, SamerunError
+from samerun.checkpoints import own
+from samerun.errors import CheckpointError, ConfigError, SamerunError
 from samerun.report import terminal
 from samerun.tasks import config_file
-from samerun.tasks.config import TaskConfig
+from samerun.tasks.config import TaskConfig, TextData
 from samerun.tasks.paddleocr import Translation, translated
 from samerun.training import folder, setup
+from samerun.training.identity import SKIP_EMPTY
 from samerun.training.job import Result
 from samerun.training.sections import validated
 from samerun.training.storage import Start
@@ -71,6 +73,19 @@ def read_config(path: Path, overrides: Sequence[str]) -> tuple[tasks.Task, TaskC
     return _checked(path, _read(path, overrides))
 
 
+def _encoded_as_begun(config: TaskConfig, run: Path) -> TaskConfig:
+    """A run whose checkpoints have format 1 left empty texts out of its pairs, and must go on doing so."""
+    data = getattr(config, "data", None)
+    if not isinstance(data, TextData) or "skip_empty" in data.model_fields_set or len(data.text) < 2:
+        return config
+    for checkpoint in reversed(own.folders(run)):
+        with contextlib.suppress(CheckpointError):  # the trainer reports it, and takes the one before
+            manifest = own.read_manifest(checkpoint)[0]
+            skipped = manifest.format == 1 or manifest.settings.get(SKIP_EMPTY, False)
+            return config.model_copy(update={"data": data.model_copy(update={"skip_empty": skipped})})
+    return config
+
+
 def _keep_freed_memory() -> None:
     """glibc returns each large block to the system at once, and the next step pays a page fault for every 4 KB."""
     if not system.WINDOWS and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
@@ -97,6 +112,7 @@ def _train(
     if _leads():
         folder.check_free(out, resume=start.resumes_in(out))
     task, config = _checked(path, given)
+    config = _encoded_as_begun(config, out) if start.resumes_in(out) else config
     if not system.WINDOWS:
         _relaunch_on_gpus(config, procs)
     for note in given.notes:

@@ -23,7 +23,8 @@ from samerun.errors import CheckpointError
 from samerun.record import typed
 from samerun.record.run import checksum
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 differs in that its loop holds no loss scale and no scores, which therefore start from their defaults."""
 MANIFEST_FILE = "checkpoint.json"
 WEIGHTS_FILE = "model.safetensors"
 OPTIMIZER_FILE = "optimizer.safetensors"
@@ -52,6 +53,7 @@ class Manifest:
     loop: dict[str, Any] = field(default_factory=dict)
     """What the training loop itself carries over."""
     samerun: str = __version__
+    format: int = FORMAT
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def write(folder: Path, checkpoint: Checkpoint) -> None:
             names = checkpoint.paddle_names if name == WEIGHTS_FILE else None
             write_arrays(draft / name, arrays, checkpoint.manifest.framework, names)
         checksums = {name: checksum(draft / name) for name in checkpoint.files}
-        fields = {"format": FORMAT, **dataclasses.asdict(checkpoint.manifest), "checksums": checksums}
+        fields = {**dataclasses.asdict(checkpoint.manifest), "checksums": checksums}
         text = json.dumps({**fields, "seal": _seal(fields)}, indent=1)
         (draft / MANIFEST_FILE).write_text(text, "utf-8")
 
@@ -121,7 +123,7 @@ def read_manifest(folder: Path) -> tuple[Manifest, dict[str, str]]:
         fields = json.loads(path.read_bytes())
         if fields.pop("seal") != _seal(fields):
             raise ValueError("its checksum is wrong")
-        if (version := fields.pop("format")) != FORMAT:
+        if (version := fields["format"]) not in (1, FORMAT):
             raise NewerFormat(f"{path} has format {version}, and this release reads format {FORMAT}. Upgrade samerun.")
         checksums = {Path(name).name: value for name, value in fields.pop("checksums").items()}
         return typed.built(Manifest, fields), checksums

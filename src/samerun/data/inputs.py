@@ -127,7 +127,7 @@ class _WholeTable(Table):
                 cells = [""] * width if is_blank(cells) and len(cells) != width else self._fitted(line, cells)
                 texts = tuple(_as_words(cells[at]) for at in self.positions)
                 if Unusable in map(type, texts):
-                    raise self._unusable(Row(line, texts, cells))
+                    self._refuse_unusable(Row(line, texts, cells))
                 yield Entry(line, texts, dict(zip(self.keys, cells, strict=True)) if value is None else value)
 
 

@@ -73,8 +73,11 @@ class Table:
                 next((record for record in records if record == self._layout.header), None)
             yield records
 
-    def rows(self) -> Iterator[Row]:
-        """One pass over the file. Each pass counts the dropped rows afresh."""
+    def rows(self, *, lists_from: int | None = None) -> Iterator[Row]:
+        """One pass over the file. Each pass counts the dropped rows afresh.
+
+        The cells from `lists_from` on may hold lists, which come as JSON.
+        """
         self.dropped, self._kept = {}, 0
         layout, pick, typed = self._layout, _picker(self.positions), self._source.typed
         width, first_line = layout.width, layout.first_line
@@ -94,7 +97,7 @@ class Table:
                         cells = self._fitted(line, cells)
                     row = Row(line, pick(cells), cells)
                     if typed and Unusable in map(type, row.cells):
-                        raise self._unusable(row)
+                        self._refuse_unusable(row, lists_from)
                     self._kept += 1
                     yield row
 
@@ -145,11 +148,13 @@ class Table:
             )
         return _resized(cells, layout.width)
 
-    def _unusable(self, row: Row) -> DataError:
-        at, cell = next((at, c) for at, c in zip(self.positions, row.cells, strict=True) if isinstance(c, Unusable))
-        column = excerpt(self.names[at]) if self.names else at
-        where = f"{self.path}, {self._source.unit} {row.line}"
-        return DataError(f"{where}: column {column} holds {excerpt(cell)}, which is {cell.why}.")
+    def _refuse_unusable(self, row: Row, lists_from: int | None = None) -> None:
+        for index, (at, cell) in enumerate(zip(self.positions, row.cells, strict=True)):
+            may_be_list = lists_from is not None and index >= lists_from
+            if isinstance(cell, Unusable) and not (may_be_list and cell.startswith("[")):
+                column = excerpt(self.names[at]) if self.names else at
+                where = f"{self.path}, {self._source.unit} {row.line}"
+                raise DataError(f"{where}: column {column} holds {excerpt(cell)}, which is {cell.why}.")
 
 
 def open_table(path: Path, columns: Sequence[str | int], options: ReadOptions = ReadOptions()) -> Table:  # noqa: B008

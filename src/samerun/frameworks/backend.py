@@ -13,6 +13,7 @@ from samerun.frameworks.protocols import Framework, Module, Tensor
 Array = Any
 """A numpy array. The probe imports this module, and must not import numpy."""
 DeviceType = Literal["cpu", "gpu"]
+HalfType = Literal["bfloat16", "float16"]
 
 
 def bfloat16() -> type:
@@ -98,7 +99,7 @@ class Runtime(Protocol):
     def after_forward(self, module: Module, hook: Callable[[Module, Any, Any], None]) -> Any:
         """Returns a handle with a `remove()`."""
 
-    def in_bfloat16(self, device: DeviceType) -> AbstractContextManager[object]: ...
+    def autocast(self, device: DeviceType, dtype: HalfType) -> AbstractContextManager[object]: ...
 
     def without_gradients(self) -> AbstractContextManager[object]: ...
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
 
 from samerun.data.options import ReadOptions
+from samerun.training.identity import SKIP_EMPTY
 from samerun.training.sections import Section, Whole
 from samerun.training.settings import GuardSwitch, OptimizerSettings, TrainSettings
 
@@ -43,7 +44,21 @@ def _files(value: object, info: ValidationInfo) -> tuple[Path, ...]:
     return tuple(files)
 
 
-def _column(value: object) -> str | int:
+def _files_or_share(value: object, info: ValidationInfo) -> tuple[Path, ...] | float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return _files(value, info)
+    if not 0 < value < 1:
+        raise ValueError("should be a file, or a share of the training rows between 0 and 1, such as 0.1")
+    return float(value)
+
+
+def _some_text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
+        raise ValueError("should be a text that is not blank")
+    return str(value)
+
+
+def column(value: object) -> str | int:
     if isinstance(value, bool) or not isinstance(value, str | int) or (isinstance(value, int) and value < 0):
         raise ValueError("should be a column's name, or its number from 0")
     return value
@@ -66,7 +81,7 @@ def _two(columns: object) -> object:
 
 
 Files = Annotated[tuple[Path, ...], PlainValidator(_files)]
-Column = Annotated[str | int, PlainValidator(_column)]
+Column = Annotated[str | int, PlainValidator(column)]
 TextColumns = Annotated[tuple[Column, ...], BeforeValidator(_one_or_two)]
 TwoColumns = Annotated[tuple[Column, ...], BeforeValidator(_two)]
 Columns = Annotated[tuple[Column, ...], BeforeValidator(_listed)]
@@ -74,7 +89,7 @@ Columns = Annotated[tuple[Column, ...], BeforeValidator(_listed)]
 
 class DataFiles(ReadOptions):
     train: Files
-    valid: Files | None = None
+    valid: Annotated[tuple[Path, ...] | float, PlainValidator(_files_or_share)] | None = None
 
     @property
     def options(self) -> ReadOptions:
@@ -86,6 +101,15 @@ class TextData(DataFiles):
     label: Column | None = None
     max_length: Annotated[Whole, Field(ge=4)] = 128
     """The longest input, in tokens, the special ones included."""
+    fill: Annotated[str, PlainValidator(_some_text)] | None = None
+    """The text that stands in for an empty cell."""
+    skip_empty: bool = False
+    """Where two texts form one input and one is empty, encode the other alone. transformers encodes a pair."""
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What a resume must not change, besides the tokens."""
+        return {"data.max_length": self.max_length} | ({SKIP_EMPTY: True} if self.skip_empty else {})
 
 
 class SentenceData(TextData):

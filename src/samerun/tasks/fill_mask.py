@@ -14,6 +14,7 @@ from samerun.tasks import tokens
 from samerun.tasks.encoders import Encoder
 from samerun.tasks.masking import Masking
 from samerun.tasks.predictor import Answer, Fields, Texts, number
+from samerun.tasks.saved import Card
 
 MASK = "[MASK]"
 """Users may write this with any model, as well as the model's own mask token."""
@@ -31,9 +32,10 @@ class _Window(NamedTuple):
 
 class MaskFiller:
     def __init__(
-        self, encoder: Encoder, logits_at: Callable[[tokens.Batch, torch.Tensor], Any], device: Any, max_length: int
+        self, encoder: Encoder, logits_at: Callable[[tokens.Batch, torch.Tensor], Any], device: Any, card: Card
     ) -> None:
-        self._encoder, self._logits_at, self._device, self._max_length = encoder, logits_at, device, max_length
+        self._encoder, self._logits_at, self._device = encoder, logits_at, device
+        self._max_length, self._skip_empty = card.max_length, card.skip_empty
         self._tokenizer = tokenizer = encoder.tokenizer
         self._mask = re.compile(f"( ?)(?:{re.escape(tokenizer.mask_token)}|{re.escape(MASK)})")
         self._ordinary = torch.from_numpy(Masking.of(tokenizer, 0).ordinary_ids)
@@ -46,9 +48,11 @@ class MaskFiller:
 
         In a text that is too long, each mask gets a window of the tokens around it.
         """
-        given = [text.replace(MASK, self._tokenizer.mask_token) for text in texts if text.strip()]
-        encoded = self._tokenizer(*given, return_token_type_ids=True, split_special_tokens=False)
-        ids, types = numpy.array(encoded["input_ids"]), numpy.array(encoded["token_type_ids"])
+        given = tokens.given_texts(texts, skip_empty=self._skip_empty)
+        # As a batch of one, since otherwise the tokenizer leaves an empty second text out.
+        batch = [[text.replace(MASK, self._tokenizer.mask_token)] for text in given]
+        encoded = self._tokenizer(*batch, return_token_type_ids=True, split_special_tokens=False)
+        ids, types = numpy.array(encoded["input_ids"][0]), numpy.array(encoded["token_type_ids"][0])
         masks, room = numpy.flatnonzero(ids == self._tokenizer.mask_token_id), self._max_length - 2
         if len(masks) and len(ids) <= self._max_length:
             yield _Window(row, ids, types, masks)

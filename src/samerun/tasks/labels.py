@@ -7,13 +7,13 @@ import difflib
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from samerun.data.source import excerpt
-from samerun.data.tables import Row, Table, open_table
+from samerun.data.tables import Row, Table
 from samerun.errors import DataError
-from samerun.tasks.tokens import TableColumns
+from samerun.tasks.columns import TableColumns
 
 _WHOLE = re.compile(r"(-?[0-9]+)(?:\.0+|,00?)")
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
@@ -37,33 +37,48 @@ def number_of(cell: str) -> float | None:
     return number if math.isfinite(number := float(text.replace(",", "."))) else None
 
 
+def is_not_available(cell: str) -> bool:
+    return cell.strip().lower() in _NOT_AVAILABLE
+
+
 def refusal(table: Table, row: Row, cause: str) -> DataError:
     return DataError(f"{table.path}, line {row.line}: {cause}")
 
 
 def score_fault(table: Table, row: Row, advice: str = "") -> str | None:
     """Why a row's score cannot be used, or None. The score is the row's last cell."""
-    if (cell := row.cells[-1].strip()).lower() in _NOT_AVAILABLE:
+    if is_not_available(cell := row.cells[-1].strip()):
         return "no score"
     if number_of(cell) is None:
         raise refusal(table, row, f"the score {excerpt(cell)} is not a number. Correct it, or empty the cell.{advice}")
     return None
 
 
+def labelled_rows(
+    source: TableColumns, text_fault: Callable[[Sequence[str]], str | None]
+) -> Iterator[tuple[Table, Row]]:
+    """Those with usable text."""
+    count = len(source.texts)
+    for path in source.files:
+        table = source.open(path)
+        if set(table.positions[count:]) & set(table.positions[:count]):
+            raise DataError(f"{path}: data.label is also a column of data.text, so the model would read the answer.")
+        yield from ((table, row) for row in source.rows(table) if text_fault(row.cells[:count]) is None)
+
+
+def class_of(row: Row) -> tuple[str]:
+    return (label_of(row.cells[-1]),)
+
+
 def count_labels(source: TableColumns, text_fault: Callable[[Sequence[str]], str | None]) -> collections.Counter[str]:
     """How often each label occurs beside usable text. The label is the last of the source's columns."""
-    cells: collections.Counter[str] = collections.Counter()
-    for path in source.files:
-        table = open_table(path, source.columns, source.options)
-        if table.positions[-1] in table.positions[:-1]:
-            raise DataError(f"{path}: data.label is also a column of data.text, so the model would read the answer.")
-        cells.update(row.cells[-1] for row in table.rows() if text_fault(row.cells[:-1]) is None)
+    cells = collections.Counter(row.cells[-1] for _, row in labelled_rows(source, text_fault))
     counts: collections.Counter[str] = collections.Counter()
     for cell, count in cells.items():
         counts[label_of(cell)] += count
     gaps = _gaps(counts)
     if not (counts := collections.Counter({label: count for label, count in counts.items() if label not in gaps})):
-        raise DataError(f"{_named(source)}: no row has both text and a label. Check data.text and data.label.")
+        raise DataError(f"{named(source)}: no row has both text and a label. Check data.text and data.label.")
     return counts
 
 
@@ -73,11 +88,11 @@ def _gaps(labels: Iterable[str]) -> set[str]:
     Among numbers, `NA` is one. Among words it may be a class, such as North America.
     """
     labels = set(labels)
-    marks = {label for label in labels if label.lower() in _NOT_AVAILABLE}
+    marks = {label for label in labels if is_not_available(label)}
     return marks if all(number_of(label) is not None for label in labels - marks) else {""}
 
 
-def _named(source: TableColumns) -> str:
+def named(source: TableColumns) -> str:
     return ", ".join(map(str, source.files))
 
 
@@ -99,7 +114,7 @@ class Classes:
         names = sorted(counts, key=lambda label: (number_of(label) if numeric else 0, label))
         if len(names) == 1:
             raise DataError(
-                f"{_named(source)}: every row has the label {excerpt(names[0])}, so there is nothing to tell apart. "
+                f"{named(source)}: every row has the label {excerpt(names[0])}, so there is nothing to tell apart. "
                 "Check data.label. If this is the top of a file that is sorted by label, take rows at random instead."
             )
         by_count = sorted(names, key=lambda label: -counts[label])
@@ -130,5 +145,8 @@ class Classes:
             return None
         if label in _gaps([label, *self.numbers]):
             return "no label"
+        raise self.refusal(table, row, label)
+
+    def refusal(self, table: Table, row: Row, label: str) -> DataError:
         cause = f"the label {excerpt(label)} does not occur in the training data. {self.hint(label)}"
-        raise refusal(table, row, f"{cause} Correct or remove the row, or train on some rows with this label.")
+        return refusal(table, row, f"{cause} Correct or remove the row, or train on some rows with this label.")

@@ -27,7 +27,7 @@ def _inside_chinese_words(text: str) -> set[int]:
 
 def word_starts(encoding: Any, texts: Sequence[str]) -> list[bool]:
     """For each token, whether it begins a word."""
-    inside = [_inside_chinese_words(text) for text in texts if text.strip()]
+    inside = [_inside_chinese_words(text) for text in texts]
     words = list(zip(encoding.sequence_ids, encoding.word_ids, strict=True))
     return [
         side is None or ((side, word) != before and start not in inside[side])

@@ -16,6 +16,7 @@ from samerun.data.tables import Row
 from samerun.errors import ConfigError
 from samerun.models import packing
 from samerun.tasks import cache, scoring, tokens
+from samerun.tasks.columns import TableColumns
 from samerun.tasks.config import TextData
 from samerun.tasks.encoders import Encoder, EncoderConfig
 from samerun.tasks.fill_mask import MaskFiller
@@ -86,19 +87,20 @@ def _summarize(results: list[tuple[float, int, int]]) -> dict[str, float]:
 
 
 def _conversion(config: Config, encoder: Encoder) -> tokens.Conversion:
-    whole_word, max_length = config.masking.whole_word, config.data.max_length
+    whole_word, max_length, skip_empty = config.masking.whole_word, config.data.max_length, config.data.skip_empty
     if whole_word and not encoder.tokenizer.is_fast:
         raise ConfigError("masking.whole_word needs a tokenizer that tells where words begin, and this one does not.")
 
     def convert(rows: list[Row]) -> cache.Chunk:
-        encodings = tokens.encode(encoder, [row.cells for row in rows], max_length)
+        texts = [tokens.given_texts(row.cells, skip_empty=skip_empty) for row in rows]
+        encodings = tokens.encode(encoder, texts, max_length)
         chunk = {"ids": [each.ids for each in encodings], "types": [each.type_ids for each in encodings]}
         if whole_word:
-            chunk["starts"] = [word_starts(each, row.cells) for each, row in zip(encodings, rows, strict=True)]
+            chunk["starts"] = list(map(word_starts, encodings, texts))
         return chunk
 
     return tokens.Conversion(
-        {"task": "mlm", "max_length": max_length},
+        {"task": "mlm", "max_length": max_length, "skip_empty": skip_empty},
         {"ids": "<i4", "types": "u1"} | ({"starts": "u1"} if whole_word else {}),
         lambda _table, row: None if any(cell.strip() for cell in row.cells) else "no text",
         convert,
@@ -119,11 +121,9 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         batch["positions"], batch["labels"] = masking.apply(batch["input_ids"], starts)
         return {name: torch.from_numpy(array) for name, array in batch.items()}
 
-    train, valid = (
-        tokens.prepare(tokens.TableColumns(files, data.text, data.options), conversion, encoder) if files else None
-        for files in (data.train, data.valid)
-    )
-    assert train is not None
+    source, held_out = TableColumns.of(data).with_validation(data.valid, config.train.seed, say)
+    train = tokens.prepare(source, conversion, encoder)
+    valid = None if held_out is None else tokens.prepare(held_out, conversion, encoder)
     rows = ([scoring.key_of(ids)] for ids in (valid.each("ids") if valid else ()))
     shared = scoring.overlap(map(scoring.key_of, train.each("ids")), rows) if valid else []
 
@@ -144,12 +144,11 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         optimizer=config.optimizer,
         guard=config.guard,
         save=save,
-        facts={"task": "mlm", "data.max_length": data.max_length, "masking": config.masking.model_dump()}
-        | encoder.facts(),
+        facts={"task": "mlm", "masking": config.masking.model_dump()} | data.facts | encoder.facts(),
     )
 
 
 def predictor(saved: SavedModel) -> Predictor:
     encoder, model = Encoder.load(saved.folder, transformers.AutoModelForMaskedLM)
-    filler = MaskFiller(encoder, functools.partial(logits_at, model), model.device, saved.card.max_length)
+    filler = MaskFiller(encoder, functools.partial(logits_at, model), model.device, saved.card)
     return Predictor(filler.fields, filler.fill)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -13,6 +12,7 @@ from pydantic import model_validator
 from samerun.data.tables import Row, Table
 from samerun.errors import ConfigError, DataError
 from samerun.tasks import cache, labels, scoring, sentences, tokens
+from samerun.tasks.columns import TableColumns
 from samerun.tasks.config import Column, SentenceData, TwoColumns
 from samerun.tasks.embedding import predictor
 from samerun.tasks.labels import Classes
@@ -146,17 +146,20 @@ def _check_keys(config: Config, objective: Objective) -> None:
 
 def prepare(config: Config, say: Callable[[str], None]) -> Job:
     data = config.data
-    source = tokens.TableColumns(data.train, (*data.text, data.label), data.options)
+    source = TableColumns.of(data, [data.label])
     counts = labels.count_labels(source, data.pair_fault)
     _check_keys(config, objective := _objective(config, counts))
     embedder = Embedder.open(config, data, say)
     if objective == "classify":
+        source, held_out = source.with_validation(data.valid, config.train.seed, say, labels.class_of)
+        counts = labels.count_labels(source, data.pair_fault) if source.set_aside else counts
         parts = _classifying(config, embedder, Classes.of(counts, source, say))
     else:
+        source, held_out = source.with_validation(data.valid, config.train.seed, say)
         parts = _comparing(config, embedder, objective, _score_range(data, counts))
     train, valid, metrics = tokens.prepare(source, parts.conversion, embedder.encoder), None, None
-    if data.valid:
-        valid = tokens.prepare(dataclasses.replace(source, files=data.valid), parts.conversion, embedder.encoder)
+    if held_out is not None:
+        valid = tokens.prepare(held_out, parts.conversion, embedder.encoder)
         shared = sentences.overlap(train, valid)
         metrics = parts.metrics(valid, shared)
     span = parts.facts.get("score_range")

@@ -17,7 +17,7 @@ from samerun.errors import CheckpointError
 from samerun.tasks.config import TextData
 from samerun.training.folder import BEST_FOLDER, MODEL_FOLDER, RESULT_FILE
 
-FORMAT = 1
+FORMAT = 2
 CARD_FILE = "samerun.json"
 TAGGER_FILE = "tagger.json"
 """A tagger's card. It begins with the same two keys, `format` and `task`."""
@@ -34,6 +34,8 @@ class Card(BaseModel):
     """The text columns of the training files, and those of the validation files if they differ."""
     reading: ReadOptions = ReadOptions()
     max_length: int = 0
+    fill: str | None = None
+    skip_empty: bool = False
     pooling: Pooling | None = None
     labels: tuple[str, ...] | None = None
     score_range: tuple[float, float] | None = None
@@ -42,7 +44,7 @@ class Card(BaseModel):
     @classmethod
     def of(cls, task: str, data: TextData, **more: object) -> Card:
         fields = {"task": task, "columns": [data.text], "reading": data.options, "max_length": data.max_length}
-        return cls.model_validate(fields | more)
+        return cls.model_validate(fields | {"fill": data.fill, "skip_empty": data.skip_empty} | more)
 
     def write(self, folder: Path) -> None:
         (folder / CARD_FILE).write_text(self.model_dump_json(indent=2, exclude_none=True) + "\n", "utf-8")
@@ -87,6 +89,8 @@ class SavedModel:
             raise _not_a_model(path)
         with reading(file.parent):
             fields = json.loads(file.read_bytes())
+            if fields["format"] == 1:  # such a model was trained on the other text alone where one of two was empty
+                fields |= {"format": FORMAT, "skip_empty": True}
             if fields["format"] != FORMAT:
                 raise CheckpointError(
                     f"{file} has format {fields['format']!r}, but this release reads format {FORMAT}. Upgrade samerun."

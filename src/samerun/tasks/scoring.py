@@ -38,7 +38,7 @@ def overlap(train: Iterable[Hashable], valid: Iterable[Sequence[Hashable]], what
     ]
 
 
-def _joined(results: Sequence[Sequence[Array]]) -> list[Array]:
+def joined(results: Sequence[Sequence[Array]]) -> list[Array]:
     return [numpy.concatenate(parts) for parts in zip(*results, strict=True)]
 
 
@@ -65,20 +65,20 @@ def of_classes(measure: Measure, names: Sequence[str], labels: Array, warnings: 
         baseline["auc"] = 0.5
 
     def doubts(results: list[Any]) -> list[str]:
-        answers = numpy.unique(_joined(results)[0].argmax(1))
+        answers = numpy.unique(joined(results)[0].argmax(1))
         if present == 1:
             return [*warnings, f"every validation row has the label {excerpt(names[labels[0]])}, so scores say little"]
         if len(answers) == 1:
             return [*warnings, f"the model predicts one class, {excerpt(names[answers[0]])}, for every validation row"]
         return list(warnings)
 
-    return Metrics(measure, lambda results: _class_scores(*_joined(results)), baseline, doubts)
+    return Metrics(measure, lambda results: _class_scores(*joined(results)), baseline, doubts)
 
 
 def _correlations(results: list[Any]) -> dict[str, float]:
     from scipy import stats  # type: ignore[import-untyped]
 
-    cosines, scores = _joined(results)
+    cosines, scores = joined(results)
     if not (numpy.ptp(cosines) > 0 and numpy.ptp(scores) > 0):
         return {"spearman": math.nan, "pearson": math.nan}
     return {"spearman": stats.spearmanr(cosines, scores).statistic, "pearson": numpy.corrcoef(cosines, scores)[0, 1]}
@@ -88,7 +88,7 @@ def of_similarities(measure: Measure, warnings: Sequence[str]) -> Metrics:
     """`measure` returns cosines and scores. The baseline is the untuned encoder."""
 
     def doubts(results: list[Any]) -> list[str]:
-        cosines, scores = _joined(results)
+        cosines, scores = joined(results)
         if numpy.ptp(scores) == 0:
             return [*warnings, "every validation pair has the same score, so there is no correlation to measure"]
         if numpy.ptp(cosines) < 1e-4:
@@ -99,7 +99,7 @@ def of_similarities(measure: Measure, warnings: Sequence[str]) -> Metrics:
 
 
 def _retrieval(results: list[Any]) -> dict[str, float]:
-    anchors, positives, negatives, anchor_keys, positive_keys, negative_keys = _joined(results)
+    anchors, positives, negatives, anchor_keys, positive_keys, negative_keys = joined(results)
     candidates, keys = numpy.concatenate([positives, negatives]), numpy.concatenate([positive_keys, negative_keys])
     matches, right = set(zip(anchor_keys, positive_keys, strict=True)), 0
     for start in range(0, len(anchors), _ANCHORS_AT_ONCE):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from samerun.errors import ConfigError, DataError
 from samerun.tasks import cache, labels, scoring, sentences, simcse_data, tokens
+from samerun.tasks.columns import TableColumns
 from samerun.tasks.embedding import predictor
 from samerun.tasks.saved import Card
 from samerun.tasks.sentences import Embedder, Sample, SentenceConfig
@@ -99,12 +99,16 @@ class _Validation(NamedTuple):
 
 
 def _validation(
-    data: Data, files: Sequence[Path], embedder: Embedder, train: cache.Rows, supervised: bool
+    data: Data, held_out: TableColumns, embedder: Embedder, train: cache.Rows, supervised: bool
 ) -> _Validation:
-    if (columns := simcse_data.scored_columns(data, files[0])) is not None:
+    files = held_out.files
+    columns = simcse_data.scored_columns(data, files[0])
+    # Rows that are set aside are known by their texts, so they can be scored only in the columns that are trained on.
+    if columns is not None and (not held_out.set_aside or tuple(columns[:2]) == tuple(held_out.texts)):
         embedder.encoder.say(f"validating on the pairs {columns[0]!r} and {columns[1]!r}, scored in {columns[2]!r}")
         conversion = embedder.pair_conversion(data, labels.score_fault, labels.number_of, {"score_range": None})
-        valid = tokens.prepare(tokens.TableColumns(files, columns, data.options), conversion, embedder.encoder)
+        scored = dataclasses.replace(held_out, texts=columns[:2], labels=columns[2:])
+        valid = tokens.prepare(scored, conversion, embedder.encoder)
         if supervised:
             shared = sentences.overlap(train, valid)
         else:
@@ -116,8 +120,7 @@ def _validation(
             f"{files[0]} shows no scored pairs, and bare sentences cannot score an embedding. Name two columns as "
             "data.valid_text and the scores as data.valid_label, or remove data.valid."
         )
-    source, conversion = simcse_data.matches(data, embedder)
-    valid = tokens.prepare(dataclasses.replace(source, files=files), conversion, embedder.encoder)
+    valid = tokens.prepare(held_out, simcse_data.matches(data, embedder)[1], embedder.encoder)
     shared = sentences.overlap(train, valid)
     return _Validation(valid, scoring.of_retrieval(functools.partial(_views, embedder), shared))
 
@@ -128,13 +131,14 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         raise ConfigError("train.batch_size is 1, but the other sentences of a batch are the negatives. Raise it.")
     embedder = Embedder.open(config, data, say)
     source, conversion = (simcse_data.matches if supervised else simcse_data.sentences)(data, embedder)
+    source, held_out = source.with_validation(data.valid, config.train.seed, say)
     train = tokens.prepare(source, conversion, embedder.encoder)
     if supervised:
         roles = zip(data.text, ("the anchor", "its match", "a hard negative"), strict=False)
         say("supervised: " + ", ".join(f"column {column!r} is {role}" for column, role in roles))
     else:
-        say(f"unsupervised, on {len(train):,} sentences" + (", each taken alone" if len(source.columns) > 1 else ""))
-    valid = _validation(data, data.valid, embedder, train, supervised) if data.valid else _Validation()
+        say(f"unsupervised, on {len(train):,} sentences" + (", each taken alone" if len(source.texts) > 1 else ""))
+    valid = _Validation() if held_out is None else _validation(data, held_out, embedder, train, supervised)
     projection = (embedder.pooling == "cls" and not supervised) if config.projection is None else config.projection
     columns = list(dict.fromkeys(tuple(text[:2]) for text in (data.text, valid.text) if text))
     length = train.mean_length(*simcse_data.FIELDS) if supervised else 2 * train.mean_length("first")

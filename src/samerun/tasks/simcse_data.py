@@ -14,6 +14,7 @@ from samerun.data.source import SAMPLE_ROWS, excerpt
 from samerun.data.tables import Row, Table, open_table
 from samerun.errors import ConfigError, DataError
 from samerun.tasks import cache, labels, tokens
+from samerun.tasks.columns import TableColumns
 from samerun.tasks.config import Column, Columns, SentenceData, TwoColumns
 from samerun.tasks.sentences import Embedder
 
@@ -59,13 +60,13 @@ def _sentence_columns(data: Data) -> Sequence[str | int]:
     return data.text
 
 
-def sentences(data: Data, embedder: Embedder) -> tuple[tokens.TableColumns, tokens.Conversion]:
+def sentences(data: Data, embedder: Embedder) -> tuple[TableColumns, tokens.Conversion]:
     """How to read the data for unsupervised training, where each cell is a sample."""
 
     def usable(row: Row) -> list[str]:
         return [cell for cell in row.cells if data.pair_fault([cell]) is None]
 
-    return tokens.TableColumns(data.train, _sentence_columns(data), data.options), tokens.Conversion(
+    return TableColumns(data.train, _sentence_columns(data), (), data.options, data.fill), tokens.Conversion(
         {"task": "simcse", "max_length": data.max_length, "missing": data.missing},
         {"first": "<i4"},
         lambda _table, row: None if usable(row) else data.pair_fault(row.cells),
@@ -82,7 +83,7 @@ def _mismatch(table: Table, row: Row) -> str | None:
     return None if label else "not a match"
 
 
-def matches(data: Data, embedder: Embedder) -> tuple[tokens.TableColumns, tokens.Conversion]:
+def matches(data: Data, embedder: Embedder) -> tuple[TableColumns, tokens.Conversion]:
     """How to read the data for supervised training, where each row is a sample. Its hard negative may be missing."""
     label = [data.label] if data.label is not None and len(data.text) == 2 else []
 
@@ -99,7 +100,7 @@ def matches(data: Data, embedder: Embedder) -> tuple[tokens.TableColumns, tokens
 
     settings = {"task": "simcse", "max_length": data.max_length, "missing": data.missing, "texts": len(data.text)}
     conversion = tokens.Conversion(settings, dict.fromkeys(FIELDS, "<i4"), fault, convert)
-    return tokens.TableColumns(data.train, (*data.text, *label), data.options), conversion
+    return TableColumns.of(data, label), conversion
 
 
 def _holds_numbers(rows: Sequence[Row], at: int) -> bool:

@@ -7,7 +7,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -15,11 +14,11 @@ import torch
 from numpy.typing import NDArray
 
 from samerun import __version__
-from samerun.data.options import ReadOptions
-from samerun.data.tables import Row, Table, open_table
+from samerun.data.tables import Row, Table
 from samerun.errors import DataError
 from samerun.record.run import checksum
 from samerun.tasks import cache, vocabulary
+from samerun.tasks.columns import TableColumns
 from samerun.tasks.encoders import Encoder
 from samerun.training.settings import TrainSettings
 
@@ -31,13 +30,6 @@ Batch = dict[str, torch.Tensor]
 _FEWEST_TOKENS = 256
 _TOKENS_PER_IDLE_WEIGHT = 80
 """Passing this many tokens through a weight takes several times as long as adding up that weight's gradient."""
-
-
-@dataclass(frozen=True)
-class TableColumns:
-    files: Sequence[Path]
-    columns: Sequence[str | int]
-    options: ReadOptions
 
 
 @dataclass(frozen=True)
@@ -53,17 +45,21 @@ class Conversion:
     convert: Callable[[list[Row]], cache.Chunk]
 
 
+def given_texts(row: Sequence[str], *, skip_empty: bool) -> Sequence[str]:
+    """Those of a row's texts that the tokenizer gets."""
+    return ([text for text in row if text.strip()] or [""]) if skip_empty else row
+
+
 def encode(encoder: Encoder, texts: Sequence[Sequence[str]], max_length: int) -> list[Any]:
-    """One sequence from each row's one or two texts. An empty one is left out, and the longer is shortened first.
+    """One sequence from each row's one or two texts, of which the longer is shortened first.
 
     Each result has `ids` and `type_ids`, and from a fast tokenizer also `word_ids`, `sequence_ids` and `offsets`.
     """
-    inputs = [tuple(text for text in row if text.strip()) or ("",) for row in texts]
     results: dict[int, Any] = {}
     for count in (1, 2):
-        if chosen := [at for at, row in enumerate(inputs) if len(row) == count]:
+        if chosen := [at for at, row in enumerate(texts) if len(row) == count]:
             encoded = encoder.tokenizer(
-                *([inputs[at][side] for at in chosen] for side in range(count)),
+                *([texts[at][side] for at in chosen] for side in range(count)),
                 truncation="longest_first",
                 max_length=max_length,
                 split_special_tokens=True,  # "[SEP]" in a user's text is text
@@ -72,7 +68,7 @@ def encode(encoder: Encoder, texts: Sequence[Sequence[str]], max_length: int) ->
             )
             plain = map(_Plain, encoded["input_ids"], encoded["token_type_ids"])
             results |= zip(chosen, encoded.encodings or plain, strict=True)
-    return [results[at] for at in range(len(inputs))]
+    return [results[at] for at in range(len(texts))]
 
 
 @dataclass(frozen=True)
@@ -84,15 +80,15 @@ class _Plain:
 def _chunks(source: TableColumns, conversion: Conversion, notes: dict[str, Any]) -> Iterator[cache.Chunk]:
     notes["tables"] = []
     for path in source.files:
-        table = open_table(path, source.columns, source.options)
-        usable = _usable(table, conversion)
+        table = source.open(path)
+        usable = _usable(source, table, conversion)
         while rows := list(itertools.islice(usable, _ROWS_AT_ONCE)):
             yield conversion.convert(rows)
         notes["tables"].append(table.describe().split(str(path)))  # the same content may come under another name
 
 
-def _usable(table: Table, conversion: Conversion) -> Iterator[Row]:
-    for row in table.rows():
+def _usable(source: TableColumns, table: Table, conversion: Conversion) -> Iterator[Row]:
+    for row in source.rows(table):
         if (reason := conversion.fault(table, row)) is None:
             yield row
         else:
@@ -102,10 +98,10 @@ def _usable(table: Table, conversion: Conversion) -> Iterator[Row]:
 def prepare(source: TableColumns, conversion: Conversion, encoder: Encoder) -> cache.Rows:
     """Tokenizes only if these files, this tokenizer or these settings have not been seen before."""
     # All files are opened first, so that a fault in the last does not wait for the others to be tokenized.
-    tables = [open_table(path, source.columns, source.options) for path in source.files]
+    tables = [source.open(path) for path in source.files]
     # The same bytes give other text if a new release of the detector takes them for another encoding.
     files = [(table.path.suffixes, checksum(table.path), table.facts) for table in tables]
-    reading = [__version__, files, list(source.columns), source.options.model_dump()]
+    reading = [__version__, files, source.settings()]
     sources = [reading, vocabulary.digest(encoder.tokenizer), dict(conversion.settings)]
     os.environ["TOKENIZERS_PARALLELISM"] = "true"  # else it warns at the fork; the workers never tokenize
     rows = cache.cached(sources, conversion.fields, lambda notes: _chunks(source, conversion, notes), encoder.say)

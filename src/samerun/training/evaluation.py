@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from samerun.errors import ConfigError
 from samerun.training.feed import Feed, changed
 from samerun.training.job import Batch, Coupled, Job, Metrics, Model, Samples
 from samerun.training.plan import BatchPlan, MicroBatch, cut, key
@@ -28,6 +29,21 @@ def beats(ours: Mapping[str, float], theirs: Mapping[str, float], name: str) -> 
     if math.isnan(ours[name]) or math.isnan(theirs[name]):
         return not math.isnan(ours[name])
     return ours[name] < theirs[name] if "loss" in name else ours[name] > theirs[name]
+
+
+def deciding_metric(scores: Mapping[str, float], best_by: str | None) -> str:
+    if best_by is not None and best_by not in scores:
+        raise ConfigError(f"train.best_by is {best_by!r:.80}, but the metrics are: {', '.join(scores)}.")
+    return best_by or next(iter(scores))
+
+
+def since_best(history: Sequence[Mapping[str, float]], name: str) -> int:
+    """How many evaluations have followed the last one that beat all before it."""
+    best = 0
+    for index, scores in enumerate(history):
+        if beats(scores, history[best], name):
+            best = index
+    return len(history) - 1 - best
 
 
 class Evaluation:
@@ -73,7 +89,7 @@ class Evaluation:
 
 
 def _widened(array: Any) -> Any:
-    return array.astype("float32") if array.dtype.name == "bfloat16" else array.copy()
+    return array.astype("float32") if array.dtype.name.endswith("float16") else array.copy()
 
 
 def _summarize(metrics: Metrics | None, results: list[Any]) -> Scores:

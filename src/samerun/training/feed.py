@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 
 from samerun.errors import ConfigError
-from samerun.frameworks.backend import Backend, DeviceType
+from samerun.frameworks.backend import Backend, DeviceType, HalfType
 from samerun.training.job import Batch, Samples
 from samerun.training.plan import MicroBatch
 
@@ -60,7 +60,8 @@ def _moves_itself(part: object) -> bool:
 class Feed:
     backend: Backend
     device: DeviceType
-    bfloat16: bool
+    half: HalfType | None
+    """The type that autocast computes in, if it is on."""
     collate: Callable[[list[Any]], Batch]
 
     def seed(self, seed: int) -> None:
@@ -79,6 +80,6 @@ class Feed:
 
     def precision(self) -> contextlib.AbstractContextManager[object]:
         try:
-            return self.backend.runtime.in_bfloat16(self.device) if self.bfloat16 else contextlib.nullcontext()
+            return self.backend.runtime.autocast(self.device, self.half) if self.half else contextlib.nullcontext()
         except ValueError as error:
-            raise ConfigError(f"train.precision is bf16, but {error}. Set it to fp32.") from None
+            raise ConfigError(f"train.precision cannot be used, since {error}. Set it to fp32.") from None

@@ -49,7 +49,10 @@ class Metrics:
     measure: Callable[[Model, Batch], Any]
     """Called on each validation batch. Tensors in its result become numpy arrays."""
     summarize: Callable[[list[Any]], Mapping[str, float]]
-    """Called on all those results. The first metric picks the best model: the lowest of a `loss`, else the highest."""
+    """Called on all those results. Unless `train.best_by` names another, the first metric picks the best model.
+
+    A metric with `loss` in its name is best when lowest, and any other when highest.
+    """
     baseline: Mapping[str, float] | None = None
     """The scores to beat. By default those of the model before training."""
     doubts: Callable[[list[Any]], Sequence[str]] | None = None

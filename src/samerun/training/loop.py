@@ -14,14 +14,17 @@ from samerun.guard import screening
 from samerun.guard.policy import Action, Decision, State
 from samerun.record.steps import Layout, Part, summarize
 from samerun.training import identity, stopping
-from samerun.training.evaluation import Evaluation, Scores, beats
+from samerun.training.evaluation import Evaluation, Scores, beats, deciding_metric, since_best
+from samerun.training.folder import BEST_FOLDER
 from samerun.training.history import step_entry
 from samerun.training.job import Progress, Result
+from samerun.training.loss_scale import LossScale
 from samerun.training.process_group import ProcessGroup
 from samerun.training.replica import Replica
 from samerun.training.setup import Setup
 from samerun.training.step import StepComputation, StepResult
 from samerun.training.storage import RunStorage, Start
+from samerun.wording import counted
 
 T = TypeVar("T")
 _COMPARE_REPLICAS_EVERY = 100
@@ -87,6 +90,9 @@ class _LoopState:
     inherited: int = 0
     """Steps that count as done because another program's checkpoint was resumed."""
     tallies: dict[str, int] = field(default_factory=dict)
+    scores: dict[str, dict[str, float]] = field(default_factory=dict)
+    """With `train.patience`, those of each evaluation, by its step. One that a resume repeats counts once."""
+    loss_scale: dict[str, Any] = field(default_factory=dict)
 
     def count(self, outcome: StepResult[Any], done: _Update) -> None:
         self.samples += outcome.samples
@@ -127,7 +133,8 @@ class Loop:
         with contextlib.ExitStack() as stack:
             self._start(stack, out, start)
             while self._step < self._setup.steps:
-                self._evaluate_if_due()
+                if (scores := self._evaluate_if_due()) is not None and self._is_out_of_patience(scores):
+                    return self._finish(scores)
                 began = time.monotonic()
                 outcome = self._train()
                 self._state.seconds += time.monotonic() - began
@@ -185,8 +192,16 @@ class Loop:
     def _train(self) -> StepResult[_RankStatus]:
         setup, replica, index = self._setup, self._replica, self._step
         compared = self._fingerprint() if self._group.size > 1 and index % _COMPARE_REPLICAS_EVERY == 1 else None
-        step = StepComputation(setup.job, setup.plan, setup.feed, replica, self._group, index)
-        outcome = step.compute(lambda: _RankStatus(self._stop.by, compared))
+
+        def compute(scale: float) -> StepResult[_RankStatus]:
+            step = StepComputation(setup.job, setup.plan, setup.feed, replica, self._group, index, scale)
+            return step.compute(lambda: _RankStatus(self._stop.by, compared))
+
+        if setup.train.precision == "fp16":
+            outcome, scale = LossScale(**self._state.loss_scale).apply(compute, setup.backend.tensors)
+            self._state.loss_scale = asdict(scale)
+        else:
+            outcome = compute(1)
         if index % _COMPARE_REPLICAS_EVERY == 0:
             replica.require_same_tensors()
         self._require_equal([status.weights for status in outcome.statuses])
@@ -239,6 +254,8 @@ class Loop:
         scores = evaluation.run(lambda: self._stop.by is not None)
         if scores is None:
             self._halt(next(filter(None, self._group.all_gather(self._stop.by))))
+        if scores.values:
+            deciding_metric(scores.values, self._setup.train.best_by)  # so that all processes refuse a wrong name
         if self._storage is not None:
             self._storage.plot("valid", self._step, scores.values)
             if self._step and scores.values:
@@ -246,18 +263,34 @@ class Loop:
                 self._best = self._storage.offer_best(self._step, scores.values, self._valid)
         return scores
 
-    def _evaluate_if_due(self) -> None:
+    def _evaluate_if_due(self) -> Scores | None:
         """Called before a step and not after it, so that a resumed run repeats an evaluation that a kill cut short."""
         if self._evaluation is None:
-            return
+            return None
         setup, metrics = self._setup, self._setup.job.metrics
         every = setup.plan.steps_per_epoch if setup.train.eval_every is None else setup.train.eval_every
-        if self._step == 0 and (metrics is None or metrics.baseline is None):
+        baseline, best_by = None if metrics is None else metrics.baseline, setup.train.best_by
+        # An evaluation at the start also shows a misspelt metric before any time is spent.
+        if self._step == 0 and (baseline is None or (best_by is not None and best_by not in baseline)):
             self._state.untrained[self._valid] = self._evaluate(self._evaluation).values
         elif every and (since := self._step - setup.train.eval_from) > 0 and since % every == 0:
-            self._evaluate(self._evaluation)
+            return self._evaluate(self._evaluation)
+        return None
 
-    def _finish(self) -> Result:
+    def _is_out_of_patience(self, scores: Scores) -> bool:
+        train, history = self._setup.train, self._state.scores
+        if train.patience is None or not scores.values:
+            return False
+        name = deciding_metric(scores.values, train.best_by)
+        history[str(self._step)] = {name: scores.values[name]}
+        if since_best([history[step] for step in sorted(history, key=int)], name) < train.patience:
+            return False
+        waited = counted(train.patience, "evaluation")
+        self._say(f"stopping early: {name} has not improved in {waited}. The best model is in the folder {BEST_FOLDER}")
+        return True
+
+    def _finish(self, scores: Scores | None = None) -> Result:
+        """`scores` are those of the present weights, if they are known."""
         self._require_equal(list(self._group.all_gather(self._fingerprint())))
         self._replica.require_same_tensors()
         if self._setup.backend.framework.fingerprint.has_nan(list(self._replica.parameters.values())):
@@ -267,9 +300,11 @@ class Loop:
         if self._state.updates == 0:
             raise DataError("No step had anything to learn from: the loss counted no item in any. Check the data.")
         self._with_storage(lambda storage: storage.save(self._step, asdict(self._state)))
-        scores = Scores({}, ()) if self._evaluation is None else self._evaluate(self._evaluation)
+        if scores is None:
+            scores = Scores({}, ()) if self._evaluation is None else self._evaluate(self._evaluation)
         baseline, warnings = dict(self._baseline()) if scores.values else {}, list(scores.doubts)
-        if (main := next(iter(scores.values), None)) in baseline and not beats(scores.values, baseline, main):
+        main = deciding_metric(scores.values, self._setup.train.best_by) if scores.values else ""
+        if main in baseline and not beats(scores.values, baseline, main):
             warnings.append(f"the model does not beat the baseline: {_scores({main: scores.values[main]}, baseline)}")
         if scores.values and self._is_baseline_unknown():
             warnings.append("there is no baseline, since the untrained model was not scored on this validation data")

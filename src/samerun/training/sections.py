@@ -27,6 +27,9 @@ _ELSEWHERE_CALLED = {
     "eval_steps": "eval_every",
     "dev": "valid",
     "bf16": "precision",
+    "fp16": "precision",
+    "metric_for_best_model": "best_by",
+    "early_stopping_patience": "patience",
 }
 """Names that people bring from other trainers, and that no spelling distance would find."""
 

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from samerun.training.sections import Count, NotNegative, Positive, Section, Share, Whole
 
-_SPELLINGS = {"momentum": "sgd", "cuda": "gpu", "bfloat16": "bf16", "float32": "fp32"}
+_SPELLINGS = {"momentum": "sgd", "cuda": "gpu", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _Word = BeforeValidator(lambda word: _SPELLINGS.get(word.lower(), word.lower()) if isinstance(word, str) else word)
 _ONLY_FOR = {
     "betas": ("adamw", "adam"),
@@ -37,10 +37,14 @@ class TrainSettings(Section):
     """None: after each epoch. 0: only at the end."""
     eval_from: Annotated[Whole, Field(ge=0)] = 0
     """The step from which `eval_every` counts."""
+    best_by: str | None = None
+    """The metric that picks the best model. By default the first."""
+    patience: Count | None = None
+    """Stop after this many evaluations in a row without a new best."""
     average: Annotated[Positive, Field(le=1)] | None = None
     """The decay of a moving average of the weights; 1 is their plain mean."""
     device: Annotated[Literal["auto", "cpu", "gpu"], _Word] = "auto"
-    precision: Annotated[Literal["fp32", "bf16"], _Word] = "fp32"
+    precision: Annotated[Literal["fp32", "bf16", "fp16"], _Word] = "fp32"
     timeout: Positive = 1800
     """Seconds that one process waits for another."""
 

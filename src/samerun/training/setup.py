@@ -11,7 +11,7 @@ from typing import Any
 
 from samerun import frameworks
 from samerun.errors import ConfigError, DataError
-from samerun.frameworks.backend import Backend, DeviceType
+from samerun.frameworks.backend import Backend, DeviceType, HalfType
 from samerun.guard import screening
 from samerun.training import identity
 from samerun.training.feed import Feed, seed_host_generators
@@ -20,6 +20,8 @@ from samerun.training.plan import BatchPlan, key
 from samerun.training.rates import Schedule
 from samerun.training.sections import validated
 from samerun.training.settings import GuardSettings, OptimizerSettings, TrainSettings, on_or_off
+
+_HALF_TYPES: dict[str, HalfType] = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ class Setup:
         """
         train = self.train.model_dump(include={"seed", "batch_size", "drop_last", "average", "precision"})
         train |= {"micro_batch": self.plan.micro_batch, "sorted by length": self.plan.length is not None}
+        if self.train.patience is not None and self.job.valid is not None:  # the scores decide the last step
+            train |= self.train.model_dump(include={"patience", "best_by", "eval_every", "eval_from"})
+            train["validation data"] = identity.of_data(self.job.valid, self.feed)
         if self.plan.packed:
             train["packed"] = True
         if self.schedule.shape != "constant":
@@ -84,6 +89,16 @@ def _plan(job: Job, train: TrainSettings, device: DeviceType) -> BatchPlan:
     return BatchPlan(train.seed, size, train.batch_size, micro_batch, train.drop_last, length, job.packed)
 
 
+def _check_together(job: Job, train: TrainSettings, guard: GuardSettings | None) -> None:
+    for name in ("best_by", "patience"):
+        if getattr(train, name) is not None and job.valid is None:
+            raise ConfigError(f"train.{name} needs validation data. Give some, as with data.valid: 0.1, or remove it.")
+    if train.patience is not None and train.eval_every == 0:
+        raise ConfigError("train.patience counts evaluations, but train.eval_every is 0. Remove either.")
+    if train.precision == "fp16" and guard is not None and guard.clip_error:
+        raise ConfigError("guard.clip_error would hide the overflows that set the loss scale of fp16. Remove either.")
+
+
 def device_for(train: TrainSettings, backend: Backend) -> DeviceType:
     if train.device == "cpu":
         return "cpu"
@@ -117,12 +132,13 @@ def prepared(job: Job) -> Iterator[Setup]:
     train = validated(TrainSettings, job.train, "train")
     optimizer = validated(OptimizerSettings, job.optimizer, "optimizer").resolved()
     guard = None if (section := on_or_off(job.guard)) is None else validated(GuardSettings, section, "guard")
+    _check_together(job, train, guard)
     model = _build(job, train)
     backend = frameworks.backend(frameworks.name_of(model))
     device = device_for(train, backend)
     plan = _plan(job, train, device)
     steps = train.steps or math.ceil(round(train.epochs * plan.steps_per_epoch, 6))
-    feed = Feed(backend, device, train.precision == "bf16", job.collate or backend.runtime.collate)
+    feed = Feed(backend, device, _HALF_TYPES.get(train.precision), job.collate or backend.runtime.collate)
     with backend.runtime.exact(device), contextlib.ExitStack() as hooks:
         backend.runtime.place(model, device)
         model.train()

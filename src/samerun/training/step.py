@@ -73,12 +73,14 @@ def as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
 class StepComputation:
     """Computes one step.
 
-    Each sum has a number, its slot: first the parameters' gradients, then the buffers' changes.
+    Each sum has a number, its slot: first the parameters' gradients, then the buffers' changes. The loss is multiplied
+    by `scale` for the backward pass, and the gradients are divided by it.
     """
 
     def __init__(
-        self, job: Job, plan: BatchPlan, feed: Feed, replica: Replica, group: ProcessGroup, index: int
+        self, job: Job, plan: BatchPlan, feed: Feed, replica: Replica, group: ProcessGroup, index: int, scale: float
     ) -> None:
+        self._scale = scale
         self._job, self._feed, self._replica, self._group = job, feed, replica, group
         self._tensors, self._framework = feed.backend.tensors, feed.backend.framework
         self._micro, self._spare_seed = plan.micro_batches(index), plan.seed_for(index, plan.most_micro_batches)
@@ -104,7 +106,7 @@ class StepComputation:
         totals = self._group.all_reduce(self._tree, sums, {slot: shapes[slot] for slot in used})
         count, times = math.fsum(report.count for report in reports), self._tensors.times
         slots = (pair for pair in enumerate(self._replica.parameters) if pair[0] in totals)
-        gradients = {name: times(totals.pop(slot), 1 / (count or 1)) for slot, name in slots}
+        gradients = {name: times(totals.pop(slot), 1 / ((count or 1) * self._scale)) for slot, name in slots}
         if count and not gradients:
             raise SamerunError("The loss depends on no trainable parameter. Look for a detach() or a no_grad().")
         changes = {slot - len(self._parameters): times(totals[slot], 1) for slot in sorted(totals)}
@@ -129,6 +131,9 @@ class StepComputation:
         with self._feed.precision():
             return function(self._replica.model, batch)
 
+    def _backward(self, loss: Tensor) -> None:
+        self._tensors.backward([loss if self._scale == 1 else loss * self._scale])
+
     def _take_gradients(self) -> Terms:
         gradients = enumerate(map(self._tensors.take_gradient, self._parameters))
         return {slot: gradient for slot, gradient in gradients if gradient is not None}
@@ -145,7 +150,7 @@ class StepComputation:
         samples, report = len(self._micro[index].samples), self._reports[index]
         total, report.count = as_sum(self._forward(function, index), samples, self._framework.fingerprint.is_tensor)
         if self._framework.state.is_computed(total):
-            self._tensors.backward([total])
+            self._backward(total)
         report.total = float(total.item())
         return self._take_gradients() | self._take_changes(index)
 
@@ -207,7 +212,7 @@ class StepComputation:
         loss = as_sum(coupled.loss(*inputs), 1, self._framework.fingerprint.is_tensor)
         mean = loss.total / (loss.count or 1)
         if self._framework.state.is_computed(mean):
-            self._tensors.backward([mean])
+            self._backward(mean)
         whole = [self._tensors.take_gradient(tensor) if is_real(tensor) else None for tensor in inputs]
         ends = numpy.cumsum([[0] * len(inputs)] + [[len(array) for array in arrays] for arrays in outputs], 0).tolist()
         output_gradients = [

@@ -14,7 +14,7 @@ from samerun.checkpoints import own
 from samerun.errors import CheckpointError, NonFinite, Stopped
 from samerun.record.run import Ending
 from samerun.training import identity, resume_from
-from samerun.training.evaluation import beats
+from samerun.training.evaluation import beats, deciding_metric
 from samerun.training.folder import BOARD_FOLDER, RunFolder
 from samerun.training.history import History
 from samerun.training.live import paddle_names
@@ -126,6 +126,8 @@ class RunStorage:
         settings, environment = manifest.settings, manifest.environment
         if environment.get("transformers") != self._environment.get("transformers"):
             settings = identity.with_our_defaults(settings, self._settings)
+        if manifest.format == 1:  # it does not say, and the digest of the data shows whether it matters
+            settings = {**settings, identity.SKIP_EMPTY: self._settings.get(identity.SKIP_EMPTY)}
         if changes := identity.changes(settings, self._settings):
             raise CheckpointError(
                 f"{path} cannot be resumed, because the run would not be the same:{changes}\n"
@@ -194,7 +196,7 @@ class RunStorage:
 
         A step repeated after a kill has equal scores, and is not saved twice.
         """
-        best, name = self.folder.best(), next(iter(metrics))
+        best, name = self.folder.best(), deciding_metric(metrics, self._setup.train.best_by)
         comparable = best is not None and best["valid"] == valid and name in best["metrics"]
         if best is None or not comparable or beats(metrics, best["metrics"], name):
             best = {"step": step, "metrics": metrics, "valid": valid}

@@ -11,7 +11,7 @@ import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
 from samerun.frameworks import nesting
-from samerun.frameworks.backend import DeviceType
+from samerun.frameworks.backend import DeviceType, HalfType
 from samerun.frameworks.paddle import pins, threads
 from samerun.frameworks.protocols import Module, Tensor
 
@@ -66,10 +66,10 @@ def after_forward(module: Module, hook: Callable[[Module, Any, Any], None]) -> A
     return module.register_forward_post_hook(hook)
 
 
-def in_bfloat16(device: DeviceType) -> AbstractContextManager[object]:
+def autocast(device: DeviceType, dtype: HalfType) -> AbstractContextManager[object]:
     if device == "cpu":
-        raise ValueError("Paddle computes in bf16 only on a GPU")
-    context: AbstractContextManager[object] = paddle.amp.auto_cast(dtype="bfloat16")
+        raise ValueError("Paddle computes in 16 bits only on a GPU")
+    context: AbstractContextManager[object] = paddle.amp.auto_cast(dtype=dtype)
     return context
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from samerun.frameworks.backend import DeviceType
+from samerun.frameworks.backend import DeviceType, HalfType
 from samerun.frameworks.protocols import Module, Tensor
 
 _DEVICES = {"cpu": "cpu", "gpu": "cuda"}
@@ -73,8 +73,8 @@ def after_forward(module: Module, hook: Callable[[Module, Any, Any], None]) -> A
     return module.register_forward_hook(hook)
 
 
-def in_bfloat16(device: DeviceType) -> AbstractContextManager[object]:
-    context: AbstractContextManager[object] = torch.autocast(_DEVICES[device], torch.bfloat16)
+def autocast(device: DeviceType, dtype: HalfType) -> AbstractContextManager[object]:
+    context: AbstractContextManager[object] = torch.autocast(_DEVICES[device], getattr(torch, dtype))
     return context
 
 

@@ -20,7 +20,7 @@ from samerun.data.conll import Sentence
 from samerun.errors import ConfigError, DataError
 from samerun.models import packing
 from samerun.models.lstm_crf import Architecture
-from samerun.tasks import saved
+from samerun.tasks import holdout, saved
 from samerun.tasks.encoders import Encoder
 from samerun.tasks.tag import lexicon, scores, tagger
 from samerun.tasks.tag.config import Config, TagData
@@ -54,6 +54,14 @@ def _read(files: Sequence[Path], data: TagData, say: Say) -> tuple[list[Sentence
         f"{', '.join(map(str, files))}: every tag is O, so there is nothing to learn or to score. "
         "If the tags are in another column, set data.label."
     )
+
+
+def _set_aside(sentences: list[Sentence], share: float, seed: int, say: Say) -> tuple[list[Sentence], list[Sentence]]:
+    keys = [holdout.key_of([" ".join(sentence.tokens)]) for sentence in sentences]
+    kinds = ([entity.kind for entity in sentence.entities] for sentence in sentences)
+    chosen = holdout.choose(zip(keys, kinds, strict=True), share, seed, say)
+    train = [sentence for sentence, key in zip(sentences, keys, strict=True) if key not in chosen]
+    return train, [sentence for sentence, key in zip(sentences, keys, strict=True) if key in chosen]
 
 
 def _kinds(sentences: Sequence[Sentence]) -> collections.Counter[str]:
@@ -134,7 +142,10 @@ def _metrics(tagging: Tagging, train: Sequence[Sentence], valid: Sequence[Senten
 
 def prepare(config: Config, say: Say) -> Job:
     train, scheme = _read(config.data.train, config.data, say)
-    valid = _read(config.data.valid, config.data, say)[0] if config.data.valid else []
+    if isinstance(config.data.valid, float):
+        train, valid = _set_aside(train, config.data.valid, config.train.seed, say)
+    else:
+        valid = _read(config.data.valid, config.data, say)[0] if config.data.valid else []
     kinds = _kinds(train)
     say("entities to learn: " + ", ".join(f"{count:,} {kind or 'untyped'}" for kind, count in kinds.most_common()))
     if unseen := sorted(_kinds(valid).keys() - kinds.keys()):
