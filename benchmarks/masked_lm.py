@@ -34,6 +34,7 @@ def speed(folder: Path) -> None:
         peers["Trainer, malloc tuned"] = peer(folder, size, peer_steps, **KEEP_MEMORY)
         if size == "2x128":
             peers["Trainer, grouped by length"] = peer(folder, size, GROUP, "group_by_length")
+            peers["Trainer, with both"] = peer(folder, size, GROUP, "group_by_length", **KEEP_MEMORY)
         for name, theirs in peers.items():
             print(f"  {name}: {theirs:.1f} samples/s; samerun is {bert / theirs:.2f}x", flush=True)
 

@@ -8,7 +8,7 @@ import pytest
 from samerun.training.plan import BatchPlan, shuffled
 from samerun.training.rates import Schedule
 from samerun.training.settings import OptimizerSettings
-from samerun.training.tree import Tree, fold
+from samerun.training.tree import Tree, fold, most_subtrees
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 5, 16, 17, 1000])
@@ -68,11 +68,13 @@ def test_packed_micro_batches_get_equal_sums_of_lengths():
 
 
 @pytest.mark.parametrize(("leaves", "processes"), list(itertools.product([1, 2, 5, 7, 8], [1, 2, 3, 4, 9])))
-def test_any_number_of_processes_adds_in_the_same_order(leaves, processes):
+@pytest.mark.parametrize("first_cost", [1, 7])
+def test_any_number_of_processes_adds_in_the_same_order(leaves, processes, first_cost):
     def add(left, right):
         return f"({left}+{right})"
 
-    tree, mail = Tree(leaves, processes), collections.defaultdict(collections.deque)
+    tree, mail = Tree.of([first_cost] + [1] * (leaves - 1), processes), collections.defaultdict(collections.deque)
+    assert len(tree.pieces()) <= most_subtrees(leaves, processes)
     for rank in reversed(range(processes)):  # sums only travel to lower ranks
         sums = {node: fold(node, str, add) for node in tree.subtrees(rank)}
 
@@ -84,6 +86,11 @@ def test_any_number_of_processes_adds_in_the_same_order(leaves, processes):
         total = tree.join(sums, add, carry)
         assert total == (fold(range(leaves), str, add) if rank == 0 else None)
     assert not any(mail.values())
+
+
+def test_a_long_micro_batch_gets_a_process_to_itself():
+    assert Tree.of([900, 130, 220, 310], 2).owners == (0, 1, 1, 1)
+    assert Tree.of([5, 5, 5, 5], 2).owners == (0, 0, 1, 1)
 
 
 def test_schedules():

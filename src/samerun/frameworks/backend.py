@@ -69,6 +69,12 @@ class Tensors(Protocol):
     def take_gradient(self, parameter: Tensor) -> Tensor | None:
         """Remove it from the parameter, and return it as a dense tensor."""
 
+    def take_rows(self, parameter: Tensor) -> tuple[Array, Array] | None:
+        """Remove a sparse gradient from a parameter on the CPU, and return the numbers and the values of its rows.
+
+        None leaves the gradient for `take_gradient`.
+        """
+
     def set_gradient(self, parameter: Tensor, gradient: Tensor | None) -> None: ...
 
     def track(self, tensor: Tensor) -> None:
@@ -98,6 +104,9 @@ class Runtime(Protocol):
 
     def after_forward(self, module: Module, hook: Callable[[Module, Any, Any], None]) -> Any:
         """Returns a handle with a `remove()`."""
+
+    def sparse_embeddings(self, model: Module) -> AbstractContextManager[None]:
+        """Within the block, the tables for which that pays give gradients that `Tensors.take_rows` can take."""
 
     def autocast(self, device: DeviceType, dtype: HalfType) -> AbstractContextManager[object]: ...
 

@@ -203,6 +203,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         collate=functools.partial(_collate, encoder),
         length=cache.Rows.length,
         packed=packing.can_pack(encoder.config),
+        sparse_embeddings=True,
         valid=valid,
         metrics=None if valid is None else _metrics(train, valid, labelling),
         train=settings,

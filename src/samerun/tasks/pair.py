@@ -172,6 +172,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         collate=embedder.collate_pairs,
         length=embedder.length,
         packed=embedder.packed,
+        sparse_embeddings=True,
         valid=valid,
         metrics=metrics,
         train=tokens.with_micro_batch(config.train, embedder.encoder.config, train.mean_length("first", "second")),

@@ -154,6 +154,7 @@ def prepare(config: Config, say: Callable[[str], None]) -> Job:
         collate=functools.partial(_collate, embedder),
         length=embedder.length,
         packed=embedder.packed,
+        sparse_embeddings=True,
         valid=valid.rows,
         metrics=valid.metrics,
         train=tokens.with_micro_batch(config.train, embedder.encoder.config, length),

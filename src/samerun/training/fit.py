@@ -17,7 +17,7 @@ from samerun.training.replica import Replica
 from samerun.training.setup import Setup, prepared
 from samerun.training.shared_sums import SharedSums
 from samerun.training.storage import Start
-from samerun.training.tree import Tree
+from samerun.training.tree import most_subtrees
 
 
 def _local_processes(setup: Setup, procs: int | None) -> int:
@@ -66,8 +66,8 @@ def fit(job: Job, out: Path, progress: Progress, *, procs: int | None, start: St
         if (size := launched or _local_processes(setup, procs)) == 1:
             result = work(None)
         elif launched is None:
-            trees = [Tree(leaves, size) for leaves in (setup.plan.most_micro_batches, setup.plan.last_micro_batches)]
-            sums = SharedSums(backend.tensors, list(replica.parameters.values()), trees)
+            leaves = setup.plan.most_micro_batches
+            sums = SharedSums(backend.tensors, list(replica.parameters.values()), most_subtrees(leaves, size))
             result = workers.forked(
                 backend, size, patience, lambda channel, pipes: work(channel, ForkLinks(pipes, sums))
             )

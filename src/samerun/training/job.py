@@ -72,6 +72,8 @@ class Job:
     """The length of a data set's sample, by its index. Samples of like length then share a micro-batch."""
     packed: bool = False
     """The model spends no time on padding. Micro-batches then get equal sums of `length` instead."""
+    sparse_embeddings: bool = False
+    """While torch trains on a CPU, its large embedding tables give sparse gradients, which saves passes over them."""
     tally: Callable[[Batch], Mapping[str, int]] | None = None
     """Counts something in a micro-batch, such as rejected crops. The sums over the whole run are reported."""
     valid: Samples | None = None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from samerun.errors import ConfigError, DataError, NonFinite, SamerunError, Stopped
+from samerun.frameworks import hashing
 from samerun.guard import screening
 from samerun.guard.policy import Action, Decision, State
 from samerun.record.steps import Layout, Part, summarize
@@ -65,7 +66,7 @@ def _apply_update(
     if decision.action.updates:
         limits = {"by_norm": setup.optimizer.clip, "by_value": setup.guard.clip_value if setup.guard else None}
         screening.clip(tensors, list(outcome.gradients.values()), measured.norm, decision.scale, **limits)
-        replica.update(outcome.gradients, setup.schedule.factor(step))
+        replica.update(outcome.gradients, outcome.rows, setup.schedule.factor(step))
         outcome.move_statistics()
         replica.update_average(updates)
     had_gradients = bool(outcome.gradients)
@@ -230,7 +231,10 @@ class Loop:
 
     def _digests_before_update(self, outcome: StepResult[_RankStatus]) -> dict[Part, list[int]]:
         weights = self._replica.weights()
-        per_tensor = {Part.GRADIENTS: self._digests([outcome.gradients.get(name) for name in weights])}
+        digests = dict(zip(weights, self._digests([outcome.gradients.get(name) for name in weights]), strict=True))
+        for name, numbers in outcome.rows.items():
+            digests[name] = hashing.mix(digests[name], numbers.tolist())
+        per_tensor = {Part.GRADIENTS: list(digests.values())}
         if self._step == 0:
             per_tensor[Part.INITIAL] = self._digests(list(weights.values()))
         return per_tensor

@@ -21,6 +21,8 @@ Length = Callable[[int], int]
 class MicroBatch:
     samples: tuple[int, ...]
     seed: int
+    cost: int = 1
+    """How long it should take, compared with the others of its step. At least 1."""
 
 
 def key(*parts: object) -> int:
@@ -105,11 +107,6 @@ class BatchPlan:
     def most_micro_batches(self) -> int:
         return math.ceil(min(self.batch_size, self.size) / self.micro_batch)
 
-    @property
-    def last_micro_batches(self) -> int:
-        """The number of micro-batches in an epoch's last step."""
-        return math.ceil(len(self.samples(self.steps_per_epoch - 1)) / self.micro_batch)
-
     def samples(self, step: int) -> list[int]:
         epoch, at = divmod(step, self.steps_per_epoch)
         positions = range(at * self.batch_size, min((at + 1) * self.batch_size, self.size))
@@ -126,11 +123,16 @@ class BatchPlan:
     def micro_batches(self, step: int) -> list[MicroBatch]:
         samples = self.samples(step)
         lengths = {sample: self.length(sample) for sample in samples} if self.length else {}
+
+        def cost(part: tuple[int, ...]) -> int:
+            return len(part) * lengths[part[-1]] if lengths and not self.packed else 1
+
         if not lengths:
             parts = cut(samples, self.micro_batch)
         elif self.packed:
             parts = _dealt(lengths, [len(part) for part in cut(samples, self.micro_batch)])
         else:
-            parts = cut(sorted(samples, key=lengths.__getitem__), self.micro_batch)
-            parts = _balanced(parts, lambda part: len(part) * lengths[part[-1]])
-        return [MicroBatch(part, self.seed_for(step, index)) for index, part in enumerate(parts)]
+            parts = _balanced(cut(sorted(samples, key=lengths.__getitem__), self.micro_batch), cost)
+        return [
+            MicroBatch(part, self.seed_for(step, index), max(1, int(cost(part)))) for index, part in enumerate(parts)
+        ]

@@ -98,7 +98,7 @@ class ProcessGroup:
             return terms
         totals: Terms = {}
         if self._forks is not None:
-            slots = [slot for slot in shapes if slot in self._forks.sums.slots]
+            slots = {slot: like for slot, like in shapes.items() if slot in self._forks.sums.slots}
             totals = self._forks.sums.total(tree, self.rank, sums, slots, lambda: self.all_gather(None))
         by_type: dict[object, dict[int, Tensor]] = {}
         for slot, like in shapes.items():

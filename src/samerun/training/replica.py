@@ -7,9 +7,11 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy
+
 from samerun.checkpoints import own
 from samerun.errors import ConfigError
-from samerun.frameworks.backend import Backend
+from samerun.frameworks.backend import Array, Backend
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.training import rates
 from samerun.training.settings import OptimizerSettings
@@ -75,6 +77,8 @@ class Replica:
         self._masks = {name for name, tensor in self._average.items() if not finite([tensor])}
         """Tensors that hold infinities, such as masks. They cannot be averaged, so they keep their latest values."""
         self._good: own.Arrays = {}
+        self._zeros: dict[str, Array] = {}
+        """Of the shape of each table whose gradient comes as rows. Only these rows are written, and wiped again."""
 
     def weights(self) -> dict[str, Tensor]:
         """Parameters and buffers. A forward pass may put a new tensor in a buffer's place, so those are looked up."""
@@ -90,12 +94,20 @@ class Replica:
         if added := distinct(self._tensors.named_state(self.model)).keys() - self._weights.keys():
             raise ConfigError(f"A forward pass has added {min(added)} to the model. {CACHE_ADVICE}")
 
-    def update(self, gradients: Mapping[str, Tensor], factor: float) -> None:
+    def update(self, gradients: Mapping[str, Tensor], rows: Mapping[str, Array], factor: float) -> None:
+        """The gradients that `rows` names hold only those rows. The optimizer is given whole ones all the same."""
         for name, gradient in gradients.items():
+            if name in rows:
+                if name not in self._zeros:
+                    self._zeros[name] = numpy.zeros(self.parameters[name].shape, numpy.float32)
+                self._zeros[name][rows[name]] = self._tensors.to_numpy(gradient)
+                gradient = self._tensors.from_numpy(self._zeros[name])
             self._tensors.set_gradient(self.parameters[name], gradient)
         self.optimizer.step(factor)
         for name in gradients:
             self._tensors.set_gradient(self.parameters[name], None)
+        for name, numbers in rows.items():
+            self._zeros[name][numbers] = 0
 
     def restart_average(self) -> None:
         weights = self.weights()

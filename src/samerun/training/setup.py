@@ -144,6 +144,8 @@ def prepared(job: Job) -> Iterator[Setup]:
         model.train()
         for parameter in model.parameters():
             backend.tensors.set_gradient(parameter, None)
+        if job.sparse_embeddings and device == "cpu":
+            hooks.enter_context(backend.runtime.sparse_embeddings(model))
         if guard is not None and (limit := guard.clip_error):
             for handle in screening.clip_errors(backend, model, lambda: limit):
                 hooks.callback(handle.remove)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import mmap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy
 
@@ -22,10 +22,11 @@ def _room(nbytes: int) -> int:
 class SharedSums:
     """Must be created before the fork.
 
-    It has an area for each subtree of a step, with room for every parameter's gradient.
+    It has an area for each subtree of a step, with room for every parameter's gradient. An area takes memory only
+    once it is used.
     """
 
-    def __init__(self, tensors: Tensors, parameters: Sequence[Tensor], trees: Iterable[Tree]) -> None:
+    def __init__(self, tensors: Tensors, parameters: Sequence[Tensor], subtrees: int) -> None:
         self._tensors = tensors
         kinds = [(array.dtype, array.shape, array.nbytes) for array in map(tensors.to_numpy, parameters)]
         *starts, end = itertools.accumulate((_room(nbytes) for *_, nbytes in kinds), initial=0)
@@ -37,18 +38,28 @@ class SharedSums:
             ]
 
         self.slots = range(len(parameters))
-        self._areas = [area() for _ in range(max(len(tree.pieces()) for tree in trees))]
+        self._areas = [area() for _ in range(subtrees)]
 
     def total(
-        self, tree: Tree, rank: int, sums: Mapping[range, Terms], slots: Sequence[int], meet: Callable[[], object]
+        self,
+        tree: Tree,
+        rank: int,
+        sums: Mapping[range, Terms],
+        slots: Mapping[int, Tensor],
+        meet: Callable[[], object],
     ) -> Terms:
-        """Each process adds up its own slice of every tensor. All must pass a barrier again before the next call."""
-        areas = dict(zip(tree.pieces(), self._areas, strict=False))
+        """Each process adds up its own slice of every tensor. All must pass a barrier again before the next call.
+
+        `slots` gives a tensor of the shape of each sum, which may have fewer rows than its parameter.
+        """
+        used = {slot: (slice(like.shape[0]) if len(like.shape) else ...) for slot, like in slots.items()}
+        parts = ({slot: area[slot][rows] for slot, rows in used.items()} for area in self._areas)
+        areas = dict(zip(tree.pieces(), parts, strict=False))
         for (node, terms), slot in itertools.product(sums.items(), slots):
             # Adding -0.0 changes no bit of any number, so it stands for a missing term.
             areas[node][slot][...] = self._tensors.to_numpy(terms.pop(slot)) if slot in terms else -0.0
 
-        def add(left: list[Array], right: list[Array]) -> list[Array]:
+        def add(left: dict[int, Array], right: dict[int, Array]) -> dict[int, Array]:
             for slot in slots:
                 ours = slice(*(left[slot].size * edge // tree.processes for edge in (rank, rank + 1)))
                 left[slot].reshape(-1)[ours] += right[slot].reshape(-1)[ours]
@@ -58,4 +69,4 @@ class SharedSums:
         with numpy.errstate(all="ignore"):  # what is not finite is reported later, by name
             tree.join(areas, add, lambda area, _source, _target: area)
         meet()
-        return {slot: self._tensors.from_numpy(self._areas[0][slot]) for slot in slots}
+        return {slot: self._tensors.from_numpy(self._areas[0][slot][rows]) for slot, rows in used.items()}

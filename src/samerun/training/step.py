@@ -23,6 +23,7 @@ from samerun.training.job import Coupled, Job, Sum
 from samerun.training.plan import BatchPlan
 from samerun.training.process_group import ProcessGroup
 from samerun.training.replica import Replica, is_real
+from samerun.training.rows import Rows
 from samerun.training.tree import Terms, Tree, add_terms, fold
 
 N = TypeVar("N")
@@ -36,6 +37,9 @@ class _MicroBatchReport:
     total: float = 0.0
     count: float = 0.0
     slots: list[int] = field(default_factory=list)
+    """Those for which it has a whole tensor."""
+    rows: dict[int, Array] = field(default_factory=dict)
+    """By slot, the numbers of the rows, where it has a gradient for only some."""
     counters: dict[int, Array] = field(default_factory=dict)
     tallies: dict[str, int] = field(default_factory=dict)
 
@@ -48,6 +52,8 @@ class StepResult(Generic[N]):
     loss: float
     gradients: dict[str, Tensor]
     """The gradients of the step's mean loss. A parameter that no micro-batch used has none."""
+    rows: dict[str, Array]
+    """The gradients of these parameters hold only the rows with these numbers. The other rows are zero."""
     changes: dict[str, Tensor]
     """The step's change to each buffer, by name."""
     move_statistics: Callable[[], None]
@@ -85,7 +91,7 @@ class StepComputation:
         self._tensors, self._framework = feed.backend.tensors, feed.backend.framework
         self._micro, self._spare_seed = plan.micro_batches(index), plan.seed_for(index, plan.most_micro_batches)
         self._samples = sum(len(micro.samples) for micro in self._micro)
-        self._tree = Tree(len(self._micro), group.size)
+        self._tree = Tree.of([micro.cost for micro in self._micro], group.size)
         self._reports = {leaf: _MicroBatchReport() for node in self._tree.subtrees(group.rank) for leaf in node}
         self._parameters, self._buffers = list(replica.parameters.values()), Buffers(feed.backend, replica)
 
@@ -94,18 +100,17 @@ class StepComputation:
         differentiate = self._coupled(loss) if isinstance(loss, Coupled) else functools.partial(self._separate, loss)
 
         def leaf(index: int) -> Terms:
-            terms = differentiate(index)
-            self._reports[index].slots = list(terms)
+            terms, report = differentiate(index), self._reports[index]
+            report.rows = {slot: term.numbers for slot, term in terms.items() if isinstance(term, Rows)}
+            report.slots = [slot for slot in terms if slot not in report.rows]
             return terms
 
         sums = {node: fold(node, leaf, add_terms) for node in self._tree.subtrees(self._group.rank)}
         shared = self._group.all_gather((list(self._reports.values()), status()))
         reports = [report for theirs, _ in shared for report in theirs]
-        shapes = [*self._parameters, *self._buffers.initial]
-        used = sorted({slot for report in reports for slot in report.slots})
-        totals = self._group.all_reduce(self._tree, sums, {slot: shapes[slot] for slot in used})
+        totals, rows = self._totals(sums, reports)
         count, times = math.fsum(report.count for report in reports), self._tensors.times
-        slots = (pair for pair in enumerate(self._replica.parameters) if pair[0] in totals)
+        slots = [pair for pair in enumerate(self._replica.parameters) if pair[0] in totals]
         gradients = {name: times(totals.pop(slot), 1 / ((count or 1) * self._scale)) for slot, name in slots}
         if count and not gradients:
             raise SamerunError("The loss depends on no trainable parameter. Look for a detach() or a no_grad().")
@@ -116,11 +121,24 @@ class StepComputation:
             batch=combine([report.batch for report in reports]),
             loss=functools.reduce(float.__add__, (report.total for report in reports)) / (count or 1),
             gradients=gradients,
+            rows={name: rows[slot] for slot, name in slots if slot in rows},
             changes={self._buffers.names[slot]: change for slot, change in changes.items()},
             move_statistics=functools.partial(self._buffers.apply, changes, counters),
             statuses=[theirs for _, theirs in shared],
             tallies=[report.tallies for report in reports],
         )
+
+    def _totals(self, sums: dict[range, Terms], reports: list[_MicroBatchReport]) -> tuple[Terms, dict[int, Array]]:
+        """Finish the sums over all processes. Also returns the row numbers of those that hold only some rows."""
+        templates = [*self._parameters, *self._buffers.initial]
+        shapes = {slot: templates[slot] for report in reports for slot in report.slots}
+        rows = {}
+        for slot in {slot for report in reports for slot in report.rows} - shapes.keys():
+            rows[slot] = numpy.unique(numpy.concatenate([each.rows[slot] for each in reports if slot in each.rows]))
+            shapes[slot] = templates[slot].detach()[: len(rows[slot])]
+        for terms in sums.values():
+            terms |= {slot: term.as_tensor(rows.get(slot)) for slot, term in terms.items() if isinstance(term, Rows)}
+        return self._group.all_reduce(self._tree, sums, dict(sorted(shapes.items()))), rows
 
     def _forward(self, function: Callable[[Any, Any], Any], index: int) -> Any:
         micro, report, fingerprint = self._micro[index], self._reports[index], self._framework.fingerprint
@@ -134,8 +152,13 @@ class StepComputation:
     def _backward(self, loss: Tensor) -> None:
         self._tensors.backward([loss if self._scale == 1 else loss * self._scale])
 
+    def _take_gradient(self, parameter: Tensor) -> Rows | Tensor | None:
+        if (rows := self._tensors.take_rows(parameter)) is not None:
+            return Rows(*rows, parameter.shape[0], self._tensors)
+        return self._tensors.take_gradient(parameter)
+
     def _take_gradients(self) -> Terms:
-        gradients = enumerate(map(self._tensors.take_gradient, self._parameters))
+        gradients = enumerate(map(self._take_gradient, self._parameters))
         return {slot: gradient for slot, gradient in gradients if gradient is not None}
 
     def _take_changes(self, index: int, undone: Undone | None = None) -> Terms:

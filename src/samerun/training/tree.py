@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -37,15 +38,40 @@ def fold(node: range, leaf: Callable[[int], T], add: Callable[[T, T], T]) -> T:
     return add(fold(left, leaf, add), fold(right, leaf, add))
 
 
+def most_subtrees(leaves: int, processes: int) -> int:
+    """Each border between two processes splits at most one node on each level of the tree."""
+    return min(leaves, 1 + (processes - 1) * leaves.bit_length())
+
+
 @dataclass(frozen=True)
 class Tree:
     """A node is the range of leaves under it, and belongs to the process that owns the first of them."""
 
-    leaves: int
+    owners: tuple[int, ...]
+    """The process of each leaf, in ascending order from 0. It has no bearing on the sum."""
     processes: int
 
+    @classmethod
+    def of(cls, costs: Sequence[int], processes: int) -> Tree:
+        """Give the processes equally many leaves, or leaves of about equal cost if the step then ends sooner."""
+        by_count = [leaf * processes // len(costs) for leaf in range(len(costs))]
+        middles = (2 * end - cost for cost, end in zip(costs, itertools.accumulate(costs), strict=True))
+        by_cost = [0, *(middle * processes // (2 * sum(costs)) for middle in itertools.islice(middles, 1, None))]
+
+        def longest_time(owners: list[int]) -> int:
+            times = [0] * processes
+            for owner, cost in zip(owners, costs, strict=True):
+                times[owner] += cost
+            return max(times)
+
+        return cls(tuple(min(by_count, by_cost, key=longest_time)), processes)
+
+    @property
+    def leaves(self) -> int:
+        return len(self.owners)
+
     def owner(self, leaf: int) -> int:
-        return leaf * self.processes // self.leaves
+        return self.owners[leaf]
 
     def subtrees(self, rank: int, node: range | None = None) -> Iterator[range]:
         """The largest nodes that a process can add up alone."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import paddle
@@ -64,6 +64,10 @@ def modules(model: Module) -> list[Module]:
 
 def after_forward(module: Module, hook: Callable[[Module, Any, Any], None]) -> Any:
     return module.register_forward_post_hook(hook)
+
+
+def sparse_embeddings(model: Module) -> AbstractContextManager[None]:
+    return nullcontext()
 
 
 def autocast(device: DeviceType, dtype: HalfType) -> AbstractContextManager[object]:

@@ -117,6 +117,11 @@ def take_gradient(parameter: Tensor) -> Tensor | None:
     return gradient
 
 
+def take_rows(parameter: Tensor) -> tuple[Array, Array] | None:
+    """Paddle copies an array that becomes a tensor, so the update would need a pass over the whole table anyway."""
+    return None
+
+
 def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
     if gradient is None:
         parameter.clear_gradient(False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from samerun.frameworks.backend import DeviceType, HalfType
 from samerun.frameworks.protocols import Module, Tensor
 
 _DEVICES = {"cpu": "cpu", "gpu": "cuda"}
+_FEWEST_SPARSE_ROWS = 2048
+"""A step looks up much of a smaller table."""
 
 
 def gpus() -> int:
@@ -71,6 +74,19 @@ def modules(model: Module) -> list[Module]:
 
 def after_forward(module: Module, hook: Callable[[Module, Any, Any], None]) -> Any:
     return module.register_forward_hook(hook)
+
+
+@contextmanager
+def sparse_embeddings(model: Module) -> Iterator[None]:
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    tables = (each for each in model.modules() if type(each) is torch.nn.Embedding and not each.scale_grad_by_freq)
+    with ExitStack() as undo:
+        for table in tables:
+            # A table that is tied to an output layer gets a gradient for every row.
+            if table.num_embeddings >= _FEWEST_SPARSE_ROWS and uses[id(table.weight)] == 1:
+                undo.callback(setattr, table, "sparse", table.sparse)
+                table.sparse = True
+        yield
 
 
 def autocast(device: DeviceType, dtype: HalfType) -> AbstractContextManager[object]:

@@ -122,6 +122,16 @@ def take_gradient(parameter: Tensor) -> Tensor | None:
     return gradient if gradient is None else gradient.to_dense()
 
 
+def take_rows(parameter: Tensor) -> tuple[Array, Array] | None:
+    gradient = parameter.grad
+    if gradient is None or not (gradient.is_sparse and gradient.is_cpu and gradient.dtype is torch.float32):
+        return None
+    if gradient.sparse_dim() != 1:
+        return None
+    gradient, parameter.grad = gradient.coalesce(), None
+    return gradient.indices()[0].numpy(), gradient.values().numpy()
+
+
 def set_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
     if gradient is not None and not parameter.is_contiguous():  # fused optimizers need the same layout
         gradient = torch.empty_like(parameter).copy_(gradient)

@@ -165,6 +165,7 @@ def prepare(config: Config, say: Say) -> Job:
         collate=functools.partial(_collate, tagging),
         length=lambda samples, index: int(samples[index]["length"]),
         packed=parts.packed,
+        sparse_embeddings=True,
         valid=_validation_samples(tagging, valid) if valid else None,
         metrics=_metrics(tagging, train, valid) if valid else None,
         train=config.train,
