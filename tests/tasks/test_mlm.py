@@ -114,8 +114,8 @@ def test_texts_are_taken_as_they_are_and_the_longer_is_cut_first(project, capsys
     assert [" ".join(pieces(data[index])) for index in range(len(data))] == [
         "[CLS] 好 好 好 好 [SEP] 酒 店 [SEP]",
         "[CLS] na [SEP] null [SEP]",
-        "[CLS] 房 间 [SEP]",
-        "[CLS] [ sep ] [SEP]",
+        "[CLS] [SEP] 房 间 [SEP]",
+        "[CLS] [ sep ] [SEP] [SEP]",
         "[CLS] 不 [SEP] 很 [SEP]",
     ]
     assert data[1]["types"].tolist() == [0, 0, 0, 1, 1]
