@@ -110,7 +110,8 @@ class Side(Listener):
     """The listener of either script, and the `Observer` of its ops.
 
     What it describes as one step is closed only when the next one begins. So it takes in all optimizers that update in
-    a row, and all that the script does to its weights afterwards.
+    a row, and all that the script does to its weights afterwards. The tracker counts each of those updates as a step,
+    but two ports may divide the same weights among other numbers of optimizers, and then only the whole rows agree.
     """
 
     SEES_INFERENCE_MODE: ClassVar[bool] = False

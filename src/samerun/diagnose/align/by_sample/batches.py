@@ -10,7 +10,8 @@ from samerun.diagnose.align.by_sample import first_op, samples
 from samerun.diagnose.align.by_sample.comparison import SideStep, StepComparison
 from samerun.diagnose.align.by_sample.evidence import Evidence, Lines, innermost
 from samerun.diagnose.align.by_sample.outputs import ModelComparison, factor
-from samerun.diagnose.align.by_sample.samples import Pair, Pairing, Sample
+from samerun.diagnose.align.by_sample.pairing import Pairing, pair_samples
+from samerun.diagnose.align.by_sample.samples import Pair, Sample
 from samerun.findings import Stage
 from samerun.record.align.by_sample import Line
 from samerun.record.align.sketches import Array, sketch
@@ -58,7 +59,7 @@ def _earlier_step(step: StepComparison, pairing: Pairing) -> int | None:
         before = [
             each for each in SideStep(step.own.tape, index).training_calls if each.call.model == calls[0].call.model
         ]
-        if before and not samples.pair(calls, before, step.rounding).own_only:
+        if before and not pair_samples(calls, before, step.rounding).own_only:
             return index
     return None
 

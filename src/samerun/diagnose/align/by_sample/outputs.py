@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy
 
 from samerun.diagnose.align.by_sample import samples
-from samerun.diagnose.align.by_sample.samples import LoadedCall, Pair, Pairing, Sample, root_mean_square
+from samerun.diagnose.align.by_sample.pairing import Pairing, pair_samples
+from samerun.diagnose.align.by_sample.samples import LoadedCall, Pair, Sample, root_mean_square
 from samerun.record.align.sketches import Array, norm, squeezed
 
 _MASKED = -5e3
@@ -157,7 +158,7 @@ def in_training(own: Sequence[LoadedCall], ref: Sequence[LoadedCall], rounding: 
     ours, theirs, found = by_model(own), by_model(ref), []
     for name, calls in ours.items():
         if others := theirs.get(name) or (list(ref) if len(ours) == len(theirs) == 1 else None):
-            pairing = samples.pair(calls, others, rounding)
+            pairing = pair_samples(calls, others, rounding)
             found.append(ModelComparison(pairing, list(_output_errors(pairing.pairs, in_training=True))))
     return found
 
@@ -206,7 +207,7 @@ def _best_fitting(pair: Pair, look_alikes: list[Sample], rounding: float) -> Pai
 
 
 def evaluated(own: Sequence[LoadedCall], ref: Sequence[LoadedCall], rounding: float) -> ModelComparison:
-    pairing = samples.pair(own, ref, rounding)
+    pairing = pair_samples(own, ref, rounding)
     pairing = _as_decoded(pairing) or pairing
     guessed = _guesses(pairing)
     settled, alike = {each.own for each in guessed}, pairing.look_alikes
