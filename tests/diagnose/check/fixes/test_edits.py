@@ -69,6 +69,7 @@ ONE_LINE = [
     ),
     (Source.ENTROPY, "a, b = Random(1234), Random()", "a, b = Random(1234), Random(2234)"),
     (Source.ENTROPY, "random.seed()", "random.seed(1234)"),
+    (Source.ENTROPY, "config['seed'] = torch.seed()", None),
     (Source.ENTROPY, "key = os.urandom(4)", None),
     (Source.CLOCK, "random.seed(int(time.time() * 1000) % 2**32)", "random.seed(1234)"),
     (Source.CLOCK, "seed = datetime.now().microsecond + rank", "seed = 1234 + rank"),
@@ -133,6 +134,14 @@ def test_a_late_seed_keeps_following_the_scripts_option():
         main(parse())  # calls
     """
     assert new_lines(script, Source.TORCH_RNG)[0] == {3: "    t.manual_seed(args.seed + 1234)"}
+
+
+def test_an_optional_seed_is_not_used_where_it_may_be_none():
+    seeding, draw = "if args.seed is not None:\n    torch.manual_seed(args.seed)  # seeds", "rng = Random()  # here"
+    assert new_lines(f"{seeding} torch\n{draw}\n", Source.ENTROPY)[0] == {3: "rng = Random(1234)"}
+    assert new_lines(f"{seeding} torch\n    {draw}\n", Source.ENTROPY)[0] == {3: "    rng = Random(args.seed + 1234)"}
+    late = f"import torch\nnet = Net()  # here\n{seeding} late\n"
+    assert new_lines(late, Source.TORCH_RNG) == [{2: "torch.manual_seed(1234)"}]
 
 
 def test_ranks_keep_drawing_differently():

@@ -101,6 +101,8 @@ def _stable_hash(file: PythonFile, line: int) -> Iterator[Edit]:
             for each in (file.replace(call.func, f"{name}.crc32"), *file.wrap(call.args[0], "str(", ").encode()"))
         ]
         words = f"use `{name}.crc32(str({file.code(calls[0].args[0])}).encode())` in place of `{file.code(calls[0])}`"
+        if len(calls) > 1:
+            words += ", and likewise for every `hash` in that statement"
         yield Edit.of(words, *imports, *changes)
 
 
@@ -211,8 +213,9 @@ def _kernel(facts: Facts) -> Iterator[Edit]:
     slower = ", which makes all ops on the CPU use one thread"
     counts = [call for call in ast.walk(file.tree) if isinstance(call, ast.Call) and name_of(call) == "set_num_threads"]
     if counts and all(call.args for call in counts):
+        places = enumerated(list(dict.fromkeys(map(file.place, counts))))
         yield Edit.of(
-            f"pass 1 to `set_num_threads` at {file.place(counts[0])}{slower}",
+            f"pass 1 to `set_num_threads` at {places}{slower}",
             *(file.replace(call.args[0], "1") for call in counts),
         )
     else:

@@ -80,11 +80,19 @@ def _seed_argument(file: PythonFile, site: Site) -> ast.expr | None:
     return None
 
 
+def _may_be_left_out(file: PythonFile, argument: ast.expr, node: ast.AST) -> bool:
+    """Under `if args.seed is not None:`, the variable holds a seed in this run, and may hold none in the next."""
+    conditions = {each for each in file.blocks_around(argument) if isinstance(each, ast.If | ast.IfExp | ast.BoolOp)}
+    return not conditions.issubset(file.ancestors(node))
+
+
 def _scripts_seed(facts: Facts, file: PythonFile, node: ast.AST) -> str | None:
     """A variable that holds the script's own seed at the node, so that a `--seed` option keeps its effect."""
     for site in (each.site for each in facts.earlier_seedings if each.site and facts.sources[each.site.file] is file):
         argument = _seed_argument(file, site)
-        if isinstance(argument, ast.Name | ast.Attribute | ast.Subscript) and not file.is_in_loop(argument):
+        if not isinstance(argument, ast.Name | ast.Attribute | ast.Subscript):
+            continue
+        if not file.is_in_loop(argument) and not _may_be_left_out(file, argument, node):
             scope, root = file.scope(node), ast.unparse(argument).replace("[", ".").partition(".")[0]
             is_shadowed = binds(scope, root) or any(getattr(each, "arg", None) == root for each in ast.walk(scope))
             if file.scope(argument) is scope or (file.scope(argument) is file.tree and not is_shadowed):
@@ -186,7 +194,8 @@ def _seed_earlier(facts: Facts, source: Source, lines: list[Site]) -> Iterator[E
             first = _before_any_repeat(file, statement, scope)
             names = {node.id for node in ast.walk(argument) if isinstance(node, ast.Name)}
             later = (node for node in ast.walk(scope) if isinstance(node, ast.Name) and node.lineno >= first.lineno)
-            if not any(node.id in names and isinstance(node.ctx, ast.Store) for node in later):
+            is_set_later = any(node.id in names and isinstance(node.ctx, ast.Store) for node in later)
+            if not is_set_later and not _may_be_left_out(file, argument, first):
                 # With the same seed twice, the later draws would repeat the earlier ones.
                 code = (
                     file.code(argument)
@@ -217,6 +226,8 @@ def _with_seed(file: PythonFile, call: ast.Call, seed: _Seed, keyword: str | Non
 def _reseeding(facts: Facts, call: ast.Call) -> Iterator[Edit]:
     """For `seed()` without a value."""
     file, statement = facts.file, facts.file.statement_of(call)
+    if not isinstance(file.parent(call), ast.Expr):  # `torch.seed()` returns the seed, and `manual_seed` does not
+        return
     function = file.code(call.func)
     if facts.cause.what("").startswith(("torch", "paddle")):
         function = function.removesuffix("seed") + "manual_seed"
