@@ -43,6 +43,8 @@ class Snapshot(NamedTuple):
     """The name now stands for another object."""
     at_checkpoint: bool
     """The statement writes the checkpoint's file, or reads it."""
+    from_numpy: bool = False
+    """The value holds an array or a number of numpy's."""
 
 
 class Stored(NamedTuple):
@@ -92,6 +94,8 @@ class Statement(NamedTuple):
     """The first and last line of each loop that it belongs to, outermost first."""
     assigns: tuple[str, ...] = ()
     """The variables and attributes on the left of its `=`."""
+    function: int = 0
+    """The first line of the function that it belongs to. 0 outside any."""
 
 
 def _opens_file(node: ast.stmt) -> bool:
@@ -103,7 +107,7 @@ def _assigned(node: ast.stmt) -> tuple[str, ...]:
     return tuple(ast.unparse(each) for target in targets for each in getattr(target, "elts", [target]))
 
 
-def _collect(parent: ast.AST, found: dict[int, Statement], loops: tuple[tuple[int, int], ...]) -> None:
+def _collect(parent: ast.AST, found: dict[int, Statement], loops: tuple[tuple[int, int], ...], function: int) -> None:
     for node in ast.iter_child_nodes(parent):
         around = loops
         if isinstance(node, ast.For | ast.While):
@@ -114,16 +118,17 @@ def _collect(parent: ast.AST, found: dict[int, Statement], loops: tuple[tuple[in
             is_unit = not body or (_opens_file(node) and not has_loop)
             if body and not is_unit:
                 last = max(node.lineno, body[0].lineno - 1)
-            found |= dict.fromkeys(range(node.lineno, last + 1), Statement(node.lineno, last, around, _assigned(node)))
+            statement = Statement(node.lineno, last, around, _assigned(node), function)
+            found |= dict.fromkeys(range(node.lineno, last + 1), statement)
             if is_unit:
                 continue
-        _collect(node, found, around)
+        _collect(node, found, around, node.lineno if isinstance(node, ast.FunctionDef) else function)
 
 
 @functools.lru_cache(maxsize=32)
 def _statements(source: str) -> dict[int, Statement]:
     found: dict[int, Statement] = {}
-    _collect(ast.parse(source), found, ())
+    _collect(ast.parse(source), found, (), 0)
     return found
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import linecache
+import re
 import textwrap
 
 import pytest
@@ -110,6 +111,48 @@ def test_a_load_that_casts_is_told_with_both_types_and_cured(torch_server, folde
     follow([finding], folder, load='torch.load("last.pt")')
     linecache.checkcache()
     assert diagnose(torch_server, folder).verdict is Verdict.IDENTICAL
+
+
+EPOCH_FUNCTION = """
+    import sys
+    import numpy as np
+    import torch
+    torch.manual_seed(0)
+    np.random.seed(0)
+    net, first = torch.nn.Linear(4, 1), 0
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    class Holder:
+        def __init__(self, **parts):
+            vars(self).update(parts)
+    left, right = Holder(gain=Holder(now=1.0)), Holder(gain=Holder(now=2.0))
+    def train(epoch):
+        np.random.seed(epoch) if epoch == first else None
+        for _ in range(2):
+            optimizer.zero_grad()
+            (net(torch.Tensor(np.random.rand(2, 4)) * left.gain.now) - right.gain.now).square().mean().backward()
+            optimizer.step()
+            left.gain.now *= 0.9
+            right.gain.now += 0.5
+    if "--resume" in sys.argv:
+        saved = torch.load("last.pt")
+        net.load_state_dict(saved["net"])
+        first = saved["done"]
+    for epoch in range(first, 4):
+        train(epoch)
+        if epoch == 1:
+            torch.save({"net": net.state_dict(), "done": 2}, "last.pt")
+"""
+
+
+@slow
+def test_the_words_hold_all_that_the_trial_did(torch_server, folder):
+    (folder / "train.py").write_text(textwrap.dedent(EPOCH_FUNCTION))
+    findings = diagnose(torch_server, folder).findings
+    fixes = " ".join(finding.fix for finding in findings)
+    assert all(finding.fix_verified for finding in findings)
+    assert "after train.py:14, the first time only" in fixes
+    assert "Pass `weights_only=False` at train.py:22" in fixes
+    assert len(set(re.findall(r"`(checkpoint\S*) = ", fixes))) == 3, fixes
 
 
 @slow

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from samerun.callsite import Site, place
 from samerun.diagnose.resume.checkpoints import ResumePoint
 from samerun.diagnose.resume.courses import Course
-from samerun.diagnose.resume.fixes import Action, Edit, FixSearch, is_cast, is_named_in
+from samerun.diagnose.resume.fixes import Action, Edit, FixSearch, is_cast, is_generator, is_named_in
 from samerun.diagnose.resume.messages import LossExplanation, listed, title
 from samerun.record.resume import StateRole
 from samerun.record.resume_trail import SAVED, Part, Snapshot, source_of, start_of, statement_at
@@ -58,10 +58,10 @@ def _types(course: Course) -> tuple[str, str, str]:
 
 
 def _change(course: Course) -> str:
-    point, is_generator = course.point, course.piece.role is StateRole.GENERATOR
+    point, draws = course.point, course.piece.role is StateRole.GENERATOR
     if point.replaced and course.piece.role is not StateRole.VARIABLE:
         return f"{place(point.statement)} then replaces it with a new one"
-    return f"{place(point.statement)} then {'draws from it or seeds it' if is_generator else 'changes it'}"
+    return f"{place(point.statement)} then {'draws from it or seeds it' if draws else 'changes it'}"
 
 
 def _when_saved(course: Course) -> str:
@@ -155,26 +155,48 @@ def _position_message(edit: Edit, search: FixSearch) -> str:
     return f"It skips too far, since `{edit.name}` is {found} instead of {wanted}."
 
 
-def _slot(edit: Edit, taken: Sequence[str]) -> str:
-    """Where the checkpoint holds the piece, or a key that is still free."""
-    assert edit.course is not None
-    if edit.course.subscripts is not None:
-        return f"checkpoint{edit.course.subscripts}"
-    generator = edit.course.piece.global_generator
-    words = generator.name.lower().split("_") if generator else re.findall(r"\w+", edit.name.removeprefix("self."))
-    key = "lr" if _is_bare_rate(edit.course) else "_".join(words[-2:])
-    while key in taken:
-        key += "_state"
-    return f'checkpoint["{key}"]'
+def _tried(search: FixSearch) -> list[Edit]:
+    return [edit for cure in search.cures for edit in cure.edits]
 
 
-def _when(edit: Edit) -> str:
-    site = edit.insertion.place
+def _slots(search: FixSearch) -> dict[Edit, str]:
+    """Where the checkpoint holds each piece, or a key that neither the script nor another fix uses."""
+    slots, taken = {}, set(search.keys)
+    for edit in _tried(search):
+        if edit.course is None:
+            continue
+        if edit.course.subscripts is not None:
+            slots[edit] = f"checkpoint{edit.course.subscripts}"
+            continue
+        generator = edit.course.piece.global_generator
+        words = generator.name.lower().split("_") if generator else re.findall(r"\w+", edit.name.removeprefix("self."))
+        key = "lr" if _is_bare_rate(edit.course) else "_".join(words[-2:])
+        while key in taken:
+            key += "_state"
+        taken.add(key)
+        slots[edit] = f'checkpoint["{key}"]'
+    return slots
+
+
+def _when(edit: Edit, search: FixSearch) -> str:
+    """A statement was tried once, and a generator was put back after the batches were skipped."""
+    site, last = edit.insertion.place, edit.insertion.last_line
+    statement = statement_at(site)
     if edit.insertion.before:
-        return f"before {place(site)}"
-    statement, last = statement_at(site), edit.insertion.last_line
-    text = f"after {'the loop that ends at ' if last > statement.last else ''}{place(Site(site.file, last))}"
-    return text + (", the first time only" if any(end > last for _, end in statement.loops) else "")
+        text, is_in_loop = f"before {place(site)}", len(statement.loops) > 1  # the statement is a loop itself
+    else:
+        text = f"after {'the loop that ends at ' if last > statement.last else ''}{place(Site(site.file, last))}"
+        is_in_loop = any(end > last for _, end in statement.loops)
+    skips = (each for each in _tried(search) if each.action is Action.SKIP)
+    if is_generator(edit) and any(each.insertion.place == site for each in skips):
+        text += ", once the batches are skipped"
+    if is_in_loop or search.is_called_in_loop(site):
+        text += ", the first time only"
+    return text
+
+
+def _refuses_numpy(load: str) -> bool:
+    return "torch.load(" in load and not re.search(r"weights_only\s*=\s*False", load)
 
 
 def _fix(edits: Sequence[Edit], search: FixSearch, checkpoint: ResumePoint) -> str:
@@ -182,8 +204,9 @@ def _fix(edits: Sequence[Edit], search: FixSearch, checkpoint: ResumePoint) -> s
     saves: dict[str, list[str]] = {}
     loads: dict[str, list[str]] = {}
     remarks, main_file = [], start_of(checkpoint.saved_at or Site("", 0))
+    slots, read_at = _slots(search), search.read_at
     for edit in edits:
-        course, slot = edit.course, _slot(edit, search.keys) if edit.course else ""
+        course, slot = edit.course, slots.get(edit, "")
         if course is not None:
             kept, early = course.kept, course.is_saved_early
             value = kept.followed.read.format(name=kept.name)
@@ -197,13 +220,15 @@ def _fix(edits: Sequence[Edit], search: FixSearch, checkpoint: ResumePoint) -> s
                     else f"at {place(kept.place)}"
                 )
                 saves.setdefault(where, []).append(f"`{slot} = {value}`")
+                if kept.from_numpy and read_at and _refuses_numpy(source_of(read_at)):
+                    remarks.append(f"Pass `weights_only=False` at {place(read_at)}, or it refuses numpy's values")
             elif course.stored and (
                 course.stored.statement != main_file or main_file.file != edit.insertion.place.file
             ):
                 remarks.append(f"Here `checkpoint` is what {place(course.stored.statement)} saves")
             if dropped := search.dropped_before(edit.insertion.place):
                 remarks.append(f"Keep what is loaded until then: {place(dropped)} drops it")
-        loads.setdefault(_when(edit), []).append(f"`{edit.insertion.code.replace(SAVED, slot)}`")
+        loads.setdefault(_when(edit, search), []).append(f"`{edit.insertion.code.replace(SAVED, slot)}`")
     steps = [
         f"take {enumerated(codes)} for the checkpoint after {_after(site)}, not before it"
         for site, codes in moves.items()

@@ -165,10 +165,22 @@ class FixSearch:
         }
         return True
 
+    @property
+    def read_at(self) -> Site | None:
+        """The statement that reads the checkpoint."""
+        return next((each.statement for each in self._trail.snapshots if each.at_checkpoint), None)
+
+    def is_called_in_loop(self, site: Site) -> bool:
+        """Whether the line belongs to a function that leads to the step, and that a loop calls, as for each epoch."""
+        stack, function = self._opening.stack, statement_at(site).function
+        functions = [(each.file, statement_at(each).function) for each in stack]
+        if not function or (site.file, function) not in functions:
+            return False
+        return any(statement_at(each).loops for each in stack[: functions.index((site.file, function))])
+
     def dropped_before(self, site: Site) -> Site | None:
         """A statement that gives the variable for the loaded checkpoint another value, on the way to `site`."""
-        statements = self._trail.statements
-        read = next((each.statement for each in self._trail.snapshots if each.at_checkpoint), None)
+        statements, read = self._trail.statements, self.read_at
         if read is None or site not in statements:
             return None
         between, names = statements[statements.index(read) + 1 : statements.index(site)], statement_at(read).assigns
@@ -202,7 +214,7 @@ class FixSearch:
         if not edits:
             return False, None
         # At the same line, a generator is put back last, since the other statements may draw from it.
-        ordered = sorted(edits, key=lambda edit: (_is_generator(edit), edit.insertion.code))
+        ordered = sorted(edits, key=lambda edit: (is_generator(edit), edit.insertion.code))
         plan = dataclasses.replace(
             self._search.plan(helped, keeping=[edit.piece.key for edit in edits if edit.piece]),
             insertions=tuple(edit.insertion for edit in ordered),
@@ -265,7 +277,7 @@ class FixSearch:
             return owner
         others = [each for each in edits if each is not edit]
         vague = [each for each in causes if each.loss.batches or each.loss.rates] or causes
-        if _is_generator(edit) and edit.piece:
+        if is_generator(edit) and edit.piece:
             difference = self._outcome(others, helped)[1] or vague[0].difference
             return LossCause(StateLoss(Kind.LOST_RNG, [edit.piece]), difference, True)
         if len(vague) == 1:
@@ -356,13 +368,13 @@ def is_named_in(name: str, code: str) -> bool:
     return re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", code) is not None
 
 
-def _is_generator(edit: Edit) -> bool:
+def is_generator(edit: Edit) -> bool:
     return edit.piece is not None and edit.piece.role is StateRole.GENERATOR
 
 
 def _after(skip: Edit, edit: Edit) -> Edit:
     """Skipping may draw from a generator, so that is put back afterwards."""
-    if not _is_generator(edit):
+    if not is_generator(edit):
         return edit
     return dataclasses.replace(
         edit, insertion=skip.insertion._replace(code=edit.insertion.code, snapshot=edit.insertion.snapshot)

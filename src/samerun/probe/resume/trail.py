@@ -215,8 +215,8 @@ class TrailFollower:
                 if self._plan.capture and parts:
                     with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
                         values.store(_kept(self._session.folder, len(self._trail.snapshots)), self.values.freeze(value))
-                place = self._frames[frame]
-                snapshot = Snapshot(followed, statement, place, name, parts, changed, replaced, at_checkpoint)
+                place, is_numpy = self._frames[frame], values.is_from_numpy(value)
+                snapshot = Snapshot(followed, statement, place, name, parts, changed, replaced, at_checkpoint, is_numpy)
                 self._trail.snapshots.append(snapshot)
 
     def _dumping(self, thing: object) -> None:

@@ -67,6 +67,10 @@ def _by_subscripts(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any
         yield from _by_subscripts(f"{path}[{subscript}]", member, depth - 1)
 
 
+def is_from_numpy(value: object) -> bool:
+    return any(map(_is_array, itertools.islice(_leaves(value), _MOST_ITEMS)))
+
+
 def keys_of(saved: object) -> list[str]:
     keys = dict.keys(saved) if isinstance(saved, dict) else ()
     return [without_tokens(key) for key in keys if type(key) is str and key.isidentifier()]
