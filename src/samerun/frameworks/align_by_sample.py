@@ -49,6 +49,9 @@ class Switches(Protocol):
     def deals_samples(self, seed: int) -> None:
         """A sampler is built that shuffles with this seed, and deals the samples out to the ranks."""
 
+    def loading(self, state: object) -> None:
+        """A module is about to load this state dict."""
+
     def gathering(self) -> None:
         """A tensor is about to be gathered from all ranks."""
 

@@ -64,6 +64,8 @@ QUICK = [
     Case("checkpoint redrawn", "draws another mask", "backward"),
     served("singly reversed warm-up script", "10 calls"),
     served("no-head", "head.weight, head.bias", "evaluation"),
+    Case("no-head", "other values of tags.weight, tags.bias", "update", "loads"),
+    Case("no-decay", "weight decay is none against 0.01", "update", "slow"),
 ]
 RIGHT = [
     Case("accumulate divide-later", both="average"),
@@ -90,6 +92,11 @@ RIGHT = [
     Case("bf16", "lower precision", script="corners.py"),
     served("forward singly"),
     served("left"),
+    served("reversed", "Of the 5,002 samples that the port evaluates, 4,096", both="many"),
+    served("singly subclass", "10 calls"),
+    Case("accumulate", both="lazy"),
+    Case("accumulate checkpoint", "the random numbers drawn at", both="inner-noise"),
+    Case("copies other-seed", "the initial values of"),
     served("trace singly"),
     served("export"),
     served("bf16", "lower precision"),
@@ -139,6 +146,10 @@ FAULTY = [
     served("cut", "6 positions in the port", "data"),
     served("warm-up shifted", "given other values", "data"),
     served("drops-last", "never sees 2", "evaluation"),
+    served("drops-last", "evaluates 5,002 samples, and the port never sees 2", "evaluation", both="many"),
+    served("other-labels", "output 1", "evaluation", both="labels"),
+    Case("loads", "The port loads its weights", "update"),
+    Case("accumulate checkpoint redrawn", "other gradients", "backward", "inner-noise", blame="inner-noise"),
 ]
 TRAINERS = [
     under_trainer("ranks accumulate", "calls of a model in evaluation", both="lightning shuffle"),
@@ -202,9 +213,14 @@ def test_onnx_runtime_is_compared_at_its_inputs_and_outputs(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_sides_without_a_sample_in_common_are_inconclusive(tmp_path):
-    (result,) = align(tmp_path, [served("other-texts")])
-    assert result["verdict"] == "inconclusive" and "Give both the same samples" in result["summary"]
+def test_evaluations_that_cannot_be_compared_are_inconclusive(tmp_path):
+    cases = [
+        served("other-texts", "Give both the same samples"),
+        served("complex", "could not follow the unreadable tensor (torch.complex64)"),
+        Case("after-epoch-1", "they evaluate after different steps", ref="after-epoch-0"),
+    ]
+    for case, result in zip(cases, align(tmp_path, cases), strict=True):
+        assert result["verdict"] == "inconclusive" and case.says in result["summary"]
 
 
 @pytest.mark.slow

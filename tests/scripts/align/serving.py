@@ -27,10 +27,27 @@ class Sorter(nn.Module):
         return self.head((x * real).sum(1) / real.sum(1))
 
 
+class Labeller(Sorter):
+    def forward(self, ids):
+        scores = super().forward(ids)
+        return scores, (scores.argmax(1) + ON("other-labels")).tolist()  # blame: other-labels
+
+
+class Spectrum(Sorter):
+    def forward(self, ids):
+        return (scores := super().forward(ids)), torch.fft.fft(scores)
+
+
+class Tokens(torch.Tensor):
+    pass
+
+
 torch.manual_seed(0)
 trained = Sorter(3).state_dict()
 texts = [torch.randint(1, 30, (length,)) for length in (3, 9, 5, 4, 7, 6, 8, 3, 5, 10)]
-model = Sorter(4 if ON("more-classes") else 3)
+if ON("many"):
+    texts = list(torch.randint(1, 30, (5002, 6)))
+model = (Labeller if ON("labels") else Spectrum if ON("complex") else Sorter)(4 if ON("more-classes") else 3)
 if ON("no-head") or ON("more-classes"):
     trained = {name: values for name, values in trained.items() if "head" not in name}
 model.load_state_dict(trained, strict=False)  # blame: no-head more-classes
@@ -58,7 +75,7 @@ if ON("reversed"):
     texts = texts[::-1]
 if ON("other-texts"):
     texts = [text % 7 + 1 for text in texts[:3]]
-size = 1 if ON("singly") else 4
+size = 1 if ON("singly") else 500 if ON("many") else 4
 with torch.inference_mode():
     if ON("warm-up"):
         model(example)
@@ -67,4 +84,4 @@ with torch.inference_mode():
             text[: 6 if ON("cut") else None] + ON("shifted") * (text[0] % 2) for text in texts[start : start + size]
         ]
         ids = pad_sequence(rows, batch_first=True, padding_side="left" if ON("left") else "right").clamp(max=29)
-        model(ids)  # blame: no-eval cut shifted drops-last
+        model(ids.as_subclass(Tokens) if ON("subclass") else ids)  # blame: no-eval cut shifted drops-last

@@ -37,9 +37,13 @@ class Block(nn.Module):
         super().__init__()
         self.mix = nn.Linear(12, 12)
         self.drop = nn.Dropout(0.5 if ON("other-rate") else 0.2)  # blame: other-rate redrawn
+        if ON("inner-noise"):
+            self.drop = nn.Identity()
         self.norm = nn.BatchNorm1d(12) if ON("batch-norm") else nn.Identity()  # blame: batch-norm
 
     def forward(self, x):
+        if ON("inner-noise") and self.training:
+            x = x * (torch.rand(len(x), 1, 1) + torch.rand(len(x), 1, 1))
         return x + self.drop(torch.tanh(self.norm(self.mix(x).mT).mT))  # blame: run-twice
 
 
@@ -49,13 +53,15 @@ class Tagger(nn.Module):
         self.words = nn.Embedding(30, 12, padding_idx=0).requires_grad_(not ON("frozen"))  # blame: own-seeds
         self.block = Block()
         self.tags = nn.Linear(12, 6 if ON("wider") else 5)  # blame: wider
+        if ON("lazy"):
+            self.tags = nn.LazyLinear(5)
         self.register_buffer("centre", torch.zeros(12))
 
     def forward(self, ids):
         x, real = self.words(ids), (ids != 0)[..., None]
         if ON("checkpoint"):
             options = {"use_reentrant": ON("reentrant"), "preserve_rng_state": not ON("redrawn")}
-            x = checkpoint(self.block, x, **options)  # blame: reentrant
+            x = checkpoint(self.block, x, **options)  # blame: reentrant inner-noise
         else:
             x = self.block(x)
         if ON("wrong-backward"):
@@ -117,11 +123,18 @@ def evaluate(model):
 
 
 torch.set_num_threads(1)
-torch.manual_seed(RANK if ON("own-seeds") else 0)
+torch.manual_seed(RANK if ON("own-seeds") else 7 if ON("other-seed") else 0)
 if WORLD > 1:
     dist.init_process_group("gloo")
 model = net = Tagger().to(torch.bfloat16 if ON("half-weights") else torch.float32)
 average = copy.deepcopy(net)
+if ON("copies"):
+    average.load_state_dict(net.state_dict())
+if ON("loads"):
+    stored = {
+        name: values + 0.01 for name, values in net.state_dict().items() if not (ON("no-head") and "tags" in name)
+    }
+    net.load_state_dict(stored, strict=False)  # blame: loads no-head
 if ON("fsdp1"):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -134,7 +147,8 @@ elif WORLD > 1 and not ON("by-hand"):
     model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
 if ON("compile"):
     model = torch.compile(model, backend="eager")
-optimizer = torch.optim.AdamW(model.parameters(), 1e-5 if ON("slow") else 0.01)  # blame: half-weights
+rate, decay = 1e-5 if ON("slow") else 0.01, 0 if ON("no-decay") else 0.01
+optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=decay)  # blame: half-weights no-decay
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 scaler = torch.amp.GradScaler("cpu", enabled=ON("scaler"))
 data = sentences(20 if ON("short-end") else 16, 0)
@@ -181,7 +195,8 @@ for epoch in range(2):
             schedule.step()
         if ON("average"):
             average.tags.weight.data.lerp_(net.tags.weight.data, 0.1)
-    evaluate(average if ON("averaged-weights") else model)
+    if not ON("after-epoch-1" if epoch == 0 else "after-epoch-0"):
+        evaluate(average if ON("averaged-weights") else model)
     if ON("save") and not RANK:
         saved = average if ON("saves-average") else model
         state = {"model": saved.state_dict(), "schedule": schedule.state_dict(), "ids": ids}

@@ -31,6 +31,8 @@ def follow_switches(switches: Switches, after_import: AfterImport) -> None:
     before(paddle.distributed, "all_gather", lambda *_, **__: switches.gathering())
     before(paddle.jit, "to_static", lambda *_, **__: switches.did(Line.COMPILE))
     before(paddle.nn.Layer, "eval", lambda *_: switches.did(Line.EVAL))
+    for name in ("set_state_dict", "set_dict", "load_dict"):
+        before(paddle.nn.Layer, name, lambda _, /, state_dict=None, *__, **___: switches.loading(state_dict))
     after_init(io.DataLoader, lambda _: switches.did(Line.LOADER))
     after_init(io.RandomSampler, lambda _: switches.did(Line.RANDOM_SAMPLER))
     after_init(io.DistributedBatchSampler, lambda _: switches.deals_samples(0))

@@ -69,6 +69,7 @@ def follow_switches(switches: Switches, after_import: AfterImport) -> None:
     for name in ("all_gather", "all_gather_into_tensor"):
         before(torch.distributed, name, gathering)
     before(torch, "compile", compiling)
+    before(torch.nn.Module, "load_state_dict", lambda _, /, state_dict=None, *__, **___: switches.loading(state_dict))
     before(torch.nn.Module, "eval", lambda *_: switches.did(Line.EVAL))
     after_init(data.DataLoader, lambda _: switches.did(Line.LOADER))
     after_init(data.RandomSampler, lambda _: switches.did(Line.RANDOM_SAMPLER))
@@ -172,6 +173,8 @@ def shards(modules: Sequence[Module]) -> Callable[[Tensor], list[Shard] | None]:
     flat = _flat_parameters(modules)
 
     def shards_of(tensor: Tensor) -> list[Shard] | None:
+        if torch.nn.parameter.is_lazy(tensor):
+            return []
         if engines.weights(tensor) is not None:
             return _partition(tensor)
         return _box(tensor) if _is_distributed(tensor) else flat.get(id(tensor))
@@ -207,8 +210,13 @@ def masters(optimizer: Any) -> list[tuple[Tensor, Master]] | None:
 def local(tensor: Tensor) -> Tensor:
     if (partition := engines.weights(tensor)) is not None:
         return partition.detach()
+    if torch.nn.parameter.is_lazy(tensor):
+        return torch.empty(0)
     if not _is_distributed(tensor):
-        return tensor.detach()
+        # A subclass that leaves the ops alone, as an image with metadata does, holds plain values.
+        is_ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        plain = tensor.detach()
+        return plain.as_subclass(torch.Tensor) if is_ordinary and type(plain) is not torch.Tensor else plain
     with torch.no_grad():
         part = tensor.to_local()
     return (part.wait() if hasattr(part, "wait") else part).detach()

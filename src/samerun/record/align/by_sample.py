@@ -141,6 +141,8 @@ class Start:
     built: dict[str, Site | None]
     stored: dict[str, StoredShard] = field(default_factory=dict)
     copied: list[str] = field(default_factory=list)
+    loaded: set[str] = field(default_factory=set)
+    """The weights that have their values from a state dict, and not from another of the script's models."""
     late: bool = False
     """A forward pass had run unseen, within a compiled function."""
 

@@ -14,7 +14,7 @@ SAME = 4e-6
 """Sketches this close, against their largest value, are taken for one tensor. Sketches never decide a verdict."""
 _RANKS = 33
 _SAMPLES = 1024
-_MASKED = -5e3
+MASKED = -5e3
 """-1e4, -1e9, the lowest float and -inf are one mask."""
 
 
@@ -82,14 +82,14 @@ def _places(size: int) -> Array:
 
 def _order(values: Array) -> float:
     sample = values.flat[_places(values.size)].astype(numpy.float64)
-    sample = numpy.where((sample > _MASKED) & (sample < math.inf), sample, 0.0)
+    sample = numpy.where((sample > MASKED) & (sample < math.inf), sample, 0.0)
     return float(sample @ _weights()[: len(sample)])
 
 
 def sketch(values: Array) -> Sketch:
     whole = values.dtype.kind != "f"
     ordered = numpy.sort(values.astype(numpy.float64) if whole else values, axis=None)
-    low, high = map(int, ordered.searchsorted(numpy.array([-math.inf if whole else _MASKED, math.inf], ordered.dtype)))
+    low, high = map(int, ordered.searchsorted(numpy.array([-math.inf if whole else MASKED, math.inf], ordered.dtype)))
     kept, ranks = ordered[low:high], []
     if len(kept):
         places = numpy.arange(_RANKS) * (len(kept) - 1) // (_RANKS - 1)

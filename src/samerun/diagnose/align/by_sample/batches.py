@@ -180,7 +180,7 @@ def not_evaluated(evidence: Lines, model: ModelComparison) -> PortCause:
     return PortCause(
         Stage.EVALUATION,
         f"The reference evaluates {counted(len(pairing.ref), 'sample')}, and the port never sees "
-        f"{len(pairing.ref_only)} of them.",
+        f"{max(len(pairing.ref_only), len(pairing.ref) - len(pairing.own))} of them.",
         "evaluate every sample: keep the last, short batch, and the share of every rank",
         evidence.line(Line.LOADER) or evidence.own(pairing.own[0].call.call.stack),
         innermost(pairing.ref_only[0].call.call.stack),

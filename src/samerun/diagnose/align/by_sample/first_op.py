@@ -12,9 +12,7 @@ from samerun.callsite import Site
 from samerun.diagnose.align.by_sample import samples
 from samerun.diagnose.align.by_sample.samples import Pair, Sample, root_mean_square
 from samerun.record.align.by_sample import Tape, Trace, TracedOp
-from samerun.record.align.sketches import Array
-
-_MASKED = -5e3
+from samerun.record.align.sketches import MASKED, Array
 
 
 class Traced:
@@ -35,7 +33,7 @@ class Traced:
         if op.values is None:
             return None
         values = self.tape.arrays(trace.arrays).get(op.values).astype(float)
-        return numpy.where(values < _MASKED, -numpy.inf, values)
+        return numpy.where(values < MASKED, -numpy.inf, values)
 
     @cached_property
     def sites(self) -> set[Site]:
@@ -145,7 +143,7 @@ class Search:
 
         def is_output(number: int) -> bool:
             values = self.own.values(self.trace, self.trace.ops[number])
-            return values is not None and _near(values, numpy.where(output < _MASKED, -numpy.inf, output), self._within)
+            return values is not None and _near(values, numpy.where(output < MASKED, -numpy.inf, output), self._within)
 
         start = next((number for number in reversed(ends) if is_output(number)), None)
         return self._differing(ends[-1:] if start is None else [start], in_loss=False)

@@ -13,9 +13,7 @@ import numpy
 from samerun.diagnose.align.by_sample import samples
 from samerun.diagnose.align.by_sample.pairing import Pairing, pair_samples
 from samerun.diagnose.align.by_sample.samples import LoadedCall, Pair, Sample, root_mean_square
-from samerun.record.align.sketches import Array, norm, squeezed
-
-_MASKED = -5e3
+from samerun.record.align.sketches import MASKED, Array, norm, squeezed
 
 
 class OutputError(NamedTuple):
@@ -70,7 +68,7 @@ def factor(own: Array, ref: Array, within: float) -> float | None:
 def _scale(calls: set[LoadedCall], name: str) -> float:
     arrays = [call.outputs[name].astype(float).reshape(-1) for call in calls if name in call.outputs]
     values = numpy.concatenate(arrays)
-    return root_mean_square(values[(values > _MASKED) & (values < math.inf)])
+    return root_mean_square(values[(values > MASKED) & (values < math.inf)])
 
 
 def _overlap(own: Array, ref: Array, pair: Pair) -> float:
@@ -174,6 +172,8 @@ def _guesses(pairing: Pairing) -> list[Pair]:
         paired = set(pairing.pairs)
         if sum(each in paired for each in in_order) * 2 >= len(paired):  # the two go through their data alike
             return [each for each in in_order if each not in paired]
+    if pairing.is_partial and pairing.pairs:  # the counterparts may be among those that were not searched
+        return []
     return list(map(Pair, own[-len(ref) :], ref[-len(own) :]))
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy
+import xxhash
 
 from samerun.diagnose.align.by_sample.samples import LoadedCall, Pair, Sample, difference, matching_names
 from samerun.record.align.batches import is_mask
@@ -18,6 +19,7 @@ from samerun.record.align.steps import StoredArray
 
 _SIGNATURE_BINS = 31
 _MOST_SAMPLES = 4096
+"""Of one side. The search takes time and memory in proportion to the square of their number."""
 _MOST_LOOK_ALIKES = 64
 _TIE_BREAKER = 1e-3
 """The weight of a call's other inputs, against that of the one which tells its samples apart best."""
@@ -37,6 +39,11 @@ class Pairing:
     """One side joins several samples into a row."""
     look_alikes: dict[Sample, list[Sample]] = field(default_factory=dict)
     """For a sample of the port, all those of the reference with its most telling input, if there are several."""
+
+    @property
+    def is_partial(self) -> bool:
+        """The port has more samples than were searched for."""
+        return len(self.pairs) + len(self.own_only) < len(self.own)
 
     @property
     def repeats(self) -> list[tuple[Sample, Sample]]:
@@ -97,6 +104,7 @@ class _Side:
         filler = None if layout.positions is None else _filler(list(anchors.values()))
         self._is_flat = layout.positions is None
         self.samples: list[Sample] = []
+        """Those that are searched for."""
         for call, table in anchors.items():
             padding = numpy.zeros(call.rows, int)
             if filler is not None:
@@ -105,7 +113,7 @@ class _Side:
                 Sample(call, row, size if filler and filler[1] else 0, call.width - size)
                 for row, size in enumerate(padding.tolist())
             ]
-        self.samples = self.samples[:_MOST_SAMPLES]
+        self.all_samples = self.samples
 
     def content(self, sample: Sample, which: int = 0) -> Array | None:
         """Positions and features of one of its inputs."""
@@ -124,6 +132,28 @@ class _Side:
             bins = numpy.arange(values.size) % _SIGNATURE_BINS
             found.append(numpy.bincount(bins, weighted[0]) if self._is_flat and len(values) else weighted.sum(1))
         return found
+
+
+def _digests(side: _Side) -> list[int]:
+    contents = (side.content(sample) for sample in side.samples)
+    return [0 if each is None else xxhash.xxh3_64_intdigest(each.astype(float).tobytes()) for each in contents]
+
+
+def _limit(own: _Side, ref: _Side) -> None:
+    """Of too many samples, keep those that the other side lacks, and on both sides the same choice of the rest."""
+    if max(len(own.samples), len(ref.samples)) <= _MOST_SAMPLES:
+        return
+    digests = _digests(own), _digests(ref)
+    shared = Counter(digests[0]) & Counter(digests[1])
+    lonely = [[at for at, each in enumerate(side) if each not in shared][:_MOST_SAMPLES] for side in digests]
+    room, chosen = max(_MOST_SAMPLES - max(map(len, lonely)), _MOST_SAMPLES // 4), set()
+    for digest in sorted(shared):
+        if room > 0:
+            room -= shared[digest]
+            chosen.add(digest)
+    for side, own_digests, places in zip((own, ref), digests, lonely, strict=True):
+        places += [at for at, each in enumerate(own_digests) if each in chosen][: 2 * _MOST_SAMPLES]
+        side.samples = [side.samples[at] for at in sorted(places)]
 
 
 def _distances(own: list[Array], ref: list[Array]) -> Array:
@@ -153,7 +183,7 @@ def _same_values(own: Array | None, ref: Array | None, rounding: float) -> bool:
 
 
 def _match(own: _Side, ref: _Side, fields: list[tuple[str, str]], rounding: float) -> Pairing:
-    pairing = Pairing(own.samples, ref.samples, fields)
+    pairing = Pairing(own.all_samples, ref.all_samples, fields)
     distances = _distances(own.signatures(0), ref.signatures(0))
     are_alike = distances < 1e-9
     for which in range(1, len(fields)):
@@ -267,12 +297,13 @@ def pair_samples(own: Sequence[LoadedCall], ref: Sequence[LoadedCall], rounding:
             _Side(own, [name for name, _ in fields], layout),
             _Side(ref, [name for _, name in fields], layout),
         )
+        _limit(ours, theirs)
         pairing = _match(ours, theirs, fields, rounding)
         is_tokens = layout.positions is not None and all(_input(each, fields[0][0]).dtype.kind in "iu" for each in own)
         return _unpacked(ours, theirs, pairing) if is_tokens and (pairing.own_only or pairing.ref_only) else pairing
 
     def is_complete(pairing: Pairing) -> bool:
-        return len(pairing.own) == len(pairing.ref) == len({each.ref for each in pairing.pairs})
+        return len(pairing.own) == len(pairing.ref) and not (pairing.own_only or pairing.repeats)
 
     anchors = [_input(call, name) for calls, name in zip((own, ref), fields[0], strict=True) for call in calls]
     batch_first, *time_first = _layouts(anchors)

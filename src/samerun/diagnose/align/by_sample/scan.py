@@ -45,6 +45,7 @@ class Scan:
         self.notes: list[str] = []
         self.doubts: list[str] = []
         """What was met and could not be compared."""
+        self._evaluating_alone: set[str] = set()
         self.parting = next(filter(None, map(self._step, steps_of(port.tape, ref.tape))), None)
 
     def _step(self, step: StepComparison) -> Parting | None:
@@ -98,7 +99,7 @@ class Scan:
             own, ref = model.pairing.own[0].call.call, model.pairing.ref[0].call.call
             if cause := forward.other_dropout(lines, own, ref, Stage.FORWARD):
                 return cause
-        return None
+        return updates.other_settings(lines)
 
     def _other_length(self, step: StepComparison, lines: Lines) -> PortCause | None:
         if bool(step.own.updates) == bool(step.ref.updates):
@@ -143,6 +144,12 @@ class Scan:
             return
         name, other = ("port", step.ref) if own else ("reference", step.own)
         self.notes.append(f"Some evaluations are made only by the {name}, and were not compared.")
+        self._evaluating_alone.add(name)
+        if len(self._evaluating_alone) > 1:
+            self.doubts.append(
+                "they evaluate after different steps, so those evaluations cannot be compared. Let both evaluate "
+                "after the same number of updates"
+            )
         if other.compiles:
             self.doubts.append(
                 "an evaluation may run within a compiled function, where its calls are not seen. Compile the model "
@@ -152,13 +159,17 @@ class Scan:
     def _note_unpaired(self, step: StepComparison, model: ModelComparison) -> None:
         pairing = model.pairing
         own, ref = len(pairing.own_only) - len(model.guessed), len(pairing.ref_only) - len(model.guessed)
-        if own > 0 and ref > 0 and not (step.own.cut_short or step.ref.cut_short):
+        if own > 0 and ref > 0 and not (step.own.cut_short and step.ref.cut_short):
             self.doubts.append(
                 f"the port evaluates {counted(own, 'sample')} that the reference does not, and the reference {ref} "
                 "that the port does not. Give both the same samples"
             )
         elif own > 0 or ref > 0:
             self.notes.append("Some samples are evaluated by only one side, and were not compared.")
+        if pairing.is_partial:
+            self.notes.append(
+                f"Of the {len(pairing.own):,} samples that the port evaluates, {len(pairing.pairs):,} were compared."
+            )
         if pairing.repeats and len(pairing.own) % len(pairing.ref):
             self.notes.append(
                 "The port evaluates some samples twice, as when a sampler fills up the ranks. See that its metric "

@@ -90,15 +90,21 @@ def _other_values(evidence: Lines, copied: list[str]) -> PortCause | None:
         return PortCause(
             Stage.UPDATE, message, "initialise or load it as the reference does", site, _built(step.ref, scaled[0])
         )
-    if len(copied) > len(ref) / 2 and evidence.ref_line(Line.LOAD):
-        return PortCause(
-            Stage.UPDATE,
-            f"The reference loads its weights, and the port starts from other values of {listed(copied)}.",
-            "load the same checkpoint, into the model that is trained, with no key left out",
-            evidence.line(Line.LOAD) or _built(step.own, copied[0]),
-            evidence.ref_line(Line.LOAD),
-        )
-    return None
+    own_loaded, ref_loaded = (
+        [name for name in copied if name in _starts(side)[0].loaded] for side in (step.own, step.ref)
+    )
+    if len(copied) > len(ref) / 2 and evidence.ref_line(Line.LOAD):  # a weight that was cast is not known as loaded
+        ref_loaded = copied
+    if not (loaded := ref_loaded or own_loaded):
+        return None
+    side, other = ("reference", "port") if ref_loaded else ("port", "reference")
+    return PortCause(
+        Stage.UPDATE,
+        f"The {side} loads its weights, and the {other} starts from other values of {listed(loaded)}.",
+        "load the same checkpoint on both sides, into the model that is trained, with no key left out",
+        evidence.line(Line.LOAD) or _built(step.own, loaded[0]),
+        evidence.ref_line(Line.LOAD),
+    )
 
 
 def _rules(side: SideStep) -> dict[str, UpdateRule]:
@@ -125,6 +131,27 @@ def other_weights(evidence: Lines) -> PortCause | None:
         next((rule.built for rule in own.values()), None),
         next((rule.built for rule in ref.values()), None),
     )
+
+
+def other_settings(evidence: Lines) -> PortCause | None:
+    """A weight decay, say, may move the weights by less than rounding in each step, and far in a whole training."""
+    step = evidence.step
+    own, ref = _rules(step.own), _rules(step.ref)
+    moved = dict.fromkeys(name for update in step.own.updates for name in update.gradients if name in ref)
+    for name in moved:
+        ours, theirs = own[name], ref[name]
+        is_set_alike = (ours.decay, ours.decoupled, ours.settings) == (theirs.decay, theirs.decoupled, theirs.settings)
+        # Another class may hold the same settings under other keys, as an engine's own Adam does.
+        if is_set_alike or ours.optimizer != theirs.optimizer or step.rate_undoes_gradient:
+            continue
+        settings, fix = rules.other_settings(ours, theirs, across=False)
+        if settings:
+            message = (
+                f"The optimizers are set differently. For {name}, the port's against the reference's: "
+                f"{'; '.join(settings)}. One update hides that in its rounding, but it adds up."
+            )
+            return PortCause(Stage.UPDATE, message, fix, ours.built, theirs.built, ours.optimizer)
+    return None
 
 
 def skipped(evidence: Lines) -> PortCause | None:

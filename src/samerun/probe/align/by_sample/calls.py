@@ -14,7 +14,7 @@ from typing import Any
 import numpy
 
 from samerun.callsite import Stack, user_stack
-from samerun.frameworks import align, align_by_sample
+from samerun.frameworks import align, align_by_sample, nesting
 from samerun.frameworks.align import ByIdentity, Dropout, mark_built, marked
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import Module, Tensor
@@ -33,8 +33,8 @@ _SHRINK = 0.5
 """In training, a dropout multiplies its input by 1 - rate / 2. So another rate or mode shows, in compiled code too."""
 
 
-def _named(value: object, is_tensor: Callable[[object], bool], path: str = "") -> Iterator[tuple[str, Tensor]]:
-    if is_tensor(value):
+def _named(value: object, is_wanted: Callable[[object], bool], path: str = "") -> Iterator[tuple[str, Any]]:
+    if is_wanted(value):
         yield path or "0", value
         return
     parts: Any = ()
@@ -45,7 +45,7 @@ def _named(value: object, is_tensor: Callable[[object], bool], path: str = "") -
     elif dataclasses.is_dataclass(value):
         parts = ((field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value))
     for key, part in parts if path.count(".") < _DEEPEST else ():
-        yield from _named(part, is_tensor, f"{path}.{key}" if path else str(key))
+        yield from _named(part, is_wanted, f"{path}.{key}" if path else str(key))
 
 
 def _numbers(outputs: object) -> Array | None:
@@ -170,16 +170,32 @@ class Calls(Listener):
             return
         tensors = dict(_named(outputs, self._is_tensor))
         tensors = tensors or dict(_named(getattr(outputs, "__dict__", None), self._is_tensor))  # a distribution, say
-        if not tensors and (numbers := _numbers(outputs)) is not None:
-            call.outputs["0"] = self._log.put_output(numbers, call)
-        elif not (tensors or outputs is None or call.learning or self._only):
-            self._tracker.session.cannot_follow(f"the {type(outputs).__name__} that {type(module).__name__} returns")
+        unread = []
         for name, tensor in tensors.items():
             if (values := self._read(tensor)) is not None:
                 call.outputs[name] = self._log.put_output(values, call)
                 self._results.put(tensor, True)
                 if self._state.is_computed(tensor):
                     self._sampling.on_gradient(tensor, functools.partial(self._keep_slope, self._log.step, call, name))
+            elif int(tensor.numel()):
+                unread.append(tensor)
+        if not tensors and (numbers := _numbers(outputs)) is not None:
+            call.outputs["0"] = self._log.put_output(numbers, call)
+        elif not (call.learning or self._only):
+            self._keep_lists(call, outputs)
+            if outputs is not None and (unread or not tensors):
+                what = f"unreadable tensor ({unread[0].dtype})" if unread else type(outputs).__name__
+                self._tracker.session.cannot_follow(f"the {what} that {type(module).__name__} returns")
+
+    def _keep_lists(self, call: Call, outputs: object) -> None:
+        """The numbers that a model returns beside its tensors, as a tagger returns its tags beside their scores."""
+
+        def is_list(value: object) -> bool:
+            return isinstance(value, list | numpy.ndarray) and not nesting.find(value, self._is_tensor)
+
+        for name, part in _named(outputs, is_list):
+            if (numbers := _numbers(part)) is not None:
+                call.outputs[name] = self._log.put_output(numbers, call)
 
     def _keep_slope(self, step: RankStep, call: Call, name: str, gradient: Tensor | None) -> None:
         with own_work(), self._tracker.session.guarded():

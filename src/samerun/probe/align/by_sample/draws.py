@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import numpy
+import xxhash
 
 from samerun.callsite import Site, user_site
 from samerun.frameworks import align
 from samerun.frameworks.align import Draw, Observer, Op
-from samerun.frameworks.position import own_work
+from samerun.frameworks.position import own_work, running
 from samerun.probe.core.tracker import Tracker
 from samerun.record.align.sketches import Array
 
@@ -23,6 +24,8 @@ class SharedDraws:
     def __init__(self, tracker: Tracker, sites: Collection[Site], inner: Observer | None) -> None:
         self._tracker, self._sites, self._inner = tracker, sites, inner
         self._adapter = align.adapter(tracker.framework.name)
+        self._drawn: set[int] = set()
+        """Digests of the draws that were replaced in forward passes."""
 
     def active(self) -> bool:
         return not own_work.active
@@ -42,11 +45,18 @@ class SharedDraws:
         def share() -> Any:
             result = run()
             with self._tracker.session.guarded():
-                if (values := self._values(draw, site, tuple(result.shape))) is not None:
+                if self._may_replace(result) and (values := self._values(draw, site, tuple(result.shape))) is not None:
                     self._adapter.write(result, numpy.broadcast_to(values, tuple(result.shape)))
             return result
 
         return share
+
+    def _may_replace(self, drawn: Any) -> bool:
+        """A recomputation that draws other numbers than the forward pass did keeps them, so that the fault shows."""
+        digest = xxhash.xxh3_64_intdigest(numpy.asarray(self._adapter.read(drawn)).tobytes())
+        if not running.backward:
+            self._drawn.add(digest)
+        return digest in self._drawn
 
     def _number(self, value: Any) -> Any:
         return self._adapter.read(value) if self._tracker.framework.fingerprint.is_tensor(value) else value

@@ -55,6 +55,10 @@ class _Switches:
         with own_work(), self._session.guarded():
             action(*args)
 
+    def loading(self, state: object) -> None:
+        if self._updates is not None and not own_work.active:
+            self._as_own_work(self._updates.state_given, state)
+
     def clipping(self, limit: float) -> None:
         if self._updates is not None:
             self._as_own_work(self._updates.clipping, limit)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ from samerun.record.resume import StateRole
 
 _NEAR = 0.3
 """A gradient further from the reference's than this share of its norm is kept: the optimizer may be set to undo it."""
+_BEGINNING = 16
 _HALF_TYPES = {2.0**-7: 16, 2.0**-10: 13}
 """For the epsilon of each 16-bit type, how many of the last bits of a float32 it lacks."""
 
@@ -54,6 +55,11 @@ def _rounded_to(values: Array) -> float:
         return 0.0
     fitting = (epsilon for epsilon, bits in _HALF_TYPES.items() if not (distinct.view("u4") % (1 << bits)).any())
     return next(fitting, 0.0)
+
+
+def _beginning(values: Array) -> bytes:
+    """Enough to know a weight again, also in its first shard."""
+    return bytes(values.flat[:_BEGINNING].astype(float).tobytes())
 
 
 class _Leader:
@@ -102,6 +108,8 @@ class Updates(Listener):
         self._updating: list[tuple[Part, Array | None]] = []
         """The weights of the running update, with their values from before it."""
         self._leader: _Leader | None = None
+        self._loaded: set[bytes] = set()
+        """The beginnings of the tensors that modules were given to load."""
 
     def trained(self, optimizer: Any = None) -> list[Part]:
         """The weights of one optimizer, or of all."""
@@ -128,6 +136,14 @@ class Updates(Listener):
 
     # The beginning of a step.
 
+    def state_given(self, state: object) -> None:
+        """What one of the script's modules holds already is a copy, as for a target network, and no checkpoint's."""
+        if self._started or not isinstance(state, Mapping):
+            return
+        given = set(map(_beginning, self._weights.values_of(filter(self._fingerprint.is_tensor, state.values()))))
+        given |= {_beginning(each) for each in state.values() if type(each) is numpy.ndarray and each.dtype.kind == "f"}
+        self._loaded |= given - set(map(_beginning, self._weights.values_of(self._weights.all_tensors())))
+
     def _start(self, *, late: bool) -> None:
         self._started, step, weights = True, self.log.step, self._weights
         gc.collect()  # or a model that the script has dropped would be given a name
@@ -142,6 +158,8 @@ class Updates(Listener):
         for part in parts:
             if (own := weights.values(part)) is None or own.dtype.kind != "f":
                 continue
+            if _beginning(own) in self._loaded:
+                step.start.loaded.add(part.name)
             if leader is None:
                 if self._plan.nudge and not late:
                     self._assign(part, own)

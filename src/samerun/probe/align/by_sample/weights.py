@@ -189,6 +189,16 @@ class Weights:
     def values(self, part: Part) -> Array | None:
         return self._read(part, part.tensor)
 
+    def all_tensors(self) -> Iterator[Tensor]:
+        """Those of all modules, without giving any a name."""
+        modules = (each for each in self._models.modules() if not self._sharding.is_export(each))
+        return (tensor for module in modules for _, tensor, _ in self._tensors(module))
+
+    def values_of(self, tensors: Iterable[Tensor]) -> Iterator[Array]:
+        """What this process holds of each, as far as it can be read."""
+        found = (self._adapter.read(self._sharding.local(tensor)) for tensor in tensors)
+        return (values for values in found if values is not None)
+
     def write(self, part: Part, values: Array) -> None:
         held = self._held(part, part.tensor)
         self._adapter.write(held, values.reshape(tuple(held.shape)))
