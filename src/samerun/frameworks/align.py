@@ -6,7 +6,7 @@ import importlib
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
@@ -72,14 +72,33 @@ class Observer(Protocol):
         """A loader is asked for a batch."""
 
 
+DROPOUT_KINDS = ("", " for whole channels", " as alpha dropout", " as alpha dropout for whole channels")
+
+
+def dropout_kind(shared: Sequence[int], *, alpha: bool) -> int:
+    """Its place in `DROPOUT_KINDS`. `shared` has the sizes of the axes along which the mask does not vary.
+
+    An image of one pixel makes no difference. A single axis always does, since a sequence's length varies by batch.
+    """
+    kind = 2 if alpha else 0
+    return kind + 1 if len(shared) == 1 or any(size != 1 for size in shared) else kind
+
+
 @dataclass
 class Dropout:
     """What stands in for a script's dropout."""
 
-    report: Callable[[float], None]
-    """Called with the rate of each dropout that is in force, outside compiled code."""
+    receive: Callable[[str], None]
+    """Called with the rate and kind of each dropout that is in force, outside compiled code."""
     shrink: float | None = 0.0
-    """No mask is drawn, and the input is multiplied by 1 - shrink * rate. None leaves dropout as it is."""
+    """No mask is drawn, and the input is multiplied by `factor`. None leaves dropout as it is."""
+
+    def report(self, rate: float, kind: int = 0) -> None:
+        self.receive(f"{float(rate):g}{DROPOUT_KINDS[kind]}")
+
+    def factor(self, rate: float, kind: int = 0) -> float:
+        """It depends on the rate and the kind, so that another of either shows in compiled code too."""
+        return 1 - (self.shrink or 0.0) * rate / (1 + kind)
 
 
 class AlignAdapter(Protocol):
@@ -206,7 +225,7 @@ def attending(dropout: Dropout, report: Callable[[float], None]) -> Wrap:
             if dropout.shrink is None:
                 return original(query, key, value, attn_mask, dropout_p, *args, **more)
             result = original(query, key, value, attn_mask, 0.0, *args, **more)
-            return result * (1 - dropout.shrink * dropout_p) if dropout.shrink else result
+            return result * dropout.factor(dropout_p) if dropout.shrink else result
 
         return attend
 

@@ -171,6 +171,8 @@ class AlignBySamplePlan:
     watched: str | None = None
     """Record the lines of that step that change this weight or buffer, or `RATES`."""
     real_dropout: bool = False
+    other_draws: bool = False
+    """Draw other random numbers, whatever the seeds, to see which initial weights come from draws."""
 
 
 CommandPlan = RunPlan | CheckPlan | ResumePlan | WatchPlan | AlignPlan | AuditPlan | AlignBySamplePlan

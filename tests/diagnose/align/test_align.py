@@ -96,6 +96,30 @@ def test_what_cannot_be_compared_is_inconclusive_and_says_why(tmp_path):
 
 
 @pytest.mark.slow
+def test_no_evaluation_or_kind_of_dropout_is_passed_over(tmp_path):
+    def evaluating(result):
+        last = "self.head(y.flatten(1))"
+        return {f"return {last}": f"y = {last}\n        return y if self.training else {result}"}
+
+    def dropping(layer):
+        return {"self.pool(y)": f"self.pool(nn.{layer}(0.2).train(self.training)(y))"}
+
+    unscored = {"(model(data.tensors[0]).argmax(1) == data.tensors[1])": "model(data.tensors[0])"}
+    square = unscored | evaluating("torch.stack([y, 2 * y], 1)")
+    expected = [
+        (Pair("images/fewer", evaluating("y[:, :3]")), "inconclusive", "[20, 3] in the port"),
+        (Pair("images/nan", evaluating("y * float('nan')")), "diverged", "in evaluation"),
+        (Pair("images/turned", unscored | evaluating("torch.stack([y, 2 * y], 2)"), ref_edits=square), "aligned", ""),
+        (Pair("images/kind", dropping("Dropout"), ref_edits=dropping("Dropout2d")), "diverged", "whole channels"),
+        (Pair("images/same-kind", dropping("Dropout2D"), ref_edits=dropping("Dropout2d")), "aligned", ""),
+    ]
+    expected[2][0].sides = TORCH
+    for (pair, verdict, says), result in zip(expected, align(tmp_path, *(each[0] for each in expected)), strict=True):
+        assert result["verdict"] == verdict and says in json.dumps(result), (pair.name, result)
+        assert verdict != "aligned" or result["evaluations"], pair.name
+
+
+@pytest.mark.slow
 def test_a_mapping_file_overrides_the_pairing(tmp_path):
     nameless = NAMED["decoder/nameless"].edits
     thirds = {"c": "0:16", "a": "16:32", "b": "32:48"}

@@ -66,6 +66,8 @@ QUICK = [
     served("no-head", "head.weight, head.bias", "evaluation"),
     Case("no-head", "other values of tags.weight, tags.bias", "update", "loads"),
     Case("no-decay", "weight decay is none against 0.01", "update", "slow"),
+    Case("other-file", "tags.weight", "update", "file"),
+    Case("channels", "0.2 for whole channels", "forward"),
 ]
 RIGHT = [
     Case("accumulate divide-later", both="average"),
@@ -97,6 +99,12 @@ RIGHT = [
     Case("accumulate", both="lazy"),
     Case("accumulate checkpoint", "the random numbers drawn at", both="inner-noise"),
     Case("copies other-seed", "the initial values of"),
+    Case("other-seed", "the initial values of", both="file saves-first"),
+    Case("ranks fsdp2 other-seed", "the initial values of"),
+    in_paddle("other-draws", "the initial values of"),
+    Case("accumulate", both="channels"),
+    served("singly", both="ensemble"),
+    served("singly", ref="checks-export"),
     served("trace singly"),
     served("export"),
     served("bf16", "lower precision"),
@@ -148,6 +156,9 @@ FAULTY = [
     served("drops-last", "never sees 2", "evaluation"),
     served("drops-last", "evaluates 5,002 samples, and the port never sees 2", "evaluation", both="many"),
     served("other-labels", "output 1", "evaluation", both="labels"),
+    Case("other-entry", "other values of tags.weight", "update", "entry"),
+    Case("channels", "", "forward", "compile", blame="channels"),
+    in_paddle("rows", "0.2 for whole channels", "forward"),
     Case("loads", "The port loads its weights", "update"),
     Case("accumulate checkpoint redrawn", "other gradients", "backward", "inner-noise", blame="inner-noise"),
 ]
@@ -218,6 +229,7 @@ def test_evaluations_that_cannot_be_compared_are_inconclusive(tmp_path):
         served("other-texts", "Give both the same samples"),
         served("complex", "could not follow the unreadable tensor (torch.complex64)"),
         Case("after-epoch-1", "they evaluate after different steps", ref="after-epoch-0"),
+        served("", "only the reference calls model2", ref="ensemble"),
     ]
     for case, result in zip(cases, align(tmp_path, cases), strict=True):
         assert result["verdict"] == "inconclusive" and case.says in result["summary"]

@@ -15,6 +15,8 @@ class Net(nn.Layer):
         super().__init__()
         self.first, self.last = nn.Linear(5, 12), nn.Linear(12, 1)
         self.block = nn.Sequential(nn.Linear(12, 12), nn.Tanh(), nn.Dropout(0.2))  # blame: redrawn
+        if ON("rows"):
+            self.block[2] = nn.Dropout(0.2, axis=0)  # blame: rows
 
     def forward(self, x):
         x = self.first(x)
@@ -24,6 +26,9 @@ class Net(nn.Layer):
 
 paddle.seed(0)
 model, rows = Net(), paddle.randn([3, 8, 6])
+if ON("other-draws"):
+    for layer in (model.first, model.last):
+        nn.initializer.TruncatedNormal(std=0.4)(layer.weight)
 optimizer = paddle.optimizer.Adam(0.01, parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(0.1))
 if ON("static"):
     model = paddle.jit.to_static(model, full_graph=True, backend=None)

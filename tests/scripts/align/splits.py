@@ -37,6 +37,8 @@ class Block(nn.Module):
         super().__init__()
         self.mix = nn.Linear(12, 12)
         self.drop = nn.Dropout(0.5 if ON("other-rate") else 0.2)  # blame: other-rate redrawn
+        if ON("channels"):
+            self.drop = nn.Dropout1d(0.2)  # blame: channels
         if ON("inner-noise"):
             self.drop = nn.Identity()
         self.norm = nn.BatchNorm1d(12) if ON("batch-norm") else nn.Identity()  # blame: batch-norm
@@ -52,7 +54,7 @@ class Tagger(nn.Module):
         super().__init__()
         self.words = nn.Embedding(30, 12, padding_idx=0).requires_grad_(not ON("frozen"))  # blame: own-seeds
         self.block = Block()
-        self.tags = nn.Linear(12, 6 if ON("wider") else 5)  # blame: wider
+        self.tags = nn.Linear(12, 6 if ON("wider") else 5)  # blame: wider other-file other-entry
         if ON("lazy"):
             self.tags = nn.LazyLinear(5)
         self.register_buffer("centre", torch.zeros(12))
@@ -135,6 +137,16 @@ if ON("loads"):
         name: values + 0.01 for name, values in net.state_dict().items() if not (ON("no-head") and "tags" in name)
     }
     net.load_state_dict(stored, strict=False)  # blame: loads no-head
+if ON("file"):
+    with open("head.txt", "w") as file:
+        print(*(0.02 * (number % 7) + 0.01 * ON("other-file") for number in range(60)), file=file)
+    with open("head.txt") as file:
+        net.tags.weight.data.copy_(torch.tensor(list(map(float, file.read().split()))).view(5, 12))
+if ON("entry"):
+    torch.save([Tagger().state_dict(), Tagger().state_dict()], "two.pt")
+    net.tags.weight.data.copy_(torch.load("two.pt")[ON("other-entry")]["tags.weight"])
+if ON("saves-first"):
+    torch.save(net.state_dict(), "first.pt")
 if ON("fsdp1"):
     from torch.distributed.fsdp import FullyShardedDataParallel
 

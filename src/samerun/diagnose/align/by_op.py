@@ -68,7 +68,7 @@ def _in_data(difference: data.BatchDifference) -> PortCause:
 
 
 def _other_dropout(own: AlignStep, ref: AlignStep) -> PortCause | None:
-    ours, theirs = ({round(each.rate, 6): each.site for each in step.dropouts} for step in (own, ref))
+    ours, theirs = ({each.setting: each.site for each in step.dropouts} for step in (own, ref))
     if ours.keys() == theirs.keys():
         return None
     odd = [site for rate, site in ours.items() if rate not in theirs]
@@ -76,7 +76,7 @@ def _other_dropout(own: AlignStep, ref: AlignStep) -> PortCause | None:
     return PortCause(
         Stage.FORWARD,
         f"All else agrees, but the port's dropout is {notes.dropouts(own)}, and the reference's {notes.dropouts(ref)}.",
-        "use the reference's rates, and train in training mode",
+        "use the reference's rates and kinds of dropout, and train in training mode",
         next(iter([*odd, *ours.values()]), own.calls.get("backward")),
         next(iter([*missing, *theirs.values()]), ref.calls.get("backward")),
     )
@@ -171,6 +171,8 @@ class ByOp:
         evaluated = evaluations.compare(attempt.calls, Tape(runs.step_files.calls("ref")), noise)
         if evaluated.cause is not None:
             return self._diverged(outcome, evaluated.cause, evaluated.step, evaluated.measures)
+        if evaluated.doubt is not None:
+            return verdicts.inconclusive(f"the two agree for {counted(steps, 'step')}, but {evaluated.doubt}.", steps)
         ref_steps = runs.step_files.steps()
         if outcome.went_on or ref_steps > steps:
             shorter, longer = ("reference", "port") if outcome.went_on else ("port", "reference")
@@ -183,7 +185,7 @@ class ByOp:
             f"in loss, gradients, statistics and updates.\n{counted(len(outcome.pairs), 'tensor')} paired. Nearest to "
             f"its tolerance came {blame.subject(nearest)}, at {nearest.excess:.0%} of it.\n"
             "Made equal: the initial weights, each step's results once they had been compared, the order of shuffling, "
-            "random tensors, and dropout masks (their rates were compared)."
+            "random tensors, and dropout masks (their rates and kinds were compared)."
         )
         diagnosis = Diagnosis(Verdict.ALIGNED, summary, steps, complete, evaluations=evaluated.calls)
         return verdicts.passing(diagnosis, filter(None, (runs.ref_run(), attempt.run)))

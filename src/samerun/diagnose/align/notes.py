@@ -26,14 +26,14 @@ _EQUIVALENCES = {
 
 
 def dropouts(step: AlignStep) -> str:
-    rates = Counter(f"{each.rate:g}" for each in step.dropouts)
-    sites = {f"{each.rate:g}": f" at {place(each.site)}" if each.site else "" for each in reversed(step.dropouts)}
+    rates = Counter(each.setting for each in step.dropouts)
+    sites = {each.setting: f" at {place(each.site)}" if each.site else "" for each in reversed(step.dropouts)}
     described = [rate + sites[rate] + (f" ({times} times)" if times > 1 else "") for rate, times in rates.items()]
     return listed(described) or "none"
 
 
 def _hidden(outcome: Outcome, step: AlignStep, ref: AlignStep) -> Iterator[str]:
-    own_rates, ref_rates = (sorted(round(each.rate, 6) for each in side.dropouts) for side in (step, ref))
+    own_rates, ref_rates = (sorted(each.setting for each in side.dropouts) for side in (step, ref))
     if own_rates != ref_rates:
         yield (
             f"Dropout was turned off on both sides, and they do not use it alike. The port has {dropouts(step)}; the "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -195,8 +196,15 @@ def usual_role(owner: Module, name: str) -> tuple[WeightRole, bool] | None:
     return (WeightRole.KERNEL, False) if "Conv" in type(owner).__name__ else None
 
 
+def _dropout_kind(name: str, shape: list[int], axis: int | list[int] | None) -> int:
+    """`axis` names the axes along which the mask varies."""
+    varying = [0, 1] if name == "feature_alpha_dropout" else [axis] if isinstance(axis, int) else axis
+    shared = [] if varying is None else [size for at, size in enumerate(shape) if at not in varying]
+    return align.dropout_kind(shared, alpha="alpha" in name)
+
+
 def replace_dropout(dropout: Dropout) -> None:
-    def without_mask(original: Function) -> Function:
+    def without_mask(name: str, original: Function) -> Function:
         signature = inspect.signature(original)
 
         def drop(*args: Any, **kwargs: Any) -> Any:
@@ -205,10 +213,11 @@ def replace_dropout(dropout: Dropout) -> None:
             given = signature.bind(*args, **kwargs).arguments
             if not (given.get("training", True) and (rate := float(given.get("p", 0.5)))):
                 return original(*args, **kwargs)
-            dropout.report(rate)
+            kind = _dropout_kind(name, given["x"].shape, given.get("axis"))
+            dropout.report(rate, kind)
             if dropout.shrink is None:
                 return original(*args, **kwargs)
-            factor = 1 - dropout.shrink * rate
+            factor = dropout.factor(rate, kind)
             if given.get("mode") == "downscale_in_infer":  # it does not scale up what it keeps
                 factor *= 1 - rate
             return given["x"] if factor == 1 else given["x"] * factor
@@ -218,7 +227,7 @@ def replace_dropout(dropout: Dropout) -> None:
     functional = paddle.nn.functional
     for module in (functional, functional.common):
         for name in ("dropout", "alpha_dropout", "feature_alpha_dropout"):
-            replace(module, name, without_mask)
+            replace(module, name, functools.partial(without_mask, name))
     replace(functional, "scaled_dot_product_attention", align.attending(dropout, dropout.report))
     replace_below(paddle.nn.LSTM.__base__, "forward", align.recurring(dropout, dropout.report))
 

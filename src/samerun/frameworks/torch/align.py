@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -178,31 +179,39 @@ def usual_role(owner: Module, name: str) -> tuple[WeightRole, bool] | None:
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 
+def _dropout_kind(name: str, input: Any) -> int:
+    if name in ("dropout", "alpha_dropout") or not isinstance(input, torch.Tensor):
+        return align.dropout_kind((), alpha="alpha" in name)
+    is_batch = input.ndim == {"dropout1d": 3, "dropout3d": 5}.get(name, input.ndim)
+    return align.dropout_kind(input.shape[2 if is_batch else 1 :], alpha="alpha" in name)
+
+
 def replace_dropout(dropout: Dropout) -> None:
     @uncompiled
-    def report(rate: float) -> None:
+    def report(rate: float, kind: int = 0) -> None:
         if not torch.compiler.is_compiling():
-            eagerly(dropout.report, float(rate))
+            eagerly(dropout.report, rate, kind)
 
-    def without_mask(original: Function) -> Function:
+    def without_mask(name: str, original: Function) -> Function:
         default = inspect.signature(original).parameters["training"].default if inspect.isfunction(original) else True
 
         def drop(input: Any, *args: Any, **kwargs: Any) -> Any:
             rate = args[0] if args else kwargs.get("p", 0.5)
             if not (rate and (args[1] if len(args) > 1 else kwargs.get("training", kwargs.get("train", default)))):
                 return original(input, *args, **kwargs)
-            report(rate)
+            kind = _dropout_kind(name, input)
+            report(rate, kind)
             if dropout.shrink is None:
                 return original(input, *args, **kwargs)
-            return input * (1 - dropout.shrink * rate) if dropout.shrink else input
+            return input * dropout.factor(rate, kind) if dropout.shrink else input
 
         drop.__prepare_scriptable__ = lambda: original  # type: ignore[attr-defined]
         return drop
 
     functional = torch.nn.functional
     for name in _DROPOUTS:
-        replace(functional, name, without_mask)
-    replace_for_user(torch, "dropout", without_mask)
+        replace(functional, name, functools.partial(without_mask, name))
+    replace_for_user(torch, "dropout", functools.partial(without_mask, "dropout"))
     replace(functional, "scaled_dot_product_attention", align.attending(dropout, report))
     # TorchScript knows built-in functions by their identity, and has no public way to learn of another.
     torch.jit._builtins._register_builtin(functional.scaled_dot_product_attention, "aten::scaled_dot_product_attention")

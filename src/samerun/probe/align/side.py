@@ -358,11 +358,11 @@ class Side(Listener):
         if what in ("write", "load"):
             self._role.weights_written()
 
-    def dropped(self, rate: float) -> None:
-        if rate and self.step.index == 0 and self.active():
+    def dropped(self, setting: str) -> None:
+        if self.step.index == 0 and self.active():
             modules = running.modules
             built = marked(modules[-1], "built") if modules and is_librarys(modules[-1]) else None
-            self.step.dropouts.append(DropoutCall(float(rate), built or user_site()))
+            self.step.dropouts.append(DropoutCall(setting, built or user_site()))
 
     @override
     def script_ended(self) -> None:

@@ -92,8 +92,8 @@ class Call:
     outputs: dict[str, StoredArray] = field(default_factory=dict)
     slopes: dict[str, StoredArray] = field(default_factory=dict)
     """The gradient of the loss with respect to each output."""
-    dropouts: dict[float, Stack] = field(default_factory=dict)
-    """The rates that were in force."""
+    dropouts: dict[str, Stack] = field(default_factory=dict)
+    """Those that were in force, by their rate and kind."""
     state: ModelState | None = None
     """Kept for the first call of each model in a step, in each mode."""
     is_export: bool = False
@@ -142,7 +142,7 @@ class Start:
     stored: dict[str, StoredShard] = field(default_factory=dict)
     copied: list[str] = field(default_factory=list)
     loaded: set[str] = field(default_factory=set)
-    """The weights that have their values from a state dict, and not from another of the script's models."""
+    """The weights whose values come from a state dict or from what the script has saved, and are no mere copies."""
     late: bool = False
     """A forward pass had run unseen, within a compiled function."""
 

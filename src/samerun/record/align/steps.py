@@ -138,7 +138,8 @@ class UpdateRule:
 
 
 class DropoutCall(NamedTuple):
-    rate: float
+    setting: str
+    """Its rate, and its kind if that is not the plain one."""
     site: Site | None
 
 

@@ -8,6 +8,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -175,6 +176,12 @@ def without_model(name: str) -> str:
     return _NUMBERED_MODEL.sub("", name)
 
 
+def _has_weights(calls: Sequence[LoadedCall]) -> bool:
+    """A loss or a softmax that a model holds as a part has none."""
+    first = calls[0].call
+    return first.is_export or first.state is None or any(name.startswith(first.model) for name in first.state.weights)
+
+
 class StepComparison:
     def __init__(self, own: Tape, ref: Tape, index: int) -> None:
         self.index, self.own, self.ref = index, SideStep(own, index), SideStep(ref, index)
@@ -207,7 +214,8 @@ class StepComparison:
         return (max(weights) - min(weights)) / (max(map(abs, weights)) or 1.0) if weights else 0.0
 
     @cached_property
-    def _evaluated(self) -> dict[str, ModelComparison | None]:
+    def _evaluated_models(self) -> tuple[dict[str, list[LoadedCall]], dict[str, list[LoadedCall]]]:
+        """The port's calls and the reference's, by model."""
         ours, theirs = (outputs.by_model(side.evaluation_calls) for side in (self.own, self.ref))
         are_parts = [all(map(without_model, side)) for side in (ours, theirs)]
         if ours and theirs and are_parts[0] != are_parts[1]:
@@ -216,6 +224,11 @@ class StepComparison:
                 for side, in_parts in zip((self.own, self.ref), are_parts, strict=True)
             )
             ours, theirs = outputs.by_model(own), outputs.by_model(ref)
+        return ours, theirs
+
+    @cached_property
+    def _evaluated(self) -> dict[str, ModelComparison | None]:
+        ours, theirs = self._evaluated_models
         return {name: self._evaluation(name, calls, theirs) for name, calls in ours.items() if theirs}
 
     @cached_property
@@ -235,6 +248,27 @@ class StepComparison:
             if name in evaluated and (not self.evaluations if each is None else not each.outputs)
         ]
 
+    @property
+    def only_in_reference(self) -> list[str]:
+        """The models that the reference evaluates beside those that were compared, such as the rest of an ensemble.
+
+        One that returns what a model of the port does, as an export of that does, is not among them.
+        """
+        ours, theirs = self._evaluated_models
+        compared = {each.pairing.ref[0].call.call.model for each in self.evaluations}
+        return [
+            name
+            for name, calls in theirs.items()
+            if compared and name not in compared and _has_weights(calls)
+            if not all(each.call.learning for each in calls)
+            if not any(self._agree(own, calls) for own in ours.values())
+        ]
+
+    def _agree(self, own: Sequence[LoadedCall], ref: Sequence[LoadedCall]) -> bool:
+        # Copies, since a pairing sets the calls' rows and widths.
+        found = outputs.evaluated([replace(each) for each in own], [replace(each) for each in ref], self.rounding)
+        return bool(found.outputs) and all(each.error <= self.rounding * each.scale for each in found.outputs)
+
     def _evaluation(
         self, name: str, calls: list[LoadedCall], theirs: dict[str, list[LoadedCall]]
     ) -> ModelComparison | None:
@@ -242,6 +276,7 @@ class StepComparison:
         others = [name] if name in theirs else [each for each in theirs if without_model(each) == without_model(name)]
         if not others and any(each[0].call.in_parts for each in (calls, *theirs.values())):
             others = list(theirs)
+        others = others or [each for each in theirs if self._agree(calls, theirs[each])]  # a part with another name
         if len(others) > 1:
             shared = {each: len(outputs.evaluated(calls, theirs[each], self.rounding).pairing.pairs) for each in others}
             others = [max(shared, key=shared.__getitem__)]

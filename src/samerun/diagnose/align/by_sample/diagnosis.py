@@ -10,9 +10,9 @@ from samerun.callsite import place
 from samerun.diagnose import verdicts
 from samerun.diagnose.align import blame
 from samerun.diagnose.align.blame import PortCause, listed
-from samerun.diagnose.align.by_sample import batches, explain
+from samerun.diagnose.align.by_sample import batches, explain, updates
 from samerun.diagnose.align.by_sample.comparison import SINGLE, Noise, SideStep, StepComparison, steps_of
-from samerun.diagnose.align.by_sample.evidence import Evidence, OtherDraws, OtherModel, Undecided, innermost
+from samerun.diagnose.align.by_sample.evidence import Evidence, Lines, OtherDraws, OtherModel, Undecided, innermost
 from samerun.diagnose.align.by_sample.runs import Recorded, SampleRuns
 from samerun.diagnose.align.by_sample.scan import Parting, Scan
 from samerun.findings import Diagnosis, Kind, Stage, Verdict
@@ -153,15 +153,15 @@ class BySample:
         )
 
     def _made_equal(self, scan: Scan) -> str:
-        made, starts = [], [each.start for each in SideStep(scan.port.tape, 0).ranks if each.start]
-        if copied := list(dict.fromkeys(name for each in starts for name in each.copied)):
+        made = []
+        if copied := updates.copied_weights(SideStep(scan.port.tape, 0)):
             made.append(f"the initial values of {listed(copied, 3)}, which the port draws otherwise")
         if scan.steps:
             made.append("each step's gradients and weights, once they had been compared")
         if scan.recomputes:
-            made.append("dropout masks (rates, modes and recomputed masks were compared apart)")
+            made.append("dropout masks (rates, kinds, modes and recomputed masks were compared apart)")
         elif scan.dropout:
-            made.append("dropout masks (rates and modes were compared)")
+            made.append("dropout masks (rates, kinds and modes were compared)")
         if self._runs.shuffle_seed is not None:
             made.append("the order of shuffling")
         if self._runs.shared_draws:
@@ -186,6 +186,9 @@ class BySample:
     def _aligned(self, scan: Scan) -> Diagnosis:
         if flaw := self._flaw(scan):
             return verdicts.inconclusive(flaw, scan.steps)
+        first = StepComparison(scan.port.tape, scan.ref.tape, 0)
+        if cause := updates.not_drawn(Lines(first, same_script=self._same_script), self._runs):
+            return self._diverged(scan, Parting(first, [], cause))
         if redrawn := redrawn_mask(self._runs, scan.recomputes, self._kind):
             return redrawn
         complete = scan.port.run.ending is scan.ref.run.ending is Ending.FINISHED

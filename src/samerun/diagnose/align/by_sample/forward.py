@@ -79,8 +79,8 @@ def _weights(evidence: Evidence, own: ModelState, ref: ModelState, call: Call) -
     return PortCause(Stage.EVALUATION, message, fix, evidence.own(stack), innermost(ref.loaded))
 
 
-def _rates(dropouts: Mapping[float, Stack]) -> str:
-    return f"dropout at {listed([f'{rate:g}' for rate in sorted(dropouts)])}" if dropouts else "no dropout"
+def _rates(dropouts: Mapping[str, Stack]) -> str:
+    return f"dropout at {listed(sorted(dropouts))}" if dropouts else "no dropout"
 
 
 def other_dropout(evidence: Lines, own: Call, ref: Call, stage: Stage) -> PortCause | None:
@@ -90,7 +90,8 @@ def other_dropout(evidence: Lines, own: Call, ref: Call, stage: Stage) -> PortCa
     return PortCause(
         stage,
         f"In this call the port has {_rates(own.dropouts)}, and the reference {_rates(ref.dropouts)}.",
-        "use the reference's rates; a dropout that is called as a function must be told `training=self.training`",
+        "use the reference's rates and kinds of dropout; one that is called as a function must be told "
+        "`training=self.training`",
         evidence.own(odd[0] if odd else own.stack),
         innermost(next(iter(ref.dropouts.values()), ref.stack)),
     )

@@ -87,5 +87,11 @@ class SampleRuns:
         purpose = f"the {'reference' if side == 'ref' else side} with its dropout masks"
         return self._run(purpose, side, steps, real_dropout=True)
 
+    def with_other_draws(self, side: str) -> Recorded:
+        purpose = (
+            f"the {'reference' if side == 'ref' else side} with other random numbers, to see which weights it draws"
+        )
+        return self._run(purpose, side, 1, other_draws=True)
+
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

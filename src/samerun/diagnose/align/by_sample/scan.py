@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from samerun.diagnose.align.blame import PortCause
@@ -23,6 +24,20 @@ class Parting(NamedTuple):
     misses: list[Measure]
     cause: PortCause | None = None
     """Given where it is plain without any measure."""
+
+
+def uncompared(step: StepComparison, only_in_reference: Iterable[str]) -> list[str]:
+    """Why the models that have no counterpart in this step's evaluations forbid a pass."""
+    of_port = [
+        f"the port's calls of {name} outside training have no counterpart in the reference. Give both the same "
+        "samples, and call the same model, as a whole"
+        for name in step.incomparable
+    ]
+    return of_port + [
+        f"only the reference calls {name.rstrip('.') or 'its first model'} outside training, so what that adds to its "
+        "results was not compared. Call the same models on both sides"
+        for name in only_in_reference
+    ]
 
 
 def _trains_twice(side: SideStep) -> bool:
@@ -46,6 +61,7 @@ class Scan:
         self.doubts: list[str] = []
         """What was met and could not be compared."""
         self._evaluating_alone: set[str] = set()
+        self._trained_models: set[str] = set()
         self.parting = next(filter(None, map(self._step, steps_of(port.tape, ref.tape))), None)
 
     def _step(self, step: StepComparison) -> Parting | None:
@@ -132,11 +148,13 @@ class Scan:
         for name, side in (("port", step.own), ("ref", step.ref)):
             if any(each.recomputed_dropout for each in side.ranks):
                 self.recomputes.setdefault(name, step.index)
-        self.doubts += [
-            f"the port's calls of {name} outside training have no counterpart in the reference. Give both the same "
-            "samples, and call the same model, as a whole"
-            for name in step.incomparable
-        ]
+        self._trained_models |= {each.call.model for each in step.own.training_calls}
+        alone, trained = step.only_in_reference, self._trained_models
+        if trained.intersection(alone) and trained.isdisjoint(each.call.model for each in step.own.evaluation_calls):
+            # The port calls only a teacher, say, and does not evaluate after this step.
+            self.notes.append("Some evaluations are made only by the reference, and were not compared.")
+            alone = []
+        self.doubts += uncompared(step, alone)
 
     def _note_one_sided(self, step: StepComparison) -> None:
         own, ref = (any(not each.call.learning for each in side.evaluation_calls) for side in (step.own, step.ref))

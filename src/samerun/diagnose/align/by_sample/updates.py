@@ -8,11 +8,12 @@ from samerun.callsite import Site
 from samerun.diagnose.align import update as rules
 from samerun.diagnose.align.blame import PortCause, listed
 from samerun.diagnose.align.by_sample import samples
-from samerun.diagnose.align.by_sample.comparison import SideStep, StepComparison
+from samerun.diagnose.align.by_sample.comparison import SideStep, StepComparison, whole
 from samerun.diagnose.align.by_sample.evidence import Evidence, Lines, OtherModel, Undecided, innermost, times
+from samerun.diagnose.align.by_sample.runs import SampleRuns
 from samerun.findings import Stage
 from samerun.record.align.by_sample import Line, Start, Summary
-from samerun.record.align.sketches import norm
+from samerun.record.align.sketches import Array, norm
 from samerun.record.align.steps import UpdateRule
 from samerun.record.plan import RATES
 from samerun.wording import counted
@@ -73,7 +74,12 @@ def at_start(evidence: Lines) -> PortCause | None:
         raise Undecided(
             "the two start from other weights, which cannot be copied into a compiled training step. Seed both alike."
         )
-    return _other_values(evidence, list(dict.fromkeys(name for each in _starts(step.own) for name in each.copied)))
+    return _other_values(evidence, copied_weights(step.own))
+
+
+def copied_weights(side: SideStep) -> list[str]:
+    """Those that began with other values than the reference's, and were given the reference's."""
+    return list(dict.fromkeys(name for each in _starts(side) for name in each.copied))
 
 
 def _other_values(evidence: Lines, copied: list[str]) -> PortCause | None:
@@ -105,6 +111,43 @@ def _other_values(evidence: Lines, copied: list[str]) -> PortCause | None:
         evidence.line(Line.LOAD) or _built(step.own, loaded[0]),
         evidence.ref_line(Line.LOAD),
     )
+
+
+def _initial(side: SideStep) -> dict[str, Array]:
+    return whole([start.weights for start in _starts(side)])
+
+
+def not_drawn(evidence: Lines, runs: SampleRuns) -> PortCause | None:
+    """Whether the weights that were made equal were draws. A draw changes with the random numbers, and a load does not.
+
+    There are many ways to load a weight, so each side is run once more to see.
+    """
+    step = evidence.step
+    own, ref = _initial(step.own), _initial(step.ref)
+    names = [
+        name
+        for name in copied_weights(step.own)
+        if norm(samples.difference(own[name], ref[name])) > step.rounding * norm(ref[name])
+    ]
+    sides = ("ref", "reference", "port", ref), ("port", "port", "reference", own)
+    for side, title, other, values in sides if names else ():
+        recorded = runs.with_other_draws(side)
+        again = _initial(SideStep(recorded.tape, 0))
+        if not again.keys() >= set(names):
+            raise Undecided(
+                f"the two start from other values of {listed(names)}, and a run of the {title} with other random "
+                "numbers did not show whether it draws or loads them. Let both start from the same weights."
+            )
+        if fixed := [name for name in names if again[name].tobytes() == values[name].tobytes()]:
+            return PortCause(
+                Stage.UPDATE,
+                f"The {title} loads or sets {listed(fixed)}, and the {other} starts from other values. They are no "
+                f"draws: with other random numbers, the {title}'s stay the same.",
+                "load the same checkpoint on both sides, with no key left out, or set the same initial values",
+                evidence.line(Line.LOAD) or _built(step.own, fixed[0]),
+                evidence.ref_line(Line.LOAD) or _built(step.ref, fixed[0]),
+            )
+    return None
 
 
 def _rules(side: SideStep) -> dict[str, UpdateRule]:

@@ -30,7 +30,7 @@ from samerun.record.resume import StateRole
 
 _DEEPEST = 3
 _SHRINK = 0.5
-"""In training, a dropout multiplies its input by 1 - rate / 2. So another rate or mode shows, in compiled code too."""
+"""In training, a dropout of the plain kind multiplies its input by 1 - rate / 2."""
 
 
 def _named(value: object, is_wanted: Callable[[object], bool], path: str = "") -> Iterator[tuple[str, Any]]:
@@ -116,9 +116,9 @@ class Calls(Listener):
         with own_work():
             yield
 
-    def dropped(self, rate: float) -> None:
-        if (call := self._running.get(threading.get_ident())) is not None and rate not in call.dropouts:
-            call.dropouts[rate] = _dropout_stack()
+    def dropped(self, setting: str) -> None:
+        if (call := self._running.get(threading.get_ident())) is not None and setting not in call.dropouts:
+            call.dropouts[setting] = _dropout_stack()
 
     @override
     def module_built(self, module: Module) -> None:
@@ -252,10 +252,10 @@ class Dropouts(Listener):
         if role is StateRole.OPTIMIZER and not self._real:
             self.stand_in.shrink = _SHRINK
 
-    def _report(self, rate: float) -> None:
+    def _report(self, setting: str) -> None:
         step = self._log.step
         step.recomputed_dropout |= is_recomputed()
-        self._calls.dropped(rate)
+        self._calls.dropped(setting)
         if not self._real:
             return
         with own_work():

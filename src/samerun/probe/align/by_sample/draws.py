@@ -1,4 +1,4 @@
-"""Give every sample the same random numbers at some lines, so that they do not depend on how the batch is split."""
+"""Change a script's random numbers: to the same ones for every sample, or to others than its seeds give."""
 
 from __future__ import annotations
 
@@ -12,12 +12,42 @@ from samerun.callsite import Site, user_site
 from samerun.frameworks import align
 from samerun.frameworks.align import Draw, Observer, Op
 from samerun.frameworks.position import own_work, running
+from samerun.frameworks.protocols import Module
+from samerun.patching import override
+from samerun.probe.core.events import Listener
 from samerun.probe.core.tracker import Tracker
 from samerun.record.align.sketches import Array
 
 
+class SkippedDraws(Listener):
+    """Makes each draw of real numbers twice, and keeps the second. So whatever is drawn changes, under any seed.
+
+    Also the `Observer` of the ops.
+    """
+
+    SEES_INFERENCE_MODE: ClassVar[bool] = True
+
+    def active(self) -> bool:
+        return True  # Paddle's initializers run as samerun's own work
+
+    def fetch(self, run: Callable[[], Any]) -> Any:
+        return run()
+
+    def op(self, op: Op) -> Any:
+        if (op.draw is not None and op.draw.kind in ("normal", "uniform")) or "truncated_gaussian" in op.name:
+            op.run()
+        return op.run()
+
+    @override
+    def module_built(self, module: Module) -> None:
+        numpy.random.random()  # a layer may take its initial values from numpy's global generator
+
+
 class SharedDraws:
-    """An `Observer` of the ops, in front of another one if there is one."""
+    """Gives every sample the same random numbers at some lines, so that they do not depend on how the batch is split.
+
+    It is an `Observer` of the ops, in front of another one if there is one.
+    """
 
     SEES_INFERENCE_MODE: ClassVar[bool] = True
 

@@ -15,7 +15,7 @@ from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import Module
 from samerun.patching import override
 from samerun.probe.align.by_sample.calls import Calls, Dropouts, is_recomputed
-from samerun.probe.align.by_sample.draws import SharedDraws
+from samerun.probe.align.by_sample.draws import SharedDraws, SkippedDraws
 from samerun.probe.align.by_sample.log import StepLog
 from samerun.probe.align.by_sample.trace import StepTracer
 from samerun.probe.align.by_sample.updates import Updates
@@ -88,7 +88,7 @@ class Evaluations(Listener):
     No other model has the reference's weights, and neither have these before their first update.
     """
 
-    def __init__(self, tracker: Tracker, tape: str, dropped: Callable[[float], None]) -> None:
+    def __init__(self, tracker: Tracker, tape: str, dropped: Callable[[str], None]) -> None:
         self._tracker, self._log, self._dropped = tracker, log_of(tracker.session, tape), dropped
         self._trained: ByIdentity[bool] = ByIdentity()
         self.calls = Calls(tracker, self._log, Weights(tracker), only=self._is_evaluated)
@@ -98,10 +98,10 @@ class Evaluations(Listener):
     def _is_evaluated(self, module: Module, *, learning: bool) -> bool:
         return not self._log.trains or (not learning and bool(self._trained.get(self._tracker.models.root(module))))
 
-    def dropped(self, rate: float) -> None:
+    def dropped(self, setting: str) -> None:
         self._log.step.recomputed_dropout |= is_recomputed()
-        self.calls.dropped(rate)
-        self._dropped(rate)
+        self.calls.dropped(setting)
+        self._dropped(setting)
 
     @override
     def update_ended(self, update: Update) -> None:
@@ -124,6 +124,9 @@ def listeners(
     sampling.follow_switches(switches, tracker.after_import)
     if plan.shuffle_seed is not None:
         _shuffle_as_dealt(name, plan.shuffle_seed)
+    if plan.other_draws:
+        adapter.follow(skipping := SkippedDraws())
+        return [updates, calls, dropouts, skipping]
     tracer = None if plan.traced_step is None else StepTracer(tracker, plan, weights, updates, lines)
     if observer := SharedDraws(tracker, plan.shared_draws, tracer) if plan.shared_draws else tracer:
         adapter.follow(observer)

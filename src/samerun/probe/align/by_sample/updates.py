@@ -110,6 +110,9 @@ class Updates(Listener):
         self._leader: _Leader | None = None
         self._loaded: set[bytes] = set()
         """The beginnings of the tensors that modules were given to load."""
+        self._saved: set[bytes] = set()
+        """The beginnings of the tensors that the script has saved before training."""
+        self._held_at_save: ByIdentity[bytes] = ByIdentity()
 
     def trained(self, optimizer: Any = None) -> list[Part]:
         """The weights of one optimizer, or of all."""
@@ -144,6 +147,13 @@ class Updates(Listener):
         given |= {_beginning(each) for each in state.values() if type(each) is numpy.ndarray and each.dtype.kind == "f"}
         self._loaded |= given - set(map(_beginning, self._weights.values_of(self._weights.all_tensors())))
 
+    def _note_early_save(self, save: Save) -> None:
+        """A script may draw weights, save them, and load them into another model. There they count as loaded."""
+        self._saved |= set(map(_beginning, self._weights.values_of(save.tensors.values())))
+        for tensor in self._weights.all_tensors():
+            for values in self._weights.values_of([tensor]):
+                self._held_at_save.put(tensor, _beginning(values))
+
     def _start(self, *, late: bool) -> None:
         self._started, step, weights = True, self.log.step, self._weights
         gc.collect()  # or a model that the script has dropped would be given a name
@@ -155,6 +165,7 @@ class Updates(Listener):
         parts = list({part.name: part for part in (*weights.parts(), *trained)}.values())
         names = [part.name for part in trained]
         step.start = Start(weights.summaries(parts), names, dict(weights.aliases), weights.built(), late=late)
+        self._loaded |= self._saved - {self._held_at_save.get(part.tensor) for part in trained}
         for part in parts:
             if (own := weights.values(part)) is None or own.dtype.kind != "f":
                 continue
@@ -330,6 +341,8 @@ class Updates(Listener):
     @override
     def saving(self, save: Save) -> None:
         """Only what is named like a weight. Other tensors, such as the last batch, may rightly differ."""
+        if not self._started:
+            self._note_early_save(save)
         if not (self._started and save.is_model):
             return
         endings, weights = tuple(f".{part.name}" for part in self._weights.parts()), self._weights
