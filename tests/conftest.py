@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from namespaces import Hosts
 from projects import Project
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -17,6 +18,13 @@ def project(tmp_path, token_cache):
     folder = tmp_path / "my 项目"
     folder.mkdir()
     return Project(folder)
+
+
+@pytest.fixture
+def hosts():
+    with Hosts() as made:
+        made.link()
+        yield made
 
 
 def pytest_runtest_setup(item):

@@ -48,17 +48,33 @@ def test_pin_repeats_what_is_unseeded_and_keeps_the_rest(project):
     assert "not pinned: uuid (train.py:19)" in runs[0].stderr
 
 
-def test_each_rank_gets_its_own_stream(project):
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        pytest.param(["RANK=0", "RANK=1"], id="torchrun"),
+        pytest.param(["SLURM_PROCID=0", "SLURM_PROCID=1"], id="srun"),
+        pytest.param([f"SLURM_PROCID=1 OMPI_COMM_WORLD_RANK={rank}" for rank in (2, 3)], id="mpirun within a job"),
+        pytest.param(
+            ["SLURM_PROCID=0", "SLURM_PROCID=0 LOCAL_RANK=1", "NODE_RANK=1", "NODE_RANK=1 LOCAL_RANK=1"], id="Lightning"
+        ),
+    ],
+)
+def test_each_rank_gets_its_own_stream_in_any_order_of_start(project, ranks):
+    def draws(out, order):
+        command = "sh", "-c", "; ".join(f"{variables} python train.py" for variables in order)
+        return project.record(out, "--pin", command=command).stdout.split()
+
     project.script("import random\nprint(random.random())")
-    ranks = ("sh", "-c", "RANK=0 python train.py; RANK=1 python train.py")
-    first, second = (project.record(out, "--pin", command=ranks).stdout.split() for out in "ab")
-    assert first == second
-    assert first[0] != first[1]
+    first, second = draws("a", ranks), draws("b", ranks[::-1])
+    assert first == second[::-1]
+    assert len(set(first)) == len(ranks)
 
 
 def test_pin_sets_torchs_switches_and_says_what_they_miss(project):
     project.script("""
+        from warnings import simplefilter
         import os, torch
+        simplefilter("ignore")
         torch.backends.cudnn.benchmark = True
         torch.set_num_threads(4)
         model = torch.nn.Linear(32, 50)
@@ -71,7 +87,8 @@ def test_pin_sets_torchs_switches_and_says_what_they_miss(project):
     """)
     done = project.record("a", "--pin")
     assert done.stdout == "False True :4096:8\n"
-    assert "not pinned: put_, for want of a deterministic form (train.py:9)" in done.stderr
+    assert "not pinned: put_, for want of a deterministic form (train.py:11)" in done.stderr
+    assert "UserWarning" not in done.stderr
     pinned = project.check(command=("samerun", "run", "--pin", "--", "python", "train.py"))
     assert pinned["verdict"] == "identical", pinned["text"]
 

@@ -52,6 +52,9 @@ class Line:
     varies_in_replays: bool = True
     pinned_by_name: bool = True
     """False for a kernel that only the pin of all kernels makes repeat."""
+    on_gpu: bool = False
+    replays_agree_under_switch: bool = False
+    heeds_switch: bool = False
 
     @property
     def site(self):
@@ -102,6 +105,7 @@ class FakeLab:
         self._hangs_in = hangs_in
         self.runs, self.changes, self.experiments = 0, {}, Experiments(self, None)
         self.purposes, self.steps_taken, self._recorded = [], [], {}
+        self.ops_on_one_thread = set()
         self._lines, self._fails_under, self._interrupted_at = lines, fails_under, interrupted_at
 
     def new_search(self):
@@ -118,6 +122,7 @@ class FakeLab:
     def trial(self, purpose, plan, *, files, keep):
         self.runs += 1
         self.purposes.append(purpose)
+        self.ops_on_one_thread.update(plan.pins.ops)
         assert self.runs <= _MOST_RUNS, f"the search does not end: {self.purposes[-10:]}"
         plan = dataclasses.replace(plan, leftovers=tuple(files or ()))
         if self.runs == self._interrupted_at:
@@ -140,6 +145,8 @@ class FakeLab:
         if line.source in plan.pins.sources and not plan.pins.releases(line.source, line.site):
             return None
         if (line.op in plan.pins.ops and line.pinned_by_name) or line.op in plan.pins.remembered_ops:
+            return None
+        if line.op in plan.pins.switched_ops and line.heeds_switch:
             return None
         if line.source is Source.HEAP and line.source in plan.pins.sources:
             return "another fill"
@@ -174,6 +181,7 @@ class FakeLab:
             traced = OpTraced("main", line.op, Stage.BACKWARD, line.site, None, "equal inputs", [repr(value)])
             if plan.command.replay_ops and line.varies_in_replays and value is not None:
                 traced = dataclasses.replace(traced, replays=8, distinct=3)
+                traced = dataclasses.replace(traced, on_gpu=line.on_gpu, switchable=line.replays_agree_under_switch)
             yield traced
 
 

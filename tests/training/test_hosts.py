@@ -1,11 +1,9 @@
 """The trainer on two hosts, which are network namespaces joined by one link and to nothing else."""
 
-import contextlib
 import re
 import shutil
 import subprocess
 
-import psutil
 import pytest
 import toys
 from trainings import both, saved, unbroken, wait_for_step
@@ -35,44 +33,14 @@ def launcher(framework, rank, port):
     return ["env", *(f"PADDLE_{name}={value}" for name, value in variables.items()), "python"]
 
 
-def end(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
-            child.kill()
-    process.kill()
-    process.communicate()
-
-
-@pytest.fixture
-def started():
-    with contextlib.ExitStack() as stack:
-        yield lambda process: stack.callback(end, process) and process
-
-
-@pytest.fixture
-def hosts(started):
-    """For each, the words that run a command on it."""
-    if not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
-        pytest.skip("needs iproute2 and util-linux")
-    holding = ["unshare", "--net", "sh", "-c", "echo made; exec sleep 3600"]
-    holders = [started(subprocess.Popen(holding, stdout=subprocess.PIPE)) for _ in range(2)]
-    if not all(holder.stdout.readline() for holder in holders):
-        pytest.skip("this user cannot make a network namespace")
-    hosts = [["nsenter", f"--target={holder.pid}", "--net"] for holder in holders]
-    if subprocess.call([*hosts[0], *f"ip link add wire type veth peer name wire netns {holders[1].pid}".split()]):
-        pytest.skip("this kernel has no veth")
-    for number, host in enumerate(hosts, 1):
-        for words in (f"address add 10.0.0.{number}/24 dev wire", "link set wire up", "link set lo up"):
-            subprocess.check_call([*host, "ip", *words.split()])
-    return hosts
-
-
 @both
-def test_a_cut_link_stops_both_hosts_and_the_run_resumes_to_the_same_bits(framework, project, hosts, started):
+def test_a_cut_link_stops_both_hosts_and_the_run_resumes_to_the_same_bits(framework, project, hosts):
     def launch(port, pause):
         return [
-            started(project.start(*host, *launcher(framework, rank, port), "train.py", framework, f"out{rank}", pause))
-            for rank, host in enumerate(hosts)
+            hosts.own(
+                project.start(*host, *launcher(framework, rank, port), "train.py", framework, f"out{rank}", pause)
+            )
+            for rank, host in enumerate(hosts.prefixes)
         ]
 
     project.write("train.py", SCRIPT)
@@ -80,14 +48,14 @@ def test_a_cut_link_stops_both_hosts_and_the_run_resumes_to_the_same_bits(framew
     project.environment["GLOO_SOCKET_IFNAME"] = "wire"
     nodes = launch(29500, "0.05")
     wait_for_step(nodes[0], project / "out0", 4)
-    subprocess.check_call([*hosts[1], "ip", "link", "set", "wire", "down"])
+    subprocess.check_call([*hosts.prefixes[1], "ip", "link", "set", "wire", "down"])
     for rank, node in enumerate(nodes):
         said = node.communicate(timeout=120)[1]
         assert node.returncode != 0
         assert re.search(f"LostPeer: process {rank} (had no answer|lost touch).* resume the run", said), said
     assert not (project / "out0" / "result.json").exists()
 
-    subprocess.check_call([*hosts[1], "ip", "link", "set", "wire", "up"])
+    subprocess.check_call([*hosts.prefixes[1], "ip", "link", "set", "wire", "up"])
     nodes = launch(29501, "0")
     said = [node.communicate(timeout=300)[1] for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], said

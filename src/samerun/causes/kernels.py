@@ -29,7 +29,10 @@ def install(context: Context) -> None:
 
 
 def _variables(_pins: Pins) -> dict[str, str]:
-    return {"CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")}
+    return {
+        "CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8"),
+        "FLASH_ATTENTION_DETERMINISTIC": "1",  # transformers passes it to flash-attn, which ignores torch's switch
+    }
 
 
 def _words(found: Evidence) -> Explanation:
@@ -49,7 +52,7 @@ def _words(found: Evidence) -> Explanation:
         return Explanation(kind, message, _ALL_KERNELS_FIX, "--pin")
     if op.switchable:
         fix = "call torch.use_deterministic_algorithms(True), or compute this with another op"
-        return Explanation(kind, message, fix, f"--pin-op {shlex.quote(op.op)}")
+        return Explanation(kind, message, fix, "--pin" if op.on_gpu else f"--pin-op {shlex.quote(op.op)}")
     fix = "no determinism switch covers this op: compute this with another one, or run it on one CPU thread"
     return Explanation(kind, message, fix, f"--pin-op {shlex.quote(op.op)}")
 

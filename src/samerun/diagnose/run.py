@@ -13,9 +13,10 @@ from samerun.callsite import place
 from samerun.diagnose import verdicts
 from samerun.diagnose.lab import launch
 from samerun.record import host
-from samerun.record.events import OpPinned, Problem, Sighting
+from samerun.record.events import NoCpuKernel, OpPinned, Problem, Sighting
 from samerun.record.plan import PLAN_VARIABLE, Pins, Plan, RunPlan, Source
 from samerun.record.run import Ending, Run
+from samerun.record.supervision import process_name
 from samerun.record.watch import GuardActed
 from samerun.wording import counted
 
@@ -72,7 +73,7 @@ def pin_within(outer_file: Path, command: Sequence[str], plan: Plan) -> Recordin
         draws=tuple(one for one in theirs.draws if one.source not in ours.sources),
     )
     merged = dataclasses.replace(outer, pins=pins, guard=outer.guard or plan.guard)
-    merged_file = outer_file.with_name(f"plan-{os.getpid()}.json")
+    merged_file = outer_file.with_name(f"plan-{process_name()}.json")
     merged_file.write_text(merged.to_json())
     return Recording(launch.wait_in_foreground(command, launch.environment_for(merged, merged_file)), ())
 
@@ -102,14 +103,21 @@ def _guard_report(run: Run, plan: Plan) -> list[str]:
     return gaps or ["the guard never had to act, so it changed nothing"]
 
 
-def _pin_report(run: Run, plan: Plan) -> list[str]:
-    matched = {event.op for event in run.events(OpPinned)}
-    lines = [
-        f"ran {op} on one CPU thread"
-        if op in matched
-        else f"not pinned: no op named {op} ran. Use the name that `samerun check` gives."
-        for op in plan.pins.ops
+def _op_report(run: Run, pin: str) -> list[str]:
+    if OpPinned(pin) not in run.events(OpPinned):
+        return [f"not pinned: no op named {pin} ran. Use the name that `samerun check` gives."]
+    stayed = [
+        f"{event.op} has no CPU kernel, so it ran on its device, under the determinism switch"
+        if event.switched
+        else f"not pinned: {event.op} has neither a CPU kernel nor a deterministic form"
+        for event in dict.fromkeys(run.events(NoCpuKernel))
+        if event.pin == pin
     ]
+    return stayed or [f"ran {pin} on one CPU thread"]
+
+
+def _pin_report(run: Run, plan: Plan) -> list[str]:
+    lines = [line for pin in plan.pins.ops for line in _op_report(run, pin)]
     if not plan.pins.sources or run.is_empty:
         return lines
     *held, last = dict.fromkeys(words.pinned for words in _PINS.values() if words.pinned)

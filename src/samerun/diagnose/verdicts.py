@@ -10,7 +10,7 @@ from samerun.callsite import place
 from samerun.diagnose.compare import Difference, RunComparison
 from samerun.diagnose.compare_results import ResultComparison
 from samerun.findings import Diagnosis, Verdict
-from samerun.record.events import Entered, Landmark, NotFollowed, Passed, Problem
+from samerun.record.events import Entered, Landmark, NotFollowed, Passed, Problem, Training
 from samerun.record.run import Ending, Run
 from samerun.wording import counted, enumerated
 
@@ -61,7 +61,7 @@ def flaw(run: Run, name: str) -> str | None:
     if not run.events(Entered):
         return (
             "the probe did not start in any process of the command. It needs a Python with samerun installed, "
-            "on this machine, started without -S, -I or -E, and with the environment passed on."
+            "started without -S, -I or -E, with the environment passed on, and with this folder at the same path."
         )
     return (
         f"{name} took no step and made no evaluation: no model of torch or Paddle was updated or called. Not seen are "
@@ -74,9 +74,25 @@ def inconclusive(reason: str, steps: int = 0) -> Diagnosis:
     return Diagnosis(Verdict.INCONCLUSIVE, f"inconclusive: {reason}", steps)
 
 
+def _unseen_ranks(run: Run) -> list[NotFollowed]:
+    """A rank leaves no trace if it is started without the environment, as by ssh, or does not see the folder."""
+    trainings, entered = run.events(Training), run.events(Entered)
+    size = max((event.world_size for event in trainings), default=1)
+    # The ranks that a script spawns start without numbers, and not all of them need to train.
+    if size == 1 or (len(entered) > size and any(event.worker for event in trainings)):
+        return []
+    seen = {next(iter(event.numbers.values()), None) for event in entered}
+    streams = {*run.manifest.steps, *run.result_streams}
+    unseen = [rank for rank in range(size) if rank not in seen and (f"rank{rank}" if rank else "main") not in streams]
+    if not unseen:
+        return []
+    needs = "Every rank needs samerun, the command's environment variables, and this folder at the same path"
+    return [NotFollowed(f"{len(unseen)} of the {size} ranks, such as rank {unseen[0]}. {needs}", None)]
+
+
 def passing(diagnosis: Diagnosis, runs: Iterable[Run]) -> Diagnosis:
     """Every pass of every command goes through here. It stands only if the probe followed all that it met."""
-    gaps = {gap.what: gap for run in runs for gap in run.events(NotFollowed)}
+    gaps = {gap.what: gap for run in runs for gap in (*run.events(NotFollowed), *_unseen_ranks(run))}
     if not gaps:
         return diagnosis
     reasons = [

@@ -23,6 +23,7 @@ class Variation(NamedTuple):
     replay: Callable[[], list[int]]
     switch: Callable[[], AbstractContextManager[None]] | None = None
     """Turns on the framework's deterministic algorithms, if it has a switch for this op."""
+    on_gpu: bool = False
 
 
 class OpTracer(Protocol):
@@ -42,11 +43,22 @@ class OpMemory(Protocol):
         """The arrays that this call returned in the first run that made it. In that run, they are `outputs`."""
 
 
+class OpPins(Protocol):
+    """The ops to pin, forward and backward, by the names that the user or a trace gave them."""
+
+    on_one_thread: Sequence[str]
+    switched: Sequence[str]
+    """These stay on their device, and run under the framework's determinism switch."""
+
+    def matched(self, pin: str) -> None: ...
+
+    def lacks_cpu_kernel(self, pin: str, op: str, *, switched: bool) -> None:
+        """The op has stayed on its device. It ran under the switch, unless it has no deterministic form."""
+
+
 class CheckAdapter(Protocol):
-    def intercept(
-        self, tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None], memory: OpMemory
-    ) -> None:
-        """Show each op to `tracer`, and run the `pinned` ones, forward and backward, on one CPU thread."""
+    def intercept(self, tracer: OpTracer | None, pins: OpPins, memory: OpMemory) -> None:
+        """Show each op to `tracer`, and hold those fixed that `pins` and `memory` name."""
 
 
 def adapter(framework: str) -> CheckAdapter:

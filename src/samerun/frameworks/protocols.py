@@ -72,6 +72,9 @@ class State(Protocol):
 
     def rank(self) -> int | None: ...
 
+    def world_size(self) -> int:
+        """1 outside a process group."""
+
     def environment(self) -> dict[str, str]: ...
 
 
@@ -182,6 +185,9 @@ class Hooks(Protocol):
         """For `tensor_read`."""
 
     def follow_reads(self, receiver: HookReceiver) -> None: ...
+
+    def keep_process_groups(self) -> None:
+        """For a rerun: keep a process group that the script destroys until the exit, if freeing it can hang."""
 
 
 class Graphs(Protocol):

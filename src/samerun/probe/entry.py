@@ -13,12 +13,13 @@ from samerun import __version__, frameworks
 from samerun.frameworks import check
 from samerun.patching import Function, replace
 from samerun.probe import collector, commands, files, imports, sources, uploads
-from samerun.probe.check.ops import RememberedResults, Tracer
+from samerun.probe.check.ops import PinnedOps, RememberedResults, Tracer
 from samerun.probe.check.values import ValueTrace
+from samerun.probe.core import lineage
 from samerun.probe.core.lines import LineWatcher
 from samerun.probe.core.tracker import Tracker
 from samerun.probe.session import Session
-from samerun.record.events import Entered, NotFollowed, OpPinned, Problem, write_event
+from samerun.record.events import Entered, NotFollowed, Problem, write_event
 from samerun.record.plan import PLAN_VARIABLE, CheckPlan, Plan
 
 _OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
@@ -75,7 +76,8 @@ def _without_our_frames(original: Function) -> Function:
 
 def _install(session: Session) -> None:
     plan = session.plan
-    session.report(Entered(os.getpid()))
+    session.report(Entered(os.getpid(), lineage.numbers_from_environment()))
+    session.end_with_run()
     replace(sys, "excepthook", _without_our_frames)
     collector.install(plan)
     lines = LineWatcher()
@@ -89,22 +91,21 @@ def _install(session: Session) -> None:
     values = ValueTrace(session, tracing, lines) if tracing.trace_values else None
     add_listeners = commands.choose(session, lines, guard)
 
-    def on_pin(op: str) -> None:
-        session.report_once(OpPinned(op))
-
     def attach(name: str) -> None:
         framework = frameworks.load(name)
         tracker = Tracker(session, framework)
         tracker.install()  # before the pins, which import torch's compiler: it notes what `Module.__call__` is
+        if plan.is_rerun:
+            framework.hooks.keep_process_groups()
         if guard is not None:
             tracker.before_write = guard.before_write
         if values is not None:
             values.frameworks.append(framework)
         pins(framework)
         add_listeners(tracker)
-        if tracing.trace_ops or plan.pins.ops or plan.pins.remembered_ops:
+        if tracing.trace_ops or plan.pins.ops or plan.pins.switched_ops or plan.pins.remembered_ops:
             tracer = Tracer(tracker, tracing) if tracing.trace_ops else None
-            check.adapter(name).intercept(tracer, plan.pins.ops, on_pin, RememberedResults(tracker))
+            check.adapter(name).intercept(tracer, PinnedOps(session), RememberedResults(tracker))
 
     for name in frameworks.NAMES:
         imports.after_import(name, session.guard(functools.partial(attach, name)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import dataclasses
 import errno
@@ -51,10 +52,7 @@ class Session:
         self._reported: set[str] = set()
         self._sighted: Counter[Sighting] = Counter()
         self._running_file = str(folder / supervision.RUNNING_FILE)
-        self._shares_machine_with_supervisor = False
-        if plan.is_rerun:
-            with contextlib.suppress(OSError):
-                self._shares_machine_with_supervisor = Path(self._running_file).read_text() == supervision.machine()
+        self.is_elsewhere = supervision.is_elsewhere(folder)
 
     def report(self, event: Event) -> None:
         if not self.broken:
@@ -143,8 +141,27 @@ class Session:
             return
         if not os.path.exists(self._running_file):
             _exit(_BROKEN_STATUS)
-        if self._shares_machine_with_supervisor:
+        if not self.is_elsewhere:
             _exit_without(self.plan.supervisor)
+
+    def end_with_run(self) -> None:
+        """No signal of samerun's reaches another host. So a rerun's process there looks out for the end itself.
+
+        That takes a thread, since a rank may be waiting in a collective for one that has halted.
+        """
+
+        def start() -> None:
+            _thread.start_new_thread(self._exit_when_over, ())  # unlike with `threading`, the script does not see it
+
+        if self.plan.is_rerun and self.is_elsewhere:
+            supervision.have_end_wait(self.folder)
+            os.register_at_fork(after_in_child=start)
+            start()
+
+    def _exit_when_over(self) -> NoReturn:
+        while not supervision.is_over(self.folder):
+            _sleep(0.1)
+        _exit(_BROKEN_STATUS)
 
     def wait(self) -> None:
         """For a moment of real time, whatever is pinned."""
@@ -161,6 +178,8 @@ class Session:
         self.report(Halted(self.stream, differed))
         while True:
             with contextlib.suppress(BaseException):
+                if self.is_elsewhere:
+                    self._exit_when_over()
                 self.exit_if_orphaned()
                 if watching is not None and not self.plan.is_rerun:
                     _exit_without(watching.watcher)

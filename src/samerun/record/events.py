@@ -32,6 +32,10 @@ from samerun.record.watch import (
 EVENTS_FILE = "events.jsonl"
 INTACT_FILE = "intact"
 """Made by the launcher, and deleted by a probe that fails: deleting works even on a full disk."""
+RANK_VARIABLES = (
+    "RANK", "PADDLE_TRAINER_ID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "NODE_RANK", "LOCAL_RANK"
+)  # fmt: skip
+"""By these, launchers number the processes that they start. Where several are set, the first is the most exact."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Entered:
     """The probe started in a Python process."""
 
     pid: int
+    numbers: dict[str, int] = dataclasses.field(default_factory=dict)
+    """Those of `RANK_VARIABLES` that the process was started with."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,10 @@ class Training:
     environment: dict[str, str]
     worker: bool = False
     """It is a child of multiprocessing, whose parent may end it at any time."""
+    elsewhere: bool = False
+    """It runs on another host or in a container, so its `pid` names no process to samerun."""
+    world_size: int = 1
+    """In a rerun, how many ranks the record must hold."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +164,16 @@ class OpPinned:
 
 
 @dataclass(frozen=True)
+class NoCpuKernel:
+    """An op that `pin` names, or one of its backward pass, has had to stay on its device."""
+
+    pin: str
+    op: str
+    switched: bool
+    """It ran under the determinism switch. Otherwise it has no deterministic form either."""
+
+
+@dataclass(frozen=True)
 class SideEffect:
     """The script did something that no journal can undo."""
 
@@ -184,6 +204,7 @@ class OpTraced:
     """Only outputs after the first varied. Those are often scratch space."""
     switchable: bool = False
     """The replays agreed under the framework's determinism switch."""
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -274,7 +295,7 @@ class Restored:
 
 Event = (
     Entered | Problem | Training | Halted | Exited | Bystanders | NotFollowed | Passed
-    | Sighting | Wrote | SeedUsed | GpuHazard | OpPinned | SideEffect | Spawned | OpTraced | ValueTraced
+    | Sighting | Wrote | SeedUsed | GpuHazard | OpPinned | NoCpuKernel | SideEffect | Spawned | OpTraced | ValueTraced
     | WrongOptimizer | Saved | Loaded | EpochBegan | Holding | Restored | Trail
     | Fault | Blame | MadeInWorker | Excused | ClockRead | GuardActed | Cleared | Screened | Unguardable
     | AuditEvent

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import xxhash
 
+from samerun.record.supervision import process_name
+
 _FICLONE = 0x40049409
 _MOST_COPIED_BYTES = 2 << 30
 
@@ -37,7 +39,7 @@ def drafting(final: Path) -> Iterator[Path]:
 
     The first must win: the second may have read a file that the first had already begun to change.
     """
-    draft = final.with_name(f"{final.name}.{os.getpid()}-{threading.get_native_id()}.draft")
+    draft = final.with_name(f"{final.name}.{process_name()}-{threading.get_native_id()}.draft")
     try:
         yield draft
         try:
@@ -126,7 +128,7 @@ class FileStore:
 
 def _link_into(folder: Path, path: str) -> Path:
     # In an overlay file system the first link copies the file, which may give it another inode.
-    draft = folder / f"{os.getpid()}-{threading.get_native_id()}.draft"
+    draft = folder / f"{process_name()}-{threading.get_native_id()}.draft"
     os.link(path, draft, follow_symlinks=False)
     try:
         link = folder / f"{draft.lstat().st_ino}.link"

@@ -29,6 +29,7 @@ from samerun.errors import RecordError, SamerunError, is_disk_full
 from samerun.record import file_store, typed
 from samerun.record.file_changes import Change, Effect
 from samerun.record.file_store import FileStore
+from samerun.record.jsonlines import lock_for_appending
 
 FORMAT = 2
 IN_PLACE = (Effect.OPENED, Effect.EMPTIED, Effect.TRUNCATED)
@@ -249,6 +250,7 @@ class Journal:
         with contextlib.suppress(FileNotFoundError):
             descriptor = os.open(self._file(path), os.O_WRONLY | os.O_APPEND)
             try:
+                lock_for_appending(descriptor)
                 os.write(descriptor, f"\n{line}".encode())
             finally:
                 os.close(descriptor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Iterator
@@ -24,10 +25,18 @@ def write_all(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
+def lock_for_appending(descriptor: int) -> None:
+    """Until the file is closed. On NFS, two hosts that append at once overwrite each other unless they lock."""
+    if not system.WINDOWS:
+        with contextlib.suppress(OSError):  # not every mount has locks
+            os.lockf(descriptor, os.F_LOCK, 0)
+
+
 def append(path: str | Path, *entries: dict[str, Any]) -> None:
     """Add lines. No descriptor stays open, since forked children and scripts close what they do not know."""
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | system.BINARY, 0o644)
     try:
+        lock_for_appending(descriptor)
         write_all(descriptor, b"".join(map(encode, entries)))
     finally:
         os.close(descriptor)

@@ -87,6 +87,8 @@ class Pins:
     """Hold up threads and worker processes for moments, so that a race between them shows."""
     remembered_ops: tuple[str, ...] = ()
     """Ops that return what they returned, for the same inputs, in the first run that made the call."""
+    switched_ops: tuple[str, ...] = ()
+    """These stay on their device, and run under the framework's determinism switch."""
 
     def releases(self, source: Source, site: Site | None = None) -> bool:
         return Suspect(source) in self.released or Suspect(source, site or NOWHERE) in self.released

@@ -5,6 +5,7 @@ import itertools
 import pytest
 from fake_lab import STEPS, FakeLab, Line, blamed, confirmed
 
+from samerun.diagnose.check import explain
 from samerun.diagnose.check.races import TRIALS
 from samerun.record.plan import Source
 from samerun.record.steps import Part
@@ -40,6 +41,26 @@ def test_a_kernel_in_the_backward_pass_takes_two_short_and_two_whole_runs():
     lab = FakeLab(*INNOCENT, kernel(5))
     lab.search()
     assert lab.steps_taken == [3, 3, STEPS, STEPS]
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "seems_to_heed", "heeds", "options"),
+    [
+        (True, True, True, "--pin"),
+        (True, True, False, "--pin-op aten.convolution_backward"),
+        (True, False, False, "--pin-op aten.convolution_backward"),
+        (False, True, True, "--pin-op aten.convolution_backward"),
+    ],
+)
+def test_an_op_leaves_its_gpu_only_if_its_deterministic_form_does_not_help(on_gpu, seems_to_heed, heeds, options):
+    facts = {"on_gpu": on_gpu, "replays_agree_under_switch": seems_to_heed, "heeds_switch": heeds}
+    lab = FakeLab(*INNOCENT, race := kernel(5, "aten.convolution_backward", **facts))
+    search = lab.search()
+    assert blamed(search) == confirmed(race)
+    assert lab.ops_on_one_thread == (set() if options == "--pin" else {race.op})
+    finding = explain.finding(search.causes[0], ["train"])
+    assert finding.workaround == f"samerun run {options} -- train"
+    assert ("use_deterministic_algorithms" in finding.fix) == heeds
 
 
 def test_a_kernel_that_varies_without_effect_is_dropped():

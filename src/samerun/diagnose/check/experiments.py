@@ -22,7 +22,14 @@ class Remembered(NamedTuple):
     op: str
 
 
-Pin = Source | str | Remembered
+@dataclass(frozen=True)
+class Switched:
+    """The first pin of an op on a GPU: its deterministic form. On one CPU thread, a real model may not finish."""
+
+    op: str
+
+
+Pin = Source | str | Remembered | Switched
 """A string is the name of an op, to be run on one thread."""
 
 
@@ -70,7 +77,8 @@ class Experiments:
         pins = dataclasses.replace(
             self._pins,
             sources=STANDARD_PINS + tuple(pin for pin in race_pins if isinstance(pin, Source)),
-            ops=tuple(pin for pin in race_pins if not isinstance(pin, Source | Remembered)),
+            ops=tuple(pin for pin in race_pins if not isinstance(pin, Source | Remembered | Switched)),
+            switched_ops=tuple(pin.op for pin in race_pins if isinstance(pin, Switched)),
             remembered_ops=tuple(pin.op for pin in race_pins if isinstance(pin, Remembered)),
             released=experiment.released,
             variant=experiment.variant,

@@ -16,7 +16,7 @@ from samerun import causes
 from samerun.callsite import Site
 from samerun.causes.base import Pinned
 from samerun.diagnose.check import locate
-from samerun.diagnose.check.experiments import BASELINE, Experiment, Experiments, Pin, Remembered
+from samerun.diagnose.check.experiments import BASELINE, Experiment, Experiments, Pin, Remembered, Switched
 from samerun.diagnose.check.explain import Cause
 from samerun.diagnose.check.suspects import sightings
 from samerun.diagnose.compare import Difference
@@ -86,15 +86,25 @@ class Races:
         if any(isinstance(pin, Remembered) for pin in self.pins):
             return False
         sighted: list[Pin] = [source for source in self._untried(_SIGHTED) if sightings(baseline, source)]
-        backed = (sighted[:1] if difference.precedes_kernels else []) or list[Pin](self._varying_ops(difference.step))
+        backed = (sighted[:1] if difference.precedes_kernels else []) or self._op_pins(difference.step)
         more = backed or sighted[:1] or list[Pin](self._untried(_LAST_RESORTS))
         if not more:
             return self._remember_results(difference, trials)
         if len(backed) == 1:
             self._seen_without[more[0]] = (frozenset(self.pins), difference, trials)
         self.agreements_wanted = max(self.agreements_wanted, min(TRIALS, trials - 1) if backed else TRIALS - 1)
-        self._use(self.pins + more, newest=more)
+        replaced = [Switched(pin) for pin in more if isinstance(pin, str)]
+        self._use([*(pin for pin in self.pins if pin not in replaced), *more], newest=more)
         return bool(more)
+
+    def _op_pins(self, step: int) -> list[Pin]:
+        """For each op that varies, the cheapest pin that has not been tried."""
+        pins: list[Pin] = []
+        for name in self._varying_ops(step):
+            if Switched(name) in (*self.pins, *self._unusable):  # its replays agreed under the switch by chance
+                self._ops[name] = replace(self._ops[name], switchable=False)
+            pins.append(Switched(name) if self._ops[name].on_gpu and self._ops[name].switchable else name)
+        return pins
 
     def _remember_results(self, difference: Difference, trials: int) -> bool:
         """The last pin, for ops that vary under all others. It takes the place of those that did not help."""
@@ -179,7 +189,7 @@ class Races:
             if known is not None and known[0].issuperset(others):
                 difference, trials = known[1:]
             else:
-                name = pin.value if isinstance(pin, Source) else pin.op if isinstance(pin, Remembered) else pin
+                name = pin.value if isinstance(pin, Source) else pin if isinstance(pin, str) else pin.op
                 found, trials = self._trial(f"release {name}", Experiment(race_pins=tuple(others)))
                 if found is None:
                     needed = others
@@ -192,7 +202,8 @@ class Races:
         if isinstance(pin, Remembered):
             return confirmed(Source.KERNELS, self._ops[pin.op].site, op=self._ops[pin.op], by_remembering=True)
         if not isinstance(pin, Source):
-            return confirmed(Source.KERNELS, self._ops[pin].site, op=self._ops[pin])
+            op = self._ops[pin.op if isinstance(pin, Switched) else pin]
+            return confirmed(Source.KERNELS, op.site, op=op)
         seen = sightings(baseline, pin)
         if pin is Source.SHARED_WEIGHTS:
             site = self._shared_update or seen[0].site

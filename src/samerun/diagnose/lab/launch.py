@@ -19,8 +19,9 @@ from samerun.diagnose.lab import offline, processes
 from samerun.diagnose.lab.commands import start
 from samerun.diagnose.lab.files.supervised import Request, Supervisor
 from samerun.diagnose.lab.monitors import HaltMonitor, OutputMonitor
+from samerun.record import supervision
 from samerun.record.events import INTACT_FILE, Exited, Training, read_events
-from samerun.record.plan import PLAN_FILE, PLAN_VARIABLE, Plan
+from samerun.record.plan import PLAN_FILE, PLAN_VARIABLE, AlignPlan, Plan
 from samerun.record.run import Ending, Run, RunManifest
 from samerun.record.secrets import DIGEST_KEY_VARIABLE, redact, redact_command
 
@@ -36,6 +37,9 @@ def environment_for(plan: Plan, plan_file: Path) -> dict[str, str]:
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_BOOT_FOLDER, os.environ.get("PYTHONPATH")]))
     for source in plan.pins.sources:
         environment |= causes.definition(source).variables(plan.pins)
+    if isinstance(plan.command, AlignPlan):
+        # Both frameworks let cuDNN compute in TF32 by default, which is as coarse as float16.
+        environment["NVIDIA_TF32_OVERRIDE"] = "0"
     if plan.is_rerun:
         environment |= offline.variables(environment)
         environment["PYTHONUNBUFFERED"] = "1"  # or a killed run's last output would be lost
@@ -88,7 +92,7 @@ class Launch:
     def in_foreground_until_halted(self) -> Run:
         """The same, but ended once it halts where its plan says."""
         halts = HaltMonitor(self._folder)
-        with _foreground(self._command, self._environment) as process:
+        with supervision.running(self._folder), _foreground(self._command, self._environment) as process:
             while process.poll() is None:
                 time.sleep(0.1)
                 if halts.all_halted():

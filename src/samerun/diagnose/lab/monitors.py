@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from samerun.diagnose.lab import processes
-from samerun.record.events import EVENTS_FILE, Halted, Training, parse_event
+from samerun.record.events import EVENTS_FILE, Exited, Halted, Training, parse_event
 from samerun.record.steps import stream_path
 
 _OUTPUT_KEPT = 16_384
@@ -75,27 +75,36 @@ class HaltMonitor:
 
     def __init__(self, folder: Path) -> None:
         self._events = _Tail(folder / EVENTS_FILE)
-        self._training: dict[str, int] = {}
+        self._training: dict[str, Training] = {}
+        self._exited: set[str] = set()
         self._halted: set[str] = set()
         self._first_halt = 0.0
 
     def _read(self) -> None:
         for line in self._events.lines():
-            if line.startswith((b'{"event":"Training"', b'{"event":"Halted"')):
+            if line.startswith((b'{"event":"Training"', b'{"event":"Halted"', b'{"event":"Exited"')):
                 event = parse_event(json.loads(line))
                 if isinstance(event, Training):
-                    self._training[event.stream] = event.pid
+                    self._training[event.stream] = event
+                elif isinstance(event, Exited):
+                    self._exited.add(event.stream)
                 elif isinstance(event, Halted):
                     self._first_halt = self._first_halt or time.monotonic()
                     self._halted.add(event.stream)
 
+    def _is_running(self, process: Training) -> bool:
+        return process.stream not in self._exited if process.elsewhere else processes.is_running(process.pid)
+
     def ended(self) -> set[str]:
         """The streams whose processes are gone without having halted."""
-        return {name for name, pid in self._training.items() if not (name in self._halted or processes.is_running(pid))}
+        return {name for name, each in self._training.items() if not (name in self._halted or self._is_running(each))}
 
     def all_halted(self) -> bool:
         self._read()
         if not self._halted:
             return False
-        others = [pid for stream, pid in self._training.items() if stream not in self._halted]
-        return not any(map(processes.is_running, others)) or time.monotonic() - self._first_halt > _GRACE_SECONDS
+        if time.monotonic() - self._first_halt > _GRACE_SECONDS:
+            return True
+        others = [each for stream, each in self._training.items() if stream not in self._halted]
+        is_unheard_of = len(self._training) < max((each.world_size for each in self._training.values()), default=0)
+        return not is_unheard_of and not any(map(self._is_running, others))

@@ -5,14 +5,13 @@ Backward ops never pass through Python, so they are replayed at forward time, on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
 import paddle
 
 from samerun.frameworks import check, hashing, nesting, position
-from samerun.frameworks.check import OpMemory, OpTracer, Variation
+from samerun.frameworks.check import OpMemory, OpPins, OpTracer, Variation
 from samerun.frameworks.paddle import generators, pinned_op
 from samerun.frameworks.paddle.fingerprint import digests, is_tensor
 from samerun.frameworks.paddle.generators import under_same_draws
@@ -115,10 +114,10 @@ def _trace(tracer: OpTracer, name: str, run: Function, args: Any, kwargs: Any) -
     return result
 
 
-def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None], memory: OpMemory) -> None:
+def intercept(tracer: OpTracer | None, pins: OpPins, memory: OpMemory) -> None:
     def wrap(short_name: str, original: Function) -> Function | None:
         name = f"paddle.{short_name}"
-        pin = check.matching(name, pinned)
+        pin = check.matching(name, pins.on_one_thread)
         is_traced = tracer is not None and not short_name.startswith(UNTRACED_PREFIXES)
         if pin is None and not is_traced and not memory.holds(name):
             return None
@@ -128,7 +127,7 @@ def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[
             if own_work.active or not paddle.in_dynamic_mode():
                 return original(*args, **kwargs)
             if pin is not None:
-                on_pin(pin)
+                pins.matched(pin)
             with own_work():
                 if memory.holds(name):
                     return _run_from_memory(memory, name, run, args, kwargs)

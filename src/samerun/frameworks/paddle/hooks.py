@@ -182,6 +182,10 @@ def follow_objects(receiver: HookReceiver) -> None:
             before(cls, name, lambda thing, /, *_, **__: receiver.loading(thing))
 
 
+def keep_process_groups() -> None:
+    """Paddle's groups are not known to hang as they are freed."""
+
+
 def follow_fetches(receiver: HookReceiver) -> None:
     """Paddle's loaders always fetch in another thread or process, at moments that no run repeats."""
 

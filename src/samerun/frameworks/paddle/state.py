@@ -63,6 +63,10 @@ def rank() -> int | None:
     return paddle.distributed.get_rank() if paddle.distributed.is_initialized() else None
 
 
+def world_size() -> int:
+    return 1 if rank() is None else int(paddle.distributed.get_world_size())
+
+
 def environment() -> dict[str, str]:
     facts = {
         "paddle": paddle.__version__,

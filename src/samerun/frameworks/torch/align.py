@@ -115,7 +115,6 @@ def follow(observer: Observer) -> None:
     # Fused kernels would hide the ops that the other side's are compared with.
     for kernel in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp", bool)(False)
-    torch.backends.cudnn.allow_tf32 = False  # on by default, and as coarse as float16
     replace(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", align.fetching(observer))
     _FollowingMode(observer).stay(eager=True)
 

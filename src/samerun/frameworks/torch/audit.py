@@ -110,16 +110,6 @@ def _with_plain_keys(original: Function) -> Function:
     return state_dict
 
 
-def _keep_last_group() -> None:
-    """Freeing a gloo group holds the GIL and waits for a thread that may need the GIL, and the run never ends.
-
-    A script frees its group as its `main` returns, just after the last step. So the group is kept until the exit.
-    """
-    distributed, kept = torch.distributed, []
-    before(distributed, "destroy_process_group", lambda *_, **__: kept.append(distributed.group.WORLD))
-    before(distributed, "init_process_group", lambda *_, **__: kept.clear())
-
-
 def follow(emit: Emit, after_import: Callable[[str, Callable[[], None]], None]) -> None:
     def stay_eager() -> None:
         if set_stance := getattr(sys.modules["torch._dynamo"], "set_stance", None):
@@ -159,7 +149,6 @@ def follow(emit: Emit, after_import: Callable[[str, Callable[[], None]], None]) 
     audit.follow_loaders(data.DataLoader, data.BatchSampler, data.dataloader._BaseDataLoaderIter, emit)
     audit.follow_fetchers(data._utils.fetch, _worker, emit)
     audit.refuse_collectives_in_experiments(torch.distributed)
-    _keep_last_group()
     replace_for_user(torch, "randperm", audit.shuffling(emit))
 
 

@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any, NamedTuple
 
 import torch
 
 from samerun.frameworks import check, hashing, nesting, position
-from samerun.frameworks.check import OpMemory, OpTracer, Variation
+from samerun.frameworks.check import OpMemory, OpPins, OpTracer, Variation
 from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Place
 from samerun.frameworks.torch import generators
 from samerun.frameworks.torch.fingerprint import digests, is_tensor
 from samerun.frameworks.torch.ops import Mode, OpKind, deterministic, in_users_backward, kind_of, overwritten
 from samerun.frameworks.torch.tensors import from_numpy, to_numpy
+
+
+class _Pin(NamedTuple):
+    name: str
+    switched: bool
+
+
+class _NoCpuKernelError(Exception):
+    """As for cuDNN's and attention's own ops."""
+
+
+def _switch(name: str) -> AbstractContextManager[None]:
+    # Attention heeds the switch only where it is strict. Other ops might then raise.
+    return deterministic(strict="attention" in name)
 
 
 def _run_on_one_thread(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -39,9 +54,8 @@ def run_on_host(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, alway
     host_args, host_kwargs = nesting.convert((args, kwargs), is_tensor, lambda tensor: copies.get(id(tensor), tensor))
     try:
         result = op(*host_args, **host_kwargs)
-    except RuntimeError:  # no CPU kernel, as for cuDNN's and attention's own ops: its deterministic form is next best
-        with deterministic(strict=True):
-            return op(*args, **kwargs)
+    except RuntimeError as error:
+        raise _NoCpuKernelError from error
     for tensor in overwritten(op, args, kwargs):
         tensor.copy_(copies.get(id(tensor), tensor))
     device = away[0].device
@@ -76,15 +90,13 @@ def _run_from_memory(memory: OpMemory, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 class _Interceptor(Mode):
-    def __init__(
-        self, tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None], memory: OpMemory
-    ) -> None:
+    def __init__(self, tracer: OpTracer | None, pins: OpPins, memory: OpMemory) -> None:
         super().__init__()
-        self._tracer, self._pinned, self._on_pin, self._memory = tracer, pinned, on_pin, memory
-        self._pin_names: dict[Any, str | None] = {}
+        self._tracer, self._pins, self._memory = tracer, pins, memory
+        self._pins_by_op: dict[Any, _Pin | None] = {}
         # Autograd nodes are numbered as they are made; no public API ties a backward op to its forward call.
         self._places: dict[int, Place] = {}
-        self._pinned_nodes: dict[int, None] = {}
+        self._pinned_nodes: dict[int, _Pin] = {}
         self._last_node = -1
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,10 +109,10 @@ class _Interceptor(Mode):
         made = torch.autograd._get_sequence_nr() - 1
         # Autograd makes an op's node just before the op runs, so the first op to see a number owns it.
         owns_node, self._last_node = made != self._last_node, made
-        pinned = self._is_pinned(op, node, made if owns_node else None)
+        pin = self._pin_of(op, node, made if owns_node else None)
 
         def run(args: Any, kwargs: Any) -> Any:
-            return _run_on_one_thread(op, args, kwargs) if pinned else op(*args, **kwargs)
+            return op(*args, **kwargs) if pin is None else self._run_pinned(pin, op, args, kwargs)
 
         if self._tracer is None or not self._tracer.active():
             self._places.clear()
@@ -113,20 +125,41 @@ class _Interceptor(Mode):
             return run(args, kwargs)
         return self._trace(self._tracer, op, run, args, kwargs, place, backward=node is not None)
 
-    def _is_pinned(self, op: Any, node: Any, own_node: int | None) -> bool:
-        if op not in self._pin_names:
-            self._pin_names[op] = name = check.matching(op._schema.name, self._pinned)
-            if name is not None:
-                self._on_pin(name)
+    def _pin_named_for(self, op: Any) -> _Pin | None:
+        for names, switched in ((self._pins.on_one_thread, False), (self._pins.switched, True)):
+            if (name := check.matching(op._schema.name, names)) is not None:
+                self._pins.matched(name)
+                return _Pin(name, switched)
+        return None
+
+    def _pin_of(self, op: Any, node: Any, own_node: int | None) -> _Pin | None:
+        if op not in self._pins_by_op:
+            self._pins_by_op[op] = self._pin_named_for(op)
         if op.is_view:
-            return False
-        if self._pin_names[op] is None:
-            return node is not None and node._sequence_nr() in self._pinned_nodes
+            return None
+        if (pin := self._pins_by_op[op]) is None:
+            return None if node is None else self._pinned_nodes.get(node._sequence_nr())
         if own_node is not None and node is None:
-            self._pinned_nodes[own_node] = None
+            self._pinned_nodes[own_node] = pin
             if len(self._pinned_nodes) > 100_000:  # far more than one graph holds
                 del self._pinned_nodes[next(iter(self._pinned_nodes))]
-        return True
+        return pin
+
+    def _run_pinned(self, pin: _Pin, op: Any, args: Any, kwargs: Any) -> Any:
+        if pin.switched:
+            with _switch(_name(op)):
+                return op(*args, **kwargs)
+        with suppress(_NoCpuKernelError):
+            return _run_on_one_thread(op, args, kwargs)
+        try:
+            with deterministic(strict=True):
+                result, switched = op(*args, **kwargs), True
+        except RuntimeError as error:  # torch refuses such an op before it has changed anything
+            if "does not have a deterministic implementation" not in str(error):
+                raise
+            result, switched = op(*args, **kwargs), False
+        self._pins.lacks_cpu_kernel(pin.name, _name(op), switched=switched)
+        return result
 
     @staticmethod
     def _trace(
@@ -145,17 +178,16 @@ class _Interceptor(Mode):
                     generator.set_state(state)
 
         name = _name(op)
-        # Attention heeds the switch only where it is strict. Other ops might then raise.
-        switch = functools.partial(deterministic, strict="attention" in name)
         tensors = nesting.find((args, kwargs), is_tensor)
         # An op on a DTensor may hold a collective, and the ranks do not replay equally often.
         if not any(hasattr(tensor, "device_mesh") for tensor in tensors):
-            tracer.replay(name, place, Variation(backward, replay, switch))
+            on_gpu = not all(tensor.is_cpu for tensor in tensors)
+            tracer.replay(name, place, Variation(backward, replay, functools.partial(_switch, name), on_gpu))
         inputs = _input_digests(op, args, kwargs)
         result = run(args, kwargs)
         tracer.ran(name, place, backward=backward, inputs=inputs, outputs=results(result, args, kwargs))
         return result
 
 
-def intercept(tracer: OpTracer | None, pinned: Sequence[str], on_pin: Callable[[str], None], memory: OpMemory) -> None:
-    _Interceptor(tracer, pinned, on_pin, memory).stay()
+def intercept(tracer: OpTracer | None, pins: OpPins, memory: OpMemory) -> None:
+    _Interceptor(tracer, pins, memory).stay()

@@ -34,8 +34,6 @@ class _PinHooks:
 
     before_call: Callable[[], None] | None = None
     """Called before every module call."""
-    run_backward: Function | None = None
-    """Called in place of `backward`, with that function and its arguments."""
 
 
 for_pins = _PinHooks()
@@ -88,10 +86,7 @@ def install(receiver: HookReceiver) -> None:
                 eagerly(receiver.backward_begins, tensors)
             running.backward = True
             try:
-                if for_pins.run_backward is None:
-                    result = original(tensors, *args, **kwargs)
-                else:
-                    result = for_pins.run_backward(original, tensors, *args, **kwargs)
+                result = original(tensors, *args, **kwargs)
             finally:
                 running.backward = was_running
             if outermost:
@@ -153,6 +148,16 @@ def _ignore_dummy_steps(receiver: HookReceiver) -> None:
 
     receiver.after_import("torch.distributed.checkpoint.state_dict", patch_state_dicts)
     receiver.after_import("torch.distributed.optim.named_optimizer", patch_named_optimizer)
+
+
+def keep_process_groups() -> None:
+    """Freeing a gloo group holds the GIL and waits for a thread that may need the GIL, and the run never ends.
+
+    A script frees its group as its `main` returns, just after the last step. So the group is kept until the exit.
+    """
+    distributed, kept = torch.distributed, []
+    before(distributed, "destroy_process_group", lambda *_, **__: kept.append(distributed.group.WORLD))
+    before(distributed, "init_process_group", lambda *_, **__: kept.clear())
 
 
 def _within(context: Function, original: Function) -> Function:

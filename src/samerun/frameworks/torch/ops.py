@@ -82,11 +82,14 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
 def deterministic(*, strict: bool = False) -> Iterator[None]:
     # The public function also imports and configures the compiler, which is too slow to do around one op.
     before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmarks = torch._C._get_cudnn_benchmark()  # it would choose among the deterministic kernels by timing them
     torch._C._set_deterministic_algorithms(True, warn_only=not strict)
+    torch._C._set_cudnn_benchmark(False)
     try:
         yield
     finally:
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
+        torch._C._set_cudnn_benchmark(benchmarks)
 
 
 def overwritten(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

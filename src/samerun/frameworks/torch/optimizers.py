@@ -61,7 +61,10 @@ def build(rule: Rule, groups: Sequence[Group]) -> _Optimizer:
 
 def snapshot(optimizer: Any) -> dict[Any, Any]:
     def copied(tensor: Tensor) -> Tensor:
-        return tensor.detach().to("cpu", copy=True) if type(tensor) is torch.Tensor else tensor.detach().clone()
+        # A DTensor moves its shard and keeps its mesh. Other subclasses, such as 8-bit state, may not bear a move.
+        if type(tensor) is torch.Tensor or hasattr(tensor, "to_local"):
+            return tensor.detach().to("cpu", copy=True)
+        return tensor.detach().clone()
 
     return dict(nesting.convert(optimizer.state_dict()["state"], torch.is_tensor, copied))
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +15,17 @@ from samerun.frameworks.protocols import Filler, GlobalGenerator
 from samerun.frameworks.torch import generators, hooks
 from samerun.frameworks.torch.compiler import eagerly, uncompiled
 from samerun.frameworks.torch.fingerprint import digests
-from samerun.frameworks.torch.ops import Mode, deterministic
-from samerun.patching import Function, Wrap, replace, replace_for_user, replace_slot, set_on_builtin
+from samerun.frameworks.torch.ops import deterministic
+from samerun.patching import Function, Wrap, before, override, replace, replace_for_user, replace_slot, set_on_builtin
 
 _NO_DETERMINISTIC_FORM = re.compile(r"(.+?) (does not have a deterministic implementation|defaults to a non-determ)")
+_ATTENTION_BACKWARD = (
+    "_scaled_dot_product_flash_attention_backward",
+    "_scaled_dot_product_efficient_attention_backward",
+    "_flash_attention_backward",
+    "_efficient_attention_backward",
+)
+"""Not cuDNN's, which has no deterministic form. A strict switch would only silence its warning."""
 
 
 class _GlobalGenerator:
@@ -32,8 +41,9 @@ class _GlobalGenerator:
         return torch.initial_seed() in self._our_seeds
 
     def position(self) -> object:
+        states = [each.get_state() for each in (torch.default_generator, *generators.of_mps())]
         # A sum, so that starting CUDA is not taken for a draw.
-        return digests([torch.default_generator.get_state()]), sum(each.get_offset() for each in generators.on_gpus())
+        return digests(states), sum(each.get_offset() for each in generators.of_cuda())
 
 
 def generator() -> GlobalGenerator:
@@ -116,15 +126,59 @@ def order_loaders(keep_order: Callable[[str], bool]) -> None:
     replace(torch.utils.data.DataLoader, "__init__", building)
 
 
-class _StrictAttention(Mode):
-    """Attention kernels have a deterministic backward pass, and use it only where the switch is not `warn_only`."""
+@functools.cache  # the kernels last as long as their library does
+def _make_attention_strict() -> Any:
+    """Attention kernels have a deterministic backward pass, and use it only where the switch is not `warn_only`.
 
-    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # cuDNN's has no such pass, and a strict switch would only silence its warning.
-        if "attention_backward" not in (name := str(op)) or "cudnn" in name:
-            return op(*args, **(kwargs or {}))
-        with deterministic(strict=True):
-            return op(*args, **(kwargs or {}))
+    So each gets a wrapper in the dispatcher, which compiled code passes too, and no other op is slowed. The wrapper
+    sits at the last key before the device's kernel. Only a private function names the keys after that one.
+    """
+    key, lock = torch._C.DispatchKey.BackendSelect, threading.RLock()
+    later_keys = torch._C._dispatch_keyset_full_after(key)
+
+    @uncompiled
+    def strictly(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return eagerly(run, op, keys, args, kwargs)
+
+    def run(op: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Each GPU has an autograd thread, and all share the one switch. One of these ops may call another.
+        with lock, deterministic(strict=True):
+            return op.redispatch(keys & later_keys, *args, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    for name in _ATTENTION_BACKWARD:
+        wrapper = functools.partial(strictly, getattr(torch.ops.aten, name).default)
+        library.impl(name, wrapper, key.name, with_keyset=True)
+    return library
+
+
+class _WarningListener:
+    """Takes the place of a pattern in a warning filter. It hears each warning's text, and matches none."""
+
+    pattern = "(?!)"
+    """scikit-learn sends the filters to its workers, and rebuilds each from its pattern."""
+
+    def __init__(self, hear: Callable[[str], None]) -> None:
+        self.match = hear
+
+    @override
+    def __reduce__(self) -> tuple[Any, ...]:
+        return re.compile, (self.pattern,)
+
+
+def _hear_warnings(hear: Callable[[str], None]) -> None:
+    """Also those that the script ignores, records or logs. What becomes of each is left to the script's filters."""
+    entry = ("default", _WarningListener(hear), UserWarning, None, 0)
+
+    def come_first() -> None:
+        filters: Any = warnings.filters
+        filters[:] = [entry, *(each for each in filters if each is not entry)]
+
+    # Every change to the filters ends in one of these private calls; in the second from Python 3.14. A script may have
+    # imported the public functions by name before now.
+    for name in ("_filters_mutated", "_filters_mutated_lock_held"):
+        before(warnings, name, come_first)
+    come_first()
 
 
 def switch_to_deterministic(cannot: Callable[[str], None], *, one_thread: bool) -> None:
@@ -135,24 +189,14 @@ def switch_to_deterministic(cannot: Callable[[str], None], *, one_thread: bool) 
         torch._C._set_cudnn_deterministic(True)  # the public attributes raise once a library has frozen them
         torch._C._set_cudnn_benchmark(False)
 
-    @uncompiled
-    def with_strict_attention(backward: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.cuda.is_initialized():
-            return backward(*args, **kwargs)
-        with _StrictAttention():
-            return backward(*args, **kwargs)
-
-    def reporting(original: Function) -> Function:
-        def show(message: Any, *args: Any, **kwargs: Any) -> None:
-            if found := _NO_DETERMINISTIC_FORM.match(str(message)):
-                cannot(found[1])
-            original(message, *args, **kwargs)
-
-        return show
+    def hear(warning: str) -> None:
+        if found := _NO_DETERMINISTIC_FORM.match(warning):
+            cannot(found[1])
 
     hooks.for_pins.before_call = switch  # scripts and trainers set `cudnn.benchmark` long after the import
-    hooks.for_pins.run_backward = with_strict_attention
-    replace(warnings, "showwarning", reporting)
+    if torch.__version__ >= (2, 4):  # before that, attention warns, and is reported as not pinned
+        _make_attention_strict()
+    _hear_warnings(hear)
     switch()
     # `warn_only` lets torch choose cuDNN's attention. Only once: a script that insists on it would be left no kernel.
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -77,6 +77,10 @@ def rank() -> int | None:
     return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
 
 
+def world_size() -> int:
+    return 1 if rank() is None else int(torch.distributed.get_world_size())
+
+
 def environment() -> dict[str, str]:
     facts = {
         "torch": torch.__version__,

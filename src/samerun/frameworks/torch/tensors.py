@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 
 import numpy
@@ -11,9 +12,25 @@ from samerun.frameworks.backend import Array, bfloat16
 from samerun.frameworks.protocols import Module, Tensor
 
 
+def _is_under_fsdp1(model: Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and any(isinstance(each, fsdp.FullyShardedDataParallel) for each in model.modules())
+
+
+def _own_shards(model: Module) -> dict[str, Tensor]:
+    """What a state dict would hold without its hooks. Only a private set tells which buffers it leaves out."""
+    held = dict(model.named_parameters())
+    for prefix, module in model.named_modules():
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                held[name] = buffer
+    return {name.replace("_fsdp_wrapped_module.", ""): tensor for name, tensor in held.items()}
+
+
 def named_state(model: Module) -> dict[str, Tensor]:
-    state = model.state_dict(keep_vars=True).items()
-    return {name: value for name, value in state if torch.is_tensor(value) and value.layout is torch.strided}
+    # FSDP1's state dict gathers copies of all weights from all ranks.
+    state = _own_shards(model) if _is_under_fsdp1(model) else model.state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if torch.is_tensor(value) and value.layout is torch.strided}
 
 
 def _parts(tensor: Tensor) -> dict[str, Tensor]:
@@ -106,14 +123,14 @@ def _square(tensor: Tensor) -> Tensor:
     values = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
     if values.element_size() < 4:
         values = values.float()
-    return torch.dot(values, values).double()  # on a CPU, several times faster than `vector_norm`
+    return torch.dot(values, values)  # on a CPU, several times faster than `vector_norm`
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
-    squares = [_square(tensor) for tensor in tensors]
-    values: list[float] = (
-        torch.stack([each.to(squares[0].device) for each in squares]).sqrt().tolist() if squares else []
-    )
+    if not (squares := [_square(tensor) for tensor in tensors]):
+        return []
+    # They are widened on the host, since Apple's GPUs have no float64.
+    values: list[float] = torch.stack([each.to(squares[0].device) for each in squares]).cpu().double().sqrt().tolist()
     return values
 
 

@@ -6,7 +6,7 @@ import contextlib
 import pickle
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from samerun.findings import Stage
@@ -15,7 +15,8 @@ from samerun.frameworks.check import Variation
 from samerun.frameworks.protocols import Place
 from samerun.probe.core import lineage
 from samerun.probe.core.tracker import Tracker
-from samerun.record.events import OpTraced
+from samerun.probe.session import Session
+from samerun.record.events import NoCpuKernel, OpPinned, OpTraced
 from samerun.record.plan import REMEMBERED_RESULTS, CheckPlan
 from samerun.record.steps import summarize
 
@@ -75,7 +76,22 @@ class Tracer:
                     switchable = len(set(_repeat(variation.replay))) == 1
             auxiliary = not variation.backward and len({result[:1] for result in results}) == 1
             facts = {"replays": len(results), "distinct": len(set(results)), "auxiliary": auxiliary}
-            self._report(op, place, variation.backward, "", [], switchable=switchable, **facts)
+            self._report(op, place, variation.backward, "", [], switchable=switchable, on_gpu=variation.on_gpu, **facts)
+
+
+class PinnedOps:
+    """The probe's side of `frameworks.check.OpPins`."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.on_one_thread: Sequence[str] = session.plan.pins.ops
+        self.switched: Sequence[str] = session.plan.pins.switched_ops
+
+    def matched(self, pin: str) -> None:
+        self._session.report_once(OpPinned(pin))
+
+    def lacks_cpu_kernel(self, pin: str, op: str, *, switched: bool) -> None:
+        self._session.report_once(NoCpuKernel(pin, op, switched))
 
 
 class RememberedResults:

@@ -12,6 +12,7 @@ import xxhash
 
 from samerun.patching import Function, replace
 from samerun.probe import imports
+from samerun.record.events import RANK_VARIABLES
 
 _CHILD_VARIABLE = "SAMERUN_CHILD"
 
@@ -19,6 +20,24 @@ _CHILD_VARIABLE = "SAMERUN_CHILD"
 def rank_from_environment() -> int | None:
     rank = os.environ.get("RANK") or os.environ.get("PADDLE_TRAINER_ID") or ""
     return int(rank) if rank.isdecimal() else None
+
+
+def numbers_from_environment() -> dict[str, int]:
+    return {name: int(value) for name in RANK_VARIABLES if (value := os.environ.get(name, "")).isdecimal()}
+
+
+def _place() -> str:
+    """What tells this process from the others that its launcher started, before it has joined them. 0 in the first.
+
+    Without a rank, that is its task or node, and its number within that. Lightning's children have only the second,
+    and a batch script is task 0 of SLURM, whatever it goes on to start.
+    """
+    if (rank := rank_from_environment()) is not None:
+        return str(rank)
+    numbers = numbers_from_environment()
+    local = numbers.pop("LOCAL_RANK", 0)
+    task = next(filter(None, numbers.values()), 0)
+    return f"{task}-{local}" if local else str(task)
 
 
 def worker_number() -> tuple[int, ...]:
@@ -32,8 +51,10 @@ def role(rank: int | None) -> str:
     rank = rank if rank is not None else rank_from_environment()
     if rank is not None:
         return f"rank{rank}" if rank else "main"
-    identity = worker_number()
-    return "process" + "-".join(map(str, identity)) if identity else "main"
+    place, worker = _place(), "-".join(map(str, worker_number()))
+    if place == "0":
+        return f"process{worker}" if worker else "main"
+    return f"process{worker}-of-rank{place}" if worker else f"rank{place}"
 
 
 class Lineage:
@@ -71,7 +92,7 @@ class Lineage:
 def _claim(folder: Path) -> str:
     """A script that a shell loop starts three times gets three names, in turn."""
     script = os.path.basename(next((word for word in sys.orig_argv[1:] if not word.startswith("-")), ""))
-    rank = rank_from_environment() or 0
+    rank = _place()
     (folder / "claims").mkdir(exist_ok=True)
     for turn in itertools.count():
         try:

@@ -32,7 +32,12 @@ class Stream:
         if self.writer is None:
             self.writer = StreamWriter(session.folder, lineage.role(self._state.rank()))
             session.stream = self.writer.name
-            session.report(Training(os.getpid(), session.stream, self._environment(), bool(lineage.worker_number())))
+            # Real training may be recorded by a samerun on each host. A diagnosis must see all ranks.
+            size = self._state.world_size() if session.plan.is_rerun else 1
+            is_worker = bool(lineage.worker_number())
+            session.report(
+                Training(os.getpid(), session.stream, self._environment(), is_worker, session.is_elsewhere, size)
+            )
             if session.plan.against is not None:
                 path = stream_path(Path(session.plan.against), session.stream)
                 start = self._resume.against_from if self._resume else 0

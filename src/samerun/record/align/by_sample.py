@@ -262,7 +262,7 @@ class Tape:
     def arrays(self, name: str) -> Arrays:
         return Arrays(self.folder / name)
 
-    def write(self, step: RankStep, process: int) -> None:
+    def write(self, step: RankStep, process: str) -> None:
         dump(step, self.folder / f"{step.index}-{process}.step")
 
     def read(self, index: int) -> list[RankStep]:
@@ -270,7 +270,7 @@ class Tape:
         steps: list[RankStep] = [load(path) for path in sorted(self.folder.glob(f"{index}-*.step"))]
         return sorted(steps, key=lambda step: (step.rank, not step.passes and step.update is None))
 
-    def write_trace(self, trace: Trace, process: int) -> None:
+    def write_trace(self, trace: Trace, process: str) -> None:
         dump(trace, self.folder / f"{process}.trace")
 
     def traces(self) -> dict[int, Trace]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from samerun.callsite import Site
 from samerun.diagnose.check.explain import Cause
 from samerun.diagnose.check.fixes.source import PythonFile, Sources
-from samerun.record.events import SEEDED, SEEDED_LATE, Sighting
+from samerun.record.events import RANK_VARIABLES, SEEDED, SEEDED_LATE, Entered, Sighting
 from samerun.record.run import Ending, Run
 
 
@@ -32,7 +32,9 @@ class Facts:
     def of(cls, cause: Cause, site: Site, sources: Sources, number: int, baseline: Run) -> Facts:
         rank = None
         if any(stream.startswith("rank") for stream in baseline.manifest.steps):
-            rank = "RANK" if "torch" in baseline.environment else "PADDLE_TRAINER_ID"
+            given = {name for event in baseline.events(Entered) for name, number in event.numbers.items() if number}
+            usual = "RANK" if "torch" in baseline.environment else "PADDLE_TRAINER_ID"  # a script that spawns sets it
+            rank = next((name for name in RANK_VARIABLES if name in given), usual)
         complete = baseline.ending is Ending.FINISHED
         return cls(cause, site, sources, baseline.events(Sighting), number, baseline.step_count, complete, rank)
 

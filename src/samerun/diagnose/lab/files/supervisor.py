@@ -238,8 +238,7 @@ class _Supervisor:
     def _end(self, run: _Run) -> None:
         self._kill(run)
         self._runs.remove(run)
-        with contextlib.suppress(OSError):
-            (run.folder / supervision.RUNNING_FILE).unlink()
+        supervision.end_run(run.folder)
         if not self._runs:
             deadline = time.monotonic() + _PATIENCE_SECONDS
             while self._reap() and time.monotonic() < deadline:  # only then has the last thread made its last write

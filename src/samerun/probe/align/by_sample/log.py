@@ -17,6 +17,7 @@ from samerun.probe.session import Session
 from samerun.record.align.by_sample import Call, Line, ModelState, RankStep, Tape
 from samerun.record.align.sketches import Array
 from samerun.record.align.steps import StoredArray
+from samerun.record.supervision import process_name
 
 _MOST_VALUES = 1 << 26
 _MOST_CALLS = 2048
@@ -56,7 +57,7 @@ class StepLog:
             index,
             last.rank or lineage.rank_from_environment() or 0,
             last.framework,
-            f"{index}-{os.getpid()}.arrays",
+            f"{index}-{process_name()}.arrays",
             epsilon=last.epsilon,
             lines=dict(last.lines),
             optimizers=last.optimizers,
@@ -67,7 +68,7 @@ class StepLog:
     def write(self) -> None:
         step = self.step
         if step.index or step.calls or step.passes or step.update:
-            self.tape.write(step, os.getpid())
+            self.tape.write(step, process_name())
 
     def end_step(self) -> None:
         self.write()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -25,6 +24,7 @@ from samerun.probe.core.lines import LineWatcher
 from samerun.probe.core.tracker import Tracker
 from samerun.record.align.by_sample import BINS, GradientChange, Trace, TracedOp
 from samerun.record.plan import RATES, AlignBySamplePlan
+from samerun.record.supervision import process_name
 
 _MOST_VALUES = 1 << 29
 _GLIMPSE = 256
@@ -100,7 +100,7 @@ class StepTracer(Listener):
             kept = True
         if kept and self._values < _MOST_VALUES and (values := self._adapter.read(self._local(tensor))) is not None:
             self._values += values.size
-            trace.arrays = f"trace-{os.getpid()}.arrays"
+            trace.arrays = f"trace-{process_name()}.arrays"
             traced.values = self._log.tape.arrays(trace.arrays).put(values)
         trace.ops.append(traced)
         self._makers.put(tensor, number)
@@ -202,4 +202,4 @@ class StepTracer(Listener):
     def run_ended(self) -> None:
         if self._trace.ops or self._trace.changes:
             self._trace.rank = self._log.step.rank
-            self._log.tape.write_trace(self._trace, os.getpid())
+            self._log.tape.write_trace(self._trace, process_name())
