@@ -1,8 +1,9 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup test test-ci test-all test-trackers test-deepspeed lint demo installs bench
+.PHONY: setup test test-ci test-all test-trackers test-deepspeed lint demo installs bench gpu
 
 # An editable install is not compiled, and where bytecode is never written every process would compile it again.
 setup: .venv/installed
@@ -54,3 +55,9 @@ installs:
 
 bench: setup
 	$(BIN)/python benchmarks/figures.py $(ONLY)
+
+# A machine with a GPU has its own build of torch, and often no network. So its Python is used as it is, where it can be.
+gpu:
+	@$(PYTHON) -c "import torch, psutil, safetensors, typer, xxhash" 2>/dev/null && python="$(PYTHON)" || \
+		{ $(MAKE) setup && python="$(BIN)/python"; } && \
+		"$$python" -m compileall -q src && "$$python" scripts/gpu --device $(DEVICE) $(ONLY)
