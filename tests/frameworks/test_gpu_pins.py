@@ -218,6 +218,22 @@ def test_the_guard_gathers_nothing_under_fsdp1_and_still_restores_buffers(server
     assert printed == ["True", "False", "True", "1.running_mean 1.running_var 1.num_batches_tracked"]
 
 
+@pytest.mark.parametrize("original_parameters", [False, True])
+def test_a_guards_state_of_format_1_loads_under_fsdp1(server, tmp_path, original_parameters):
+    script = f"""{SHARDED}
+    model = fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params={original_parameters})
+    guard = samerun.Guard(model, torch.optim.SGD(model.parameters(), 0.1))
+    gathered = model.state_dict()
+    shards = {{f"parameter {{at}}": each.detach() + 1 for at, each in enumerate(model.parameters())}}
+    good = {{"weights": shards | gathered, "optimizer": {{}}}}
+    guard.load_state_dict(guard.state_dict() | {{"format": 1, "good": good, "buffers": gathered}})
+    state = guard.state_dict()
+    print(*state["buffers"])
+    print([a is b for a, b in zip(state["good"]["weights"].values(), shards.values())] == [True] * len(shards))
+    """
+    assert recorded(server, tmp_path, script)[1] == ["1.running_mean 1.running_var 1.num_batches_tracked", "True"]
+
+
 def test_sharded_optimizer_state_goes_to_the_host_and_comes_back(server, tmp_path):
     script = f"""{SHARDED}
     from torch.utils._python_dispatch import TorchDispatchMode

@@ -28,6 +28,9 @@ class Tensors(Protocol):
     def named_state(self, model: Module) -> dict[str, Tensor]:
         """The parameters and persistent buffers themselves, a tied one under each of its names."""
 
+    def holds_shards(self, model: Module) -> bool:
+        """Whether FSDP1 wraps it, so that `named_state` gives this rank's shards."""
+
     def statistics(self, model: Module) -> dict[str, Tensor]:
         """Those of them that a forward pass may change."""
 

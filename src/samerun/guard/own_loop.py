@@ -17,7 +17,7 @@ from samerun.guard import screening
 from samerun.guard.policy import Action, State
 from samerun.guard.screening import Event
 
-FORMAT = 1
+FORMAT = 2
 EVENTS_KEPT = 1000
 _log = logging.getLogger("samerun.guard")
 
@@ -171,7 +171,20 @@ class Guard:
         """Save it with each checkpoint. It holds the good state, so it is as large as weights and optimizer."""
         return {"format": FORMAT, "policy": self._state.to_plain(), "good": self._good, "buffers": self._buffers}
 
+    def _from_format_1(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Under FSDP1 it held the shards by number, and gathered copies of the weights as if they were buffers."""
+        names = {f"parameter {at}": name for at, name in enumerate(self._parameters())}
+        good, buffers = dict(state["good"]), dict(state["buffers"])
+        if self._backend.tensors.holds_shards(self._models[0]):
+            buffers = {name: tensor for name, tensor in buffers.items() if name in self._buffers}
+            if good:
+                kept = (item for item in good["weights"].items() if item[0] in names or item[0] in buffers)
+                good["weights"] = {names.get(name, name): tensor for name, tensor in kept}
+        return {**state, "format": FORMAT, "good": good, "buffers": buffers}
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("format") == 1:
+            state = self._from_format_1(state)
         if state.get("format") != FORMAT:
             raise CheckpointError(f"This is not the state of a Guard in format {FORMAT}, which this release reads.")
         shapes = {name: list(tensor.shape) for name, tensor in self._weights().items()}

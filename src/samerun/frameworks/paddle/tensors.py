@@ -15,6 +15,10 @@ STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 """Batch norm and spectral norm keep these among the parameters."""
 
 
+def holds_shards(model: Module) -> bool:
+    return False
+
+
 def named_state(model: Module) -> dict[str, Tensor]:
     return {name: value for name, value in model.state_dict().items() if not value.is_sparse()}
 

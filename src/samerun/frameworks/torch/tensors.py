@@ -12,7 +12,7 @@ from samerun.frameworks.backend import Array, bfloat16
 from samerun.frameworks.protocols import Module, Tensor
 
 
-def _is_under_fsdp1(model: Module) -> bool:
+def holds_shards(model: Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and any(isinstance(each, fsdp.FullyShardedDataParallel) for each in model.modules())
 
@@ -29,7 +29,7 @@ def _own_shards(model: Module) -> dict[str, Tensor]:
 
 def named_state(model: Module) -> dict[str, Tensor]:
     # FSDP1's state dict gathers copies of all weights from all ranks.
-    state = _own_shards(model) if _is_under_fsdp1(model) else model.state_dict(keep_vars=True)
+    state = _own_shards(model) if holds_shards(model) else model.state_dict(keep_vars=True)
     return {name: value for name, value in state.items() if torch.is_tensor(value) and value.layout is torch.strided}
 
 
