@@ -3,7 +3,7 @@ DEVICE ?= cuda
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup test test-ci test-all test-trackers test-deepspeed lint demo installs bench gpu
+.PHONY: setup test test-ci test-all test-trackers test-deepspeed test-paddlenlp test-onnx lint demo installs bench gpu
 
 # An editable install is not compiled, and where bytecode is never written every process would compile it again.
 setup: .venv/installed
@@ -40,6 +40,25 @@ test-deepspeed: setup
 	$(BIN)/python $(SITE_PACKAGES) > "$$(.venv/deepspeed/bin/python $(SITE_PACKAGES))/frameworks.pth"
 	.venv/deepspeed/bin/python -m pip install --quiet --constraint constraints.txt --editable . deepspeed==0.20.4
 	.venv/deepspeed/bin/python -m pytest -m slow tests/probe/test_deepspeed.py
+
+# PaddleNLP needs an older huggingface_hub than transformers does, so the tests run in .venv and only call this Python.
+# It declares many more dependencies than it imports, so those that it does import are listed here.
+PADDLENLP_IMPORTS := aistudio-sdk==0.2.6 colorama colorlog datasets==3.6.0 fastapi huggingface_hub==0.36.2 jieba \
+	requests sentencepiece seqeval six uvicorn
+
+test-paddlenlp: setup
+	$(BIN)/python -m venv .venv/paddlenlp
+	$(BIN)/python $(SITE_PACKAGES) > "$$(.venv/paddlenlp/bin/python $(SITE_PACKAGES))/frameworks.pth"
+	.venv/paddlenlp/bin/python -m pip install --quiet --no-warn-conflicts --editable . $(PADDLENLP_IMPORTS)
+	.venv/paddlenlp/bin/python -m pip install --quiet --no-deps paddlenlp==2.8.1
+	PADDLENLP_PYTHON="$(CURDIR)/.venv/paddlenlp/bin/python" $(BIN)/python -m pytest -m slow tests/checkpoints/test_real_paddlenlp.py
+
+test-onnx: setup
+	$(BIN)/python -m venv .venv/onnx
+	$(BIN)/python $(SITE_PACKAGES) > "$$(.venv/onnx/bin/python $(SITE_PACKAGES))/frameworks.pth"
+	.venv/onnx/bin/python -m pip install --quiet --constraint constraints.txt --editable . onnx==1.24.0 onnxscript==0.7.2 \
+		onnxruntime==1.32.0
+	.venv/onnx/bin/python -m pytest -m slow tests/tasks/test_onnx.py
 
 lint: setup
 	$(BIN)/ruff check .

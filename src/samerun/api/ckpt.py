@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samerun.checkpoints import saved, summary
 from samerun.checkpoints.stored import Unreadable
-from samerun.errors import SamerunError, explain
+from samerun.errors import CheckpointError, SamerunError, explain
 from samerun.findings import Verdict
 from samerun.report import as_json, terminal
 from samerun.report import checkpoints as report
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 _Outcome = tuple[int, Mapping[str, Any]]
 _UNDESCRIBED = dict.fromkeys(("framework", "role", "optimizer", "step"))
 _STATUS = {Verdict.IDENTICAL: 0, Verdict.DIVERGED: 1, Verdict.INCONCLUSIVE: 2}
+_FILE_SUFFIX = re.compile(r"\.([A-Za-z]+|h5)")
+"""Unlike the end of a folder's name such as `ernie-3.0-base` or `tagger.v2`."""
 
 
 def _attempt(work: Callable[[], _Outcome], on_failure: Mapping[str, Any]) -> _Outcome:
@@ -81,11 +84,26 @@ def diff(first: Path, second: Path, *, tolerance: float = 0.0, json_file: Path |
 
 
 def convert(src: Path, dst: Path, hints: Hints, *, force: bool = False) -> int:
-    """Write a checkpoint in the format that the suffix of `dst` names."""
+    """Write a checkpoint in the format that the suffix of `dst` names, or a model's folder as the other library's."""
     from samerun.checkpoints import writing
+    from samerun.checkpoints.convert import Hints
+    from samerun.checkpoints.paddlenlp import folder
+
+    def converted() -> writing.Converted:
+        names_format = dst.name.endswith(tuple(writing.WRITERS))
+        if not names_format and (dst.is_dir() or not _FILE_SUFFIX.fullmatch(dst.suffix)):
+            if hints != Hints():
+                raise CheckpointError(
+                    f"{dst} has no suffix of a file, and a model's folder is converted with no option but --force. "
+                    f"Leave the others out, or end the name with one of {', '.join(writing.WRITERS)}."
+                )
+            return folder.convert(src, dst, force=force)
+        if dst.suffix == ".pdparams" and hints == Hints() and folder.is_for_paddlenlp(src):
+            return folder.convert_weights(src, dst, force=force)
+        return writing.convert_file(src, dst, hints, force=force)
 
     def work() -> _Outcome:
-        report.show_converted(writing.convert_file(src, dst, hints, force=force))
+        report.show_converted(converted())
         return 0, {}
 
     return _attempt(work, {})[0]

@@ -35,7 +35,7 @@ class Listing:
     """Configs, logs and code."""
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[Path]:
     with guarded(folder):
         paths = sorted(folder.iterdir())
     return [path for path in paths if not any(fnmatch.fnmatchcase(path.name, name) for name in _BOOKKEEPING)]
@@ -44,14 +44,14 @@ def _entries(folder: Path) -> list[Path]:
 def subfolders(folder: Path) -> list[Path]:
     """Without links that lead back up."""
     above = [path.resolve() for path in (folder, *folder.parents)]
-    inner = (path for path in _entries(folder) if path.is_dir())
+    inner = (path for path in entries(folder) if path.is_dir())
     return [path for path in inner if not any(one.is_relative_to(path.resolve()) for one in above)]
 
 
 def holds_checkpoint(folder: Path, depth: int = 2) -> bool:
     """Whether a checkpoint lies in the folder, or up to `depth` levels below it."""
     try:
-        if any(formats.may_be_one(path) for path in _entries(folder)) or formats.is_whole(folder):
+        if any(formats.may_be_one(path) for path in entries(folder)) or formats.is_whole(folder):
             return True
         return depth > 0 and any(holds_checkpoint(inner, depth - 1) for inner in subfolders(folder))
     except CheckpointError:  # it cannot be listed
@@ -73,7 +73,7 @@ def _parts(path: Path) -> tuple[Path, ...]:
 
 def _walk(folder: Path) -> Iterator[Path]:
     """Every file, but a sharded folder or an index in place of the files that it consists of."""
-    files = [path for path in _entries(folder) if not path.is_dir()]
+    files = [path for path in entries(folder) if not path.is_dir()]
     wholes = [folder] if formats.is_whole(folder) else []
     wholes += [path for path in files if path.name.endswith(".index.json")]
     taken = {*wholes, *(part for whole in wholes for part in _parts(whole))}

@@ -175,7 +175,9 @@ def convert_file(src: Path, dst: Path, hints: Hints, *, force: bool = False) -> 
     """What `src` itself holds is converted. The files beside it only lend their names."""
     suffix = next((suffix for suffix in WRITERS if dst.name.endswith(suffix)), None)
     if suffix is None:
-        raise CheckpointError(f"the suffix of {dst} names no format. Use one of {', '.join(WRITERS)}.")
+        raise CheckpointError(
+            f"the suffix of {dst} names no format. Use one of {', '.join(WRITERS)}, or none for a model's folder."
+        )
     demanded, files = WRITERS[suffix]
     if demanded and hints.layout not in (None, demanded):
         raise CheckpointError(f"a {suffix} file has {demanded}'s layout: --layout is for safetensors.")

@@ -81,7 +81,7 @@ def _repeated(metavar: str, text: str, *names: str) -> Any:
 @app.command()
 def convert(
     src: Annotated[Path, typer.Argument(help=_CHECKPOINT)],
-    dst: Annotated[Path, typer.Argument(help="Its suffix is the format: .pt, .pdparams, .pdopt or .safetensors.")],
+    dst: Annotated[Path, typer.Argument(help="A .pt, .pdparams, .pdopt or .safetensors file, or a folder.")],
     like: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A checkpoint of the target model, for its names and shapes.")
     ] = None,
@@ -101,7 +101,8 @@ def convert(
 ) -> None:
     """Move weights and optimizer state between torch, Paddle and safetensors.
 
-    Where the file alone cannot tell, it refuses and names the option that settles it.
+    If DST is a folder, a BERT, ERNIE or NeZha goes from transformers to PaddleNLP or back, with its config and
+    tokenizer. Where a file alone cannot tell, it refuses and names the option that settles it.
     """
     from samerun.api import ckpt
     from samerun.checkpoints.convert import Hints
@@ -111,7 +112,7 @@ def convert(
         weights=weights,
         linear=linear or (),
         embedding=embedding or (),
-        rename=[_pair(text, "--rename") for text in rename or ()],
+        rename=tuple(_pair(text, "--rename") for text in rename or ()),
         settings=dict(map(_setting, settings or ())),
         key=key,
         layout=layout.value if layout else None,

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import safetensors
 import torch
 import transformers
 
-from samerun.checkpoints.own import WEIGHTS_FILE
 from samerun.tasks import tokens
 from samerun.tasks.encoders import Encoder
 from samerun.tasks.predictor import Answer, Fields, Predictor, Texts, label_answer, label_fields, number
@@ -23,8 +21,7 @@ class _Predicting:
     def __init__(self, saved: SavedModel) -> None:
         encoder, self._model = Encoder.load(saved.folder, transformers.AutoModel)
         self._card, self._embedder = saved.card, Embedder(encoder, saved.card.pooling or "mean", saved.card.max_length)
-        with safetensors.safe_open(saved.folder / WEIGHTS_FILE, "pt") as file:
-            self._head = [file.get_tensor(f"{HEAD}.{name}") for name in ("weight", "bias") if saved.card.labels]
+        self._head = [encoder.saved_tensor(f"{HEAD}.{name}") for name in ("weight", "bias") if saved.card.labels]
 
     def fields(self, columns: int) -> Fields:
         if columns == 1:

@@ -12,15 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
+import numpy
+import safetensors
 import torch
 import transformers
 from pydantic import AfterValidator, ValidationInfo
 
-from samerun.checkpoints.stored import some
-from samerun.errors import ConfigError
+from samerun.checkpoints.own import WEIGHTS_FILE
+from samerun.checkpoints.paddlenlp import folder as paddlenlp
+from samerun.checkpoints.paddlenlp.config import Library
+from samerun.checkpoints.stored import Stored, some
+from samerun.errors import CheckpointError, ConfigError
 from samerun.models import dropout, nezha
 from samerun.tasks.config import TaskConfig, nearby
-from samerun.tasks.vocabulary import load_tokenizer
+from samerun.tasks.vocabulary import load_paddlenlp_tokenizer, load_tokenizer
 from samerun.training.folder import MODEL_FOLDER, RESULT_FILE
 
 _NOT_ARCHITECTURE = ("_name_or_path", "architectures", "auto_map", "transformers_version", "model_type", "dtype")
@@ -58,6 +63,8 @@ def _loading(key: str, source: str) -> Iterator[None]:
         yield
     except ConfigError:
         raise
+    except CheckpointError as error:
+        raise ConfigError(f"{key}: {error}") from error
     except Exception as error:
         cause = " ".join(str(error).split())[:400]
         hint = "" if Path(source).exists() else " It is no folder here, so it was looked for on the Hugging Face hub."
@@ -69,9 +76,36 @@ def _quieten() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def _stored_config(source: str) -> Any:
+def _in_paddlenlp(source: str) -> paddlenlp.Model | None:
+    return paddlenlp.Model.open(Path(source)) if paddlenlp.is_paddlenlp(Path(source)) else None
+
+
+def _stored_config(source: str, in_paddlenlp: paddlenlp.Model | None = None) -> Any:
+    if in_paddlenlp:
+        return transformers.AutoConfig.for_model(**in_paddlenlp.settings_for(Library.TRANSFORMERS))
     settings, _ = nezha.NezhaConfig.get_config_dict(source)
     return nezha.load_config(source) if nezha.is_nezha(settings) else transformers.AutoConfig.from_pretrained(source)
+
+
+def _own_tokenizer(source: str, config: Any, in_paddlenlp: paddlenlp.Model | None) -> Any:
+    return load_paddlenlp_tokenizer(in_paddlenlp.folder) if in_paddlenlp else load_tokenizer(source, config)
+
+
+def _as_tensor(stored: Stored) -> torch.Tensor:
+    return torch.from_numpy(numpy.array(stored.read(), numpy.float32, order="C"))
+
+
+def _from_pretrained(
+    auto_class: Any, source: str, in_paddlenlp: paddlenlp.Model | None, config: Any, **options: Any
+) -> Any:
+    """The model, and transformers' account of the loading."""
+    options |= {"config": config, "output_loading_info": True}
+    if in_paddlenlp is None:
+        return auto_class.from_pretrained(source, **options)
+    with torch.device("meta"):  # only a model's own class takes weights in place of a folder
+        model_class = type(auto_class.from_config(copy.deepcopy(config)))
+    state = {name: _as_tensor(each) for name, each in in_paddlenlp.tensors_for(Library.TRANSFORMERS).items()}
+    return model_class.from_pretrained(None, state_dict=state, **options)
 
 
 def _overridden(stored: Any, overrides: Mapping[str, Any]) -> Any:
@@ -103,6 +137,8 @@ class Encoder:
     config: Any
     tokenizer: Any
     say: Callable[[str], None]
+    in_paddlenlp: paddlenlp.Model | None = None
+    """The model, if `source` is a folder of PaddleNLP's, which transformers cannot load."""
 
     @classmethod
     def open(cls, config: EncoderConfig, max_length: int, say: Callable[[str], None]) -> Encoder:
@@ -112,12 +148,15 @@ class Encoder:
         if (Path(source) / RESULT_FILE).is_file() and (Path(source) / MODEL_FOLDER).is_dir():  # a whole run's folder
             source = str(Path(source) / MODEL_FOLDER)
         with _loading("model", source):
-            stored = _stored_config(source)
+            config_suffices = not config.pretrained and (Path(source) / transformers.CONFIG_NAME).is_file()
+            in_paddlenlp = None if config_suffices else _in_paddlenlp(source)
+            stored = _stored_config(source, in_paddlenlp)
         with _loading("architecture", json.dumps(config.architecture, default=str)):
             architecture = _overridden(stored, config.architecture) if config.architecture else stored
         with _loading("tokenizer" if config.tokenizer else "model", config.tokenizer or source):
-            tokenizer = load_tokenizer(config.tokenizer or source, None if config.tokenizer else stored)
-        encoder = cls(source, config.pretrained, architecture, tokenizer, say)
+            named = config.tokenizer
+            tokenizer = load_tokenizer(named) if named else _own_tokenizer(source, stored, in_paddlenlp)
+        encoder = cls(source, config.pretrained, architecture, tokenizer, say, in_paddlenlp)
         encoder._fit_vocabulary(resize=config.tokenizer is not None and "vocab_size" not in (config.architecture or {}))
         encoder._check_length(max_length)
         return encoder
@@ -157,12 +196,13 @@ class Encoder:
         with _loading("model", self.source):
             if not self.pretrained:
                 return dropout.speed_up(auto_class.from_config(copy.deepcopy(self.config), dtype=torch.float32))
-            model, loaded = auto_class.from_pretrained(
+            model, loaded = _from_pretrained(
+                auto_class,
                 self.source,
-                config=copy.deepcopy(self.config),
+                self.in_paddlenlp,
+                copy.deepcopy(self.config),
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
-                output_loading_info=True,
             )
         in_encoder = set(map(id, model.base_model.parameters()))
         encoder = {name for name, parameter in model.named_parameters() if id(parameter) in in_encoder}
@@ -193,9 +233,17 @@ class Encoder:
     def load(cls, folder: Path, auto_class: Any, *, on_cpu: bool = False) -> tuple[Encoder, Any]:
         """What `save` wrote, ready to predict."""
         _quieten()
-        config = _stored_config(str(folder))
-        model, loaded = auto_class.from_pretrained(folder, config=config, output_loading_info=True)
+        source = str(folder)
+        config = _stored_config(source, in_paddlenlp := _in_paddlenlp(source))
+        model, loaded = _from_pretrained(auto_class, source, in_paddlenlp, config)
         if loaded["missing_keys"]:
             raise ValueError(f"its weights lack {_listed(loaded['missing_keys'])}")
-        encoder = cls(str(folder), True, config, load_tokenizer(str(folder), config), print)
+        encoder = cls(source, True, config, _own_tokenizer(source, config, in_paddlenlp), print, in_paddlenlp)
         return encoder, model.to("cuda" if not on_cpu and torch.cuda.is_available() else "cpu").eval()
+
+    def saved_tensor(self, name: str) -> torch.Tensor:
+        """A tensor of a head that `save` wrote with the model, and that transformers' class does not have."""
+        if self.in_paddlenlp:
+            return _as_tensor(self.in_paddlenlp.weights.tensors[name])
+        with safetensors.safe_open(Path(self.source, WEIGHTS_FILE), "pt") as file:
+            return file.get_tensor(name)

@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy
-import safetensors
 import torch
 import transformers
 from numpy.typing import NDArray
 
-from samerun.checkpoints.own import WEIGHTS_FILE
 from samerun.errors import ConfigError
 from samerun.models import packing
 from samerun.models.crf import CRF
@@ -108,6 +106,5 @@ class Subwords:
         # A tagger also lends its CRF to a run, which may be about to fork.
         encoder, model = Encoder.load(folder, transformers.AutoModelForTokenClassification, on_cpu=True)
         model.crf = CRF(tags)
-        with safetensors.safe_open(folder / WEIGHTS_FILE, "pt") as file:
-            model.crf.load_state_dict({name: file.get_tensor(f"crf.{name}") for name in model.crf.state_dict()})
+        model.crf.load_state_dict({name: encoder.saved_tensor(f"crf.{name}") for name in model.crf.state_dict()})
         return cls(encoder, max_length), model
