@@ -41,7 +41,7 @@ def _name_or_path(name: str, info: ValidationInfo) -> str:
     return name
 
 
-TableColumns = Annotated[str, AfterValidator(_name_or_path)]
+NameOrPath = Annotated[str, AfterValidator(_name_or_path)]
 
 
 class EncoderConfig(TaskConfig):
@@ -50,9 +50,9 @@ class EncoderConfig(TaskConfig):
         "optimizer": {"lr": 5e-5, "warmup": 0.1, "schedule": "linear", "clip": 1.0},
     }
 
-    model: TableColumns
+    model: NameOrPath
     pretrained: bool = True
-    tokenizer: TableColumns | None = None
+    tokenizer: NameOrPath | None = None
     architecture: dict[str, Any] | None = None
 
 
