@@ -1,4 +1,4 @@
-"""Ways to put a function in front of another one inside the user's process."""
+"""Ways to put a function in front of another one inside the user's process, and to keep notes on its objects."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import ctypes
 import functools
 import gc
 import sys
+import weakref
 from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from samerun.callsite import is_users
 
@@ -22,12 +23,39 @@ else:
         return method
 
 
+T = TypeVar("T")
 Function = Callable[..., Any]
 Wrap = Callable[[Function], Function]
 
 # Slot numbers from CPython's typeslots.h, which is part of the stable ABI.
 _SLOTS = {"__call__": 50, "__iter__": 62}
 _TYPE_OBJECT_WORDS = 48
+
+
+class ByIdentity(Generic[T]):
+    """Values for the user's objects, for as long as those live. An attribute would end up in what the script saves.
+
+    The keys are never compared, which tensors would do by value.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], T]] = {}
+
+    def get(self, thing: Any) -> T | None:
+        entry = self._entries.get(id(thing))
+        return entry[1] if entry is not None and entry[0]() is thing else None
+
+    def put(self, thing: Any, value: T) -> T:
+        key, entries = id(thing), self._entries
+        entries[key] = weakref.ref(thing, lambda _: entries.pop(key, None)), value
+        return value
+
+    def drop(self, thing: Any) -> None:
+        self._entries.pop(id(thing), None)
+
+    def items(self) -> list[tuple[Any, T]]:
+        entries = self._entries.copy().values()  # a key may be freed at any moment
+        return [(thing, value) for reference, value in entries if (thing := reference()) is not None]
 
 
 class _StandIn(functools.partial[Any]):

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import importlib
 import sys
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from samerun.callsite import Site, is_users, user_site
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import Function, Wrap
+from samerun.patching import ByIdentity, Function, Wrap
 from samerun.record.align.sketches import Array
 from samerun.record.align.steps import UpdateRule, WeightRole
-
-T = TypeVar("T")
 
 
 class Operand(NamedTuple):
@@ -154,21 +151,6 @@ def adapter(framework: str) -> AlignAdapter:
 
 LOW_SCALE = 1024.0
 """At this scale a gradient scaler skips no update."""
-
-
-class ByIdentity(Generic[T]):
-    """Values for the user's objects, for as long as those live. An attribute would end up in what the script saves."""
-
-    def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], T]] = {}
-
-    def get(self, thing: Any) -> T | None:
-        entry = self._entries.get(id(thing))
-        return entry[1] if entry is not None and entry[0]() is thing else None
-
-    def put(self, thing: Any, value: T) -> None:
-        key, entries = id(thing), self._entries
-        entries[key] = weakref.ref(thing, lambda _: entries.pop(key, None)), value
 
 
 _marks: dict[str, ByIdentity[Site]] = defaultdict(ByIdentity)

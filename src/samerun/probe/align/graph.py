@@ -15,9 +15,10 @@ import xxhash
 
 from samerun.callsite import user_site, user_stack
 from samerun.frameworks import nesting
-from samerun.frameworks.align import AlignAdapter, ByIdentity, Draw, Op, marked
+from samerun.frameworks.align import AlignAdapter, Draw, Op, marked
 from samerun.frameworks.position import running
 from samerun.frameworks.protocols import Framework, Tensor
+from samerun.patching import ByIdentity
 from samerun.probe.align.weights import LiveWeight, Weights, WeightView, how_used, is_librarys
 from samerun.probe.core.models import Models
 from samerun.record.align import sketches

@@ -8,12 +8,12 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from samerun.callsite import Site, user_site
+from samerun.callsite import Site, user_site, user_stack
 from samerun.frameworks.audit import AuditEvents, sampler_chain
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit import rows
-from samerun.probe.audit.context import ENOUGH, Audit, ByIdentity, user_stack
+from samerun.probe.audit.context import ENOUGH, Audit
 from samerun.probe.core.events import Listener, Update
 from samerun.record.audit import Subject, TrainingLoader
 
@@ -151,7 +151,7 @@ class Calls(Listener, AuditEvents):
     def _caller(self, module: Module, root: Module) -> Caller:
         if (model := self._models.get(root)) is None:
             shapes = [list(weight.shape) for weight in self._audit.tensors(self._audit.weights(root))]
-            model = self._models.set(root, Model(weakref.ref(root), type(root).__name__, shapes))
+            model = self._models.put(root, Model(weakref.ref(root), type(root).__name__, shapes))
         modes = bool(getattr(module, "training", True)), self._audit.state.records_gradients()
         key = model, id(module), user_stack(), modes
         if key not in self.callers:

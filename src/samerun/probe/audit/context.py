@@ -3,32 +3,23 @@
 from __future__ import annotations
 
 import sys
-import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-from samerun.callsite import Site, user_frames, user_site
+from samerun.callsite import Site, user_site
 from samerun.frameworks import audit, nesting
 from samerun.frameworks.audit import AuditEvents, Emit
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.core.events import Listener, Update
 from samerun.probe.core.tracker import Tracker
 from samerun.record.audit import Examined, Mistake, Subject
 from samerun.record.resume import StateRole
 from samerun.wording import enumerated
 
-T = TypeVar("T")
-Stack = tuple[Site, ...]
-"""The user's lines that led to a call, outermost first."""
-
 ENOUGH = 3
 """How often something must happen to count as the script's habit."""
 _NAMES_SHOWN = 3
-
-
-def user_stack() -> Stack:
-    return tuple(Site(frame.f_code.co_filename, frame.f_lineno or 0) for frame in user_frames())
 
 
 def listed(names: Sequence[str]) -> str:
@@ -42,31 +33,6 @@ def is_due(count: int) -> bool:
     The periods are odd, so that two optimizers that take turns both get looked at.
     """
     return count < 5 or count % (3 if count < 64 else 7 if count < 512 else 31) == 0
-
-
-class ByIdentity(Generic[T]):
-    """A table that keeps none of its keys alive, and never compares them: tensors would do so by value."""
-
-    def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[Any], T]] = {}
-
-    def get(self, key: object) -> T | None:
-        entry = self._entries.get(id(key))
-        return entry[1] if entry is not None and entry[0]() is key else None
-
-    def set(self, key: object, value: T) -> T:
-        self._entries[id(key)] = weakref.ref(key), value
-        return value
-
-    def drop(self, key: object) -> None:
-        self._entries.pop(id(key), None)
-
-    def items(self) -> Iterator[tuple[Any, T]]:
-        for number, (reference, value) in list(self._entries.items()):
-            if (key := reference()) is None:
-                del self._entries[number]
-            else:
-                yield key, value
 
 
 class Audit(Listener, AuditEvents):
@@ -122,7 +88,7 @@ class Audit(Listener, AuditEvents):
     @override
     def object_built(self, role: StateRole, thing: Any) -> None:
         if role is StateRole.OPTIMIZER:
-            self.optimizers.set(thing, user_site())
+            self.optimizers.put(thing, user_site())
 
     @override
     def engine_built(self, name: str, optimizer: Any) -> None:
@@ -147,7 +113,7 @@ class Audit(Listener, AuditEvents):
     def update_begins(self, update: Update) -> None:
         self.examined(Subject.OPTIMIZER)
         if self.optimizers.get(update.optimizer) is None:  # it was unpickled, or wraps the one that was built
-            self.optimizers.set(update.optimizer, user_site())
+            self.optimizers.put(update.optimizer, user_site())
 
     @override
     def script_ended(self) -> None:

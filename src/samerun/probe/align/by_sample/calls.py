@@ -15,10 +15,10 @@ import numpy
 
 from samerun.callsite import Stack, user_stack
 from samerun.frameworks import align, align_by_sample, nesting
-from samerun.frameworks.align import ByIdentity, Dropout, mark_built, marked
+from samerun.frameworks.align import Dropout, mark_built, marked
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.align.by_sample.log import StepLog
 from samerun.probe.align.by_sample.weights import Weights
 from samerun.probe.align.weights import is_librarys

@@ -10,10 +10,9 @@ from typing import Any
 
 from samerun.callsite import libraries_between
 from samerun.frameworks import align, align_by_sample
-from samerun.frameworks.align import ByIdentity
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import Module
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.align.by_sample.calls import Calls, Dropouts, is_recomputed
 from samerun.probe.align.by_sample.draws import SharedDraws, SkippedDraws
 from samerun.probe.align.by_sample.log import StepLog

@@ -12,10 +12,10 @@ import xxhash
 
 from samerun.callsite import Site, Stack, libraries_between, user_stack
 from samerun.frameworks import align, align_by_sample, nesting
-from samerun.frameworks.align import ByIdentity, Op, marked
+from samerun.frameworks.align import Op, marked
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.align.by_sample.updates import Updates
 from samerun.probe.align.by_sample.weights import Weights
 from samerun.probe.align.weights import is_librarys

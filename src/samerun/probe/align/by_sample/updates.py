@@ -17,9 +17,8 @@ import xxhash
 
 from samerun.callsite import user_stack
 from samerun.frameworks import align, backend, nesting
-from samerun.frameworks.align import ByIdentity
 from samerun.frameworks.protocols import Module
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.align.by_sample.log import StepLog
 from samerun.probe.align.by_sample.weights import Part, Weights, summary
 from samerun.probe.align.side import TrainingObjects

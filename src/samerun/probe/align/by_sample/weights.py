@@ -11,9 +11,10 @@ import numpy
 
 from samerun.callsite import Site
 from samerun.frameworks import align, align_by_sample
-from samerun.frameworks.align import ByIdentity, marked
+from samerun.frameworks.align import marked
 from samerun.frameworks.align_by_sample import Shard
 from samerun.frameworks.protocols import Module, Tensor
+from samerun.patching import ByIdentity
 from samerun.probe.core.tracker import Tracker
 from samerun.record.align.by_sample import BINS, Summary
 from samerun.record.align.sketches import Array

@@ -11,9 +11,9 @@ from typing import Any
 from samerun.callsite import Site, user_site
 from samerun.findings import Kind, Stage
 from samerun.frameworks.protocols import Tensor
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Check
-from samerun.probe.audit.context import ENOUGH, ByIdentity
+from samerun.probe.audit.context import ENOUGH
 from samerun.probe.core.events import Update
 from samerun.record.audit import Mistake
 from samerun.wording import counted
@@ -128,7 +128,7 @@ class Clipping(Check):
     def update_ended(self, update: Update) -> None:
         audit, optimizer = self.audit, update.optimizer
         passes_before, self._scale = self._passes_at_update.get(optimizer) or 0, 1.0
-        self._passes_at_update.set(optimizer, audit.passes)
+        self._passes_at_update.put(optimizer, audit.passes)
         own = set(map(id, audit.state.optimized(optimizer))) if self._clips else set()
         clips = [clip for clip in self._clips if not clip.weights or not own.isdisjoint(clip.weights)]
         if not clips:

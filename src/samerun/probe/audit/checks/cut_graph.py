@@ -16,9 +16,9 @@ from samerun.callsite import Site, user_site
 from samerun.findings import Kind, Stage
 from samerun.frameworks.audit import Array, Op, OpRole
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Caller, Check
-from samerun.probe.audit.context import ENOUGH, ByIdentity, is_due, listed
+from samerun.probe.audit.context import ENOUGH, is_due, listed
 from samerun.probe.audit.experiment import Experiment, NoExperiment
 from samerun.probe.core.events import Update
 from samerun.record.audit import Mistake
@@ -92,10 +92,10 @@ class CutGraph(Check):
             self._waiting = [each for each in held if state.is_trainable(each) and not self._had_gradient.get(each)]
             for weight in self._waiting:
                 if self._first_digests.get(weight) is None:
-                    self._first_digests.set(weight, audit.digest(weight))
+                    self._first_digests.put(weight, audit.digest(weight))
         for weight in self._waiting:
             if state.gradient(weight) is not None:
-                self._had_gradient.set(weight, True)
+                self._had_gradient.put(weight, True)
                 self._trained_digests.add(self._first_digests.get(weight) or 0)
         self._waiting = [each for each in self._waiting if not self._had_gradient.get(each)]
 
@@ -106,7 +106,7 @@ class CutGraph(Check):
     @override
     def update_ended(self, update: Update) -> None:
         audit, optimizer = self.audit, update.optimizer
-        count = self._updates.set(optimizer, (self._updates.get(optimizer) or 0) + 1)
+        count = self._updates.put(optimizer, (self._updates.get(optimizer) or 0) + 1)
         if self._waiting is None or self._waiting:
             self._note_gradients()  # the script may set gradients itself
         if (search := self._search) is not None and (
@@ -124,8 +124,8 @@ class CutGraph(Check):
         self._search, self.calls.wants_ops = search, True
         self._searches += 1
         for index, weight in enumerate(search.weights):
-            self._searched.set(weight, True)
-            search.influences.set(weight, _Influence(1 << index))
+            self._searched.put(weight, True)
+            search.influences.put(weight, _Influence(1 << index))
 
     @override
     def op_ran(self, op: Op) -> None:
@@ -142,7 +142,7 @@ class CutGraph(Check):
         if op.role is OpRole.READ:
             search.read = search.read_digests[self.audit.digest(op.inputs[0])] = influence
         for tensor in op.results:
-            search.influences.set(tensor, influence)
+            search.influences.put(tensor, influence)
 
     def _experiment(self, search: _Search, module: Module, inputs: object) -> list[bool] | None:
         """For each output of the call, whether it changes with the weights."""
@@ -167,7 +167,7 @@ class CutGraph(Check):
         """Values may come back from numpy or from a Python number, in a new tensor."""
         for tensor in tensors if search.read_digests else ():
             if (influence := search.read_digests.get(self.audit.digest(tensor))) is not None:
-                search.influences.set(tensor, influence)
+                search.influences.put(tensor, influence)
 
     @override
     def call_begins(self, module: Module, inputs: object) -> None:
@@ -186,7 +186,7 @@ class CutGraph(Check):
         for tensor, has_changed in zip(self.audit.tensors(outputs), changed, strict=False):
             if has_changed:
                 traced = search.influences.get(tensor) or search.read or _Influence(-1)
-                influence = search.influences.set(tensor, traced._replace(measured=True))
+                influence = search.influences.put(tensor, traced._replace(measured=True))
                 if (node := self.audit.adapter.node(tensor)) is not None:
                     search.by_node[node] = influence
             elif not is_fed:

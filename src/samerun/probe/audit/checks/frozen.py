@@ -5,9 +5,9 @@ from __future__ import annotations
 from samerun.callsite import Site, direct_caller, is_users, user_site
 from samerun.findings import Kind, Stage
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Check
-from samerun.probe.audit.context import ByIdentity, is_due, listed
+from samerun.probe.audit.context import is_due, listed
 from samerun.probe.core.events import Update
 from samerun.record.audit import Mistake
 
@@ -32,7 +32,7 @@ class FrozenWeightsMove(Check):
                 continue
             # A script may freeze a weight after its backward pass, or set its gradient by hand. That gradient is new.
             digest, earlier = audit.digest(gradient), self._gradients.get(weight)
-            if self._gradients.set(weight, digest) == earlier:
+            if self._gradients.put(weight, digest) == earlier:
                 self._watched.append(weight)
         self._digests = audit.fingerprint.digests(self._watched)
 
@@ -66,7 +66,7 @@ class FreezingWithoutEffect(Check):
     def marked_frozen(self, module: Module, attribute: str) -> None:
         # A module that stores such an option of its own gives it its own meaning.
         if (frame := direct_caller()) is not None and is_users(frame) and frame.f_locals.get("self") is not module:
-            self._marked.set(module, (user_site(), attribute, attribute == "stop_gradient"))
+            self._marked.put(module, (user_site(), attribute, attribute == "stop_gradient"))
 
     @override
     def update_begins(self, update: Update) -> None:

@@ -11,12 +11,12 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from samerun.callsite import Site, place, user_site
+from samerun.callsite import Site, Stack, place, user_site, user_stack
 from samerun.findings import Kind, Stage
 from samerun.frameworks.protocols import Tensor
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Check
-from samerun.probe.audit.context import ENOUGH, ByIdentity, Stack, is_due, user_stack
+from samerun.probe.audit.context import ENOUGH, is_due
 from samerun.probe.core.events import ByHand, Update
 from samerun.record.audit import Mistake
 from samerun.wording import counted
@@ -84,7 +84,7 @@ class GradientUse(Check):
 
     def _updater(self, optimizer: Any) -> _Updater:
         if (updater := self._by_optimizer.get(optimizer)) is None:
-            self._updaters.append(updater := self._by_optimizer.set(optimizer, _Updater()))
+            self._updaters.append(updater := self._by_optimizer.put(optimizer, _Updater()))
         return updater
 
     def _changed(self, updater: _Updater) -> list[_Gradient]:

@@ -15,9 +15,8 @@ from typing import Any
 from samerun.callsite import Site, is_users, user_site
 from samerun.findings import Kind, Stage
 from samerun.frameworks.position import own_work
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Check
-from samerun.probe.audit.context import ByIdentity
 from samerun.probe.core.events import Update
 from samerun.record.audit import Mistake
 from samerun.wording import counted
@@ -78,7 +77,7 @@ class UnreadKeys(Check):
 
     def _watch(self, optimizer: Any, group: dict[str, Any], *, is_given: bool) -> _Optimizer:
         if (own := self._by_optimizer.get(optimizer)) is None:
-            self._optimizers.append(own := self._by_optimizer.set(optimizer, _Optimizer(type(optimizer).__name__)))
+            self._optimizers.append(own := self._by_optimizer.put(optimizer, _Optimizer(type(optimizer).__name__)))
         own.known = self.audit.adapter.known_keys(optimizer)
         if isinstance(group, dict):
             for name in [key for key in group if type(key) is str and key not in own.known]:

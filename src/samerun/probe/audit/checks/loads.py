@@ -13,9 +13,9 @@ from samerun.callsite import Site, user_site
 from samerun.findings import Kind
 from samerun.frameworks.audit import Array
 from samerun.frameworks.protocols import Module
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Check
-from samerun.probe.audit.context import ByIdentity, listed
+from samerun.probe.audit.context import listed
 from samerun.record.audit import Mistake, Subject
 
 _SAMPLED_VALUES = 128
@@ -95,7 +95,7 @@ class FailedLoads(Check):
                 load.samples[name] = weight, values
         if load.failure is None:
             self._supersede(weights)
-        self._pending.set(module, load)
+        self._pending.put(module, load)
         self._has_pending = True
 
     def _supersede(self, weights: set[int]) -> None:
@@ -109,7 +109,7 @@ class FailedLoads(Check):
     def call_begins(self, module: Module, inputs: object) -> None:
         if not self._has_pending or self.calls.current is None:
             return
-        pending = list(self._pending.items())
+        pending = self._pending.items()
         self._has_pending = bool(pending)
         in_use = set(map(id, self.audit.models.members(self.audit.models.root(module))))
         for loaded, load in pending:

@@ -7,10 +7,9 @@ from typing import Any
 
 from samerun.callsite import Site, user_site
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit import rows
 from samerun.probe.audit.calls import Check
-from samerun.probe.audit.context import ByIdentity
 from samerun.probe.core.events import Update
 from samerun.record.audit import RankBatch, ReplicaLayout, ReplicaUpdate
 
@@ -72,7 +71,7 @@ class RankReports(Check):
         if (known := self._layouts.get(optimizer)) is not None and known[1] == identities:
             return known[0]
         self._count += 1
-        self._layouts.set(optimizer, (self._count, identities))
+        self._layouts.put(optimizer, (self._count, identities))
         wrappers = (each for each in audit.models.modules() if audit.adapter.replicated(each) is not None)
         wrapped = {id(weight) for wrapper in wrappers for weight in audit.weights(wrapper)}
         names, sizes = audit.names(self._weights), [math.prod(weight.shape) for weight in self._weights]

@@ -10,9 +10,9 @@ from samerun.callsite import Site
 from samerun.findings import Kind, Stage
 from samerun.frameworks.audit import Array
 from samerun.frameworks.protocols import Tensor
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Check
-from samerun.probe.audit.context import ENOUGH, ByIdentity, is_due, listed
+from samerun.probe.audit.context import ENOUGH, is_due, listed
 from samerun.probe.core.events import Update
 from samerun.record.audit import Mistake
 from samerun.wording import counted
@@ -54,7 +54,7 @@ class LostToRounding(Check):
         audit, optimizer = self.audit, update.optimizer
         if self._by_optimizer.get(optimizer) is not None:
             return
-        self._optimizers.append(own := self._by_optimizer.set(optimizer, _Optimizer(audit.optimizers.get(optimizer))))
+        self._optimizers.append(own := self._by_optimizer.put(optimizer, _Optimizer(audit.optimizers.get(optimizer))))
         weights = [each for group in audit.adapter.groups(optimizer) for each in group.weights]
         weights = weights[:: len(weights) // _SAMPLED_WEIGHTS | 1]
         for weight, name in zip(weights, audit.names(weights), strict=True):

@@ -7,9 +7,9 @@ from typing import Any
 
 from samerun.callsite import Site, place, user_site
 from samerun.findings import Kind, Stage
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Check
-from samerun.probe.audit.context import ENOUGH, ByIdentity
+from samerun.probe.audit.context import ENOUGH
 from samerun.probe.core.events import Update
 from samerun.record.audit import Mistake, Subject
 from samerun.record.resume import StateRole
@@ -65,7 +65,7 @@ class Schedules(Check):
         if role is StateRole.SCHEDULER and self._by_scheduler.get(thing) is None:
             name = type(thing).__name__
             self._schedulers.append(
-                self._by_scheduler.set(thing, _Scheduler(name, user_site(), "Plateau" in name, thing))
+                self._by_scheduler.put(thing, _Scheduler(name, user_site(), "Plateau" in name, thing))
             )
 
     def _stepped(self) -> list[_Scheduler]:
@@ -86,7 +86,7 @@ class Schedules(Check):
         rates = [group.rate for group in groups]
         if (own := self._by_optimizer.get(optimizer)) is None:
             weights = set(map(id, audit.state.optimized(optimizer)))
-            own = self._by_optimizer.set(
+            own = self._by_optimizer.put(
                 optimizer, _Optimizer(audit.optimizers.get(optimizer), weights, audit.step, rates)
             )
             self._optimizers.append(own)

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy
 
-from samerun.callsite import Site, direct_caller, is_users, user_site
+from samerun.callsite import Site, Stack, direct_caller, is_users, user_site, user_stack
 from samerun.findings import Kind, Stage
 from samerun.frameworks.audit import sampler_chain, shuffling
 from samerun.frameworks.protocols import Module
 from samerun.patching import override, replace_for_user, set_on_builtin
 from samerun.probe.audit.calls import Caller, Check
-from samerun.probe.audit.context import Stack, user_stack
 from samerun.record.audit import Mistake, Subject
 from samerun.wording import counted
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from samerun.callsite import Site, user_site
 from samerun.findings import Kind, Stage
 from samerun.frameworks.protocols import Module
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Caller, Check, Model
-from samerun.probe.audit.context import ENOUGH, ByIdentity
+from samerun.probe.audit.context import ENOUGH
 from samerun.record.audit import Mistake
 from samerun.wording import counted, enumerated
 
@@ -53,7 +53,7 @@ class TrainingInEvalMode(Check):
         elif (switch := self._switches.get(module)) is not None:
             switch.is_repeated = True
         else:
-            self._switches.set(module, _Switch(user_site()))
+            self._switches.put(module, _Switch(user_site()))
 
     def _generator_position(self) -> str:
         generator = self.audit.tracker.framework.generators.global_generator()

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from samerun.callsite import Site, place, user_site
 from samerun.findings import Kind, Stage
 from samerun.frameworks.protocols import Module, Tensor
-from samerun.patching import override
+from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Check
-from samerun.probe.audit.context import ENOUGH, ByIdentity, is_due, listed
+from samerun.probe.audit.context import ENOUGH, is_due, listed
 from samerun.probe.core.events import Update
 from samerun.record.audit import Mistake
 from samerun.wording import counted
@@ -46,15 +46,15 @@ class UnoptimizedWeights(Check):
     @override
     def module_built(self, module: Module) -> None:
         if self.audit.state.contents(module)[1]:  # a new module has no weights yet, so this one is a copy
-            self._copied.set(module, True)
-        elif any(True for _ in self.audit.optimizers.items()):
-            self._late.set(module, user_site())
+            self._copied.put(module, True)
+        elif self.audit.optimizers.items():
+            self._late.put(module, user_site())
 
     @override
     def loading(self, thing: object) -> None:
         if self.audit.state.is_module(thing):
             for member in self.audit.models.members(thing):
-                self._copied.set(member, True)
+                self._copied.put(member, True)
 
     @override
     def backward_begins(self, losses: object) -> None:
@@ -79,7 +79,7 @@ class UnoptimizedWeights(Check):
 
     def _add(self, weights: list[Tensor]) -> None:
         audit = self.audit
-        optimizers = list(audit.optimizers.items())
+        optimizers = audit.optimizers.items()
         held = {id(weight): site for optimizer, site in optimizers for weight in audit.state.optimized(optimizer)}
         # FSDP computes with temporary weights, which no optimizer holds.
         if any(map(audit.adapter.is_sharded, audit.models.modules())):
@@ -104,9 +104,9 @@ class UnoptimizedWeights(Check):
     def update_ended(self, update: Update) -> None:
         self._has_optimizer = True
         if is_due(self.audit.step) or not self._stepped.get(update.optimizer):
-            self._stepped.set(update.optimizer, True)
+            self._stepped.put(update.optimizer, True)
             for weight in self.audit.state.optimized(update.optimizer):
-                self._stepped.set(weight, True)
+                self._stepped.put(weight, True)
 
     @override
     def step_ended(self) -> None:
@@ -120,7 +120,7 @@ class UnoptimizedWeights(Check):
             still.in_optimizer |= key in held
             is_passing = not still.sightings and audit.step > still.step + 128  # made anew for each step
             if self._stepped.get(still.weight) or is_passing or audit.digest(still.weight) != still.digest:
-                self._settled.set(still.weight, True)
+                self._settled.put(still.weight, True)
                 del self._still[key]
 
     @override
