@@ -11,6 +11,7 @@ from enum import Enum, auto
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
+from samerun.callsite import direct_caller, is_users
 from samerun.frameworks.position import own_work
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import Function, Wrap, after_init, before, replace, replace_below
@@ -19,6 +20,8 @@ Array = Any
 """Of numpy."""
 _FREEZING = {"requires_grad": False, "trainable": False, "stop_gradient": True}
 _COLLECTIVES = ("all_", "alltoall", "broadcast", "gather", "reduce", "scatter", "barrier", "send", "recv")
+_GATHERS = ("all_gather", "all_gather_into_tensor")
+_IN_PLACE_COLLECTIVES = ("all_reduce", "reduce", "broadcast", "barrier")
 
 
 class OpRole(Enum):
@@ -31,6 +34,11 @@ class OpRole(Enum):
     """It takes log probabilities."""
     SIGMOID_LOSS = auto()
     ELEMENTWISE_LOSS = auto()
+    GATHER = auto()
+    """It picks values of its first argument by its last, as a hand-written loss picks the targets' scores."""
+    ONE_HOT = auto()
+    """It spreads out the indices among its arguments."""
+    ADDITION = auto()
     SUBTRACTION = auto()
     RESHAPE = auto()
     DROPOUT = auto()
@@ -53,6 +61,8 @@ class Op(NamedTuple):
     inputs: list[Tensor]
     """For a loss, the prediction and then the target."""
     results: list[Tensor]
+    numbers: Sequence[float] = ()
+    """The Python floats among its positional arguments."""
 
 
 OpSink = Callable[[Op], None]
@@ -103,6 +113,9 @@ class AuditEvents:
     def marked_frozen(self, module: Module, attribute: str) -> None:
         """A module is given an attribute that would freeze a tensor."""
 
+    def state_taken(self, module: Module, state: Mapping[str, Any]) -> None:
+        """The user's own code has asked for a module's state dict."""
+
     def weights_loaded(self, module: Module, state: Mapping[str, Any], missing: Sequence[str]) -> None:
         """`missing` are the names of the module's tensors that got no value."""
 
@@ -137,8 +150,11 @@ class AuditAdapter(Protocol):
     def is_transforming(self) -> bool:
         """A transform such as `vmap` is running, whose tensors have no values of their own."""
 
-    def experimenting(self) -> AbstractContextManager[None]:
-        """No gradients, and no mixed precision."""
+    def experimenting(self, as_called: bool) -> AbstractContextManager[None]:
+        """No gradients and no mixed precision, unless the script's own settings are to stay."""
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """It is cut off from the tensor's graph, and asks for a gradient if the tensor does."""
 
     def holding(self, weight: Tensor, values: Tensor) -> AbstractContextManager[None]:
         """The weight has other values for a while."""
@@ -251,6 +267,16 @@ def follow_loads(module_class: type, names: Sequence[str], emit: Emit) -> None:
 
         return load
 
+    def taking(original: Function) -> Function:
+        def state_dict(module: Module, *args: Any, **kwargs: Any) -> Any:
+            state = original(module, *args, **kwargs)
+            if is_users(direct_caller()):
+                emit(AuditEvents.state_taken, module, state)
+            return state
+
+        return state_dict
+
+    replace(module_class, "state_dict", taking)
     for name in names:
         replace(module_class, name, loading)
 
@@ -319,16 +345,24 @@ def shuffling(emit: Emit) -> Wrap:
     return wrap
 
 
-def refuse_collectives_in_experiments(distributed: Any) -> None:
-    """The other ranks may not make the same experiment, and would then wait for ever."""
+def keep_experiments_local(distributed: Any, gather: Function) -> None:
+    """The other ranks may not make the same experiment, and would then wait for ever.
+
+    So a gather repeats this rank's tensor, and a reduction or a broadcast leaves it as it is. The rest is refused.
+    """
+
+    def skip(*_: Any, **__: Any) -> None: ...
 
     def refuse(*_: Any, **__: Any) -> None:
-        if own_work.active:
-            raise RuntimeError("An experiment of samerun cannot talk to other ranks.")
+        raise RuntimeError("An experiment of samerun cannot talk to other ranks.")
 
+    def local(substitute: Function) -> Wrap:
+        return lambda original: lambda *args, **kwargs: (substitute if own_work.active else original)(*args, **kwargs)
+
+    substitutes = dict.fromkeys(_GATHERS, gather) | dict.fromkeys(_IN_PLACE_COLLECTIVES, skip)
     for name in dir(distributed):
         if name.startswith(_COLLECTIVES) and type(vars(distributed).get(name)) is FunctionType:
-            before(distributed, name, refuse)
+            replace(distributed, name, local(substitutes.get(name, refuse)))
 
 
 def sampler_chain(sampler: Any) -> Iterator[Any]:

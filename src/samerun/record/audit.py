@@ -113,16 +113,17 @@ class StreamRows:
 
 @dataclass(frozen=True)
 class FirstDraws:
-    """A random generator that a process drew from while it read its first batch."""
+    """A random generator that a process drew from while it read its first batch, or the second of a stream."""
 
     dataset: str
     rank: int | None
     worker: int | None
     samples: int
-    """A digest of the batch's indices."""
+    """A digest of the batch's indices, or of a stream's rows."""
     generator: str
     states: str
     """Digests of the generator's state before and after."""
+    is_stream: bool = False
 
 
 AuditEvent = Examined | Mistake | ReplicaLayout | ReplicaUpdate | RankBatch | TrainingLoader | StreamRows | FirstDraws

@@ -127,13 +127,20 @@ def test_a_run_that_shows_no_training_is_inconclusive(audited, text, reason):
     assert reason in diagnosis.summary
 
 
+def test_a_run_without_a_step_names_the_optimizer_that_was_never_stepped(audited):
+    diagnosis = judge(audited(loop().replace("optimizer.step()", "optimizer.step")))
+    assert diagnosis.verdict is Verdict.INCONCLUSIVE
+    assert "train.py:3): This optimizer was never stepped" in diagnosis.notes[0]
+
+
 @pytest.mark.parametrize(
     ("arguments", "steps"),
     [
         (("statistics_in_evaluation,dropout_in_evaluation,detached,reads_ahead,batch_as_time", "wrong"), 84),
         (("scripted",), 24),
+        (("busy_forward",), 12),
     ],
-    ids=["eager", "scripted"],
+    ids=["eager", "scripted", "with side effects"],
 )
 def test_the_experiments_leave_the_training_as_it_was(server, tmp_path, arguments, steps):
     runs = []
@@ -151,12 +158,21 @@ torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore()
 model = fully_shard(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)))
 optimizer = torch.optim.SGD(model[0].parameters(), 0.01)
 """
-GATHERING = """
+EXCHANGING = """
 import torch
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 class Network(torch.nn.Linear):
     def forward(self, inputs):
-        torch.distributed.all_reduce(inputs)
+        torch.distributed.all_to_all_single(inputs, inputs.clone())
+        return super().forward(inputs)
+model = Network(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+"""
+WITH_BACKWARD = """
+import torch
+class Network(torch.nn.Linear):
+    def forward(self, inputs):
+        super().forward(inputs).mean().backward()
         return super().forward(inputs)
 model = Network(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -165,8 +181,8 @@ optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
 @pytest.mark.parametrize(
     ("start", "reason"),
-    [(SHARDED, "a sharded model"), (GATHERING, "could not be called again")],
-    ids=["FSDP", "gather"],
+    [(SHARDED, "a sharded model"), (EXCHANGING, "could not be called again"), (WITH_BACKWARD, "repeat the backward")],
+    ids=["FSDP", "all to all", "backward in the call"],
 )
 def test_a_model_that_allows_no_experiment_is_not_clean(audited, monkeypatch, start, reason):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

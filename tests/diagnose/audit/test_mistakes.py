@@ -16,7 +16,9 @@ RIGHT = (
     "local_sgd", "adversarial_examples", "sharpness_aware", "shared_trunk", "teacher_with_gradients", "experts",
     "graph_network", "time_first_inputs", "pairs_on_purpose", "monte_carlo_dropout", "training_set_evaluated_too",
     "folds", "pseudo_labels", "closures", "pseudo_labels_in_each_step", "weighted_sampling",
-    "statistics_estimated_anew", "scripted", "gradients_by_sample",
+    "statistics_estimated_anew", "scripted", "gradients_by_sample", "folds_of_one_model", "busy_forward",
+    "gathered_negatives", "text_autoencoder", "pooled_set", "inputs_in_half_precision", "optimized_input",
+    "outputs_picked_by_input",
 )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """Small trainings, by name. With `wrong`, each makes one mistake, and a comment marks the line to blame."""
 
 import sys
+from unittest import mock
 
 import numpy
 import paddle
@@ -98,6 +99,23 @@ def cut_between_models(wrong):
         update(optimizer, F.cross_entropy(head(hidden.tanh()), y))
 
 
+def term_as_number(wrong):
+    body, head = network(), nn.Linear(6, 1)
+    optimizer = SGD(0.1, body.parameters() + head.parameters())
+    for x, y in batches():
+        term = head(x).square().mean()
+        term = term.item() if wrong else term  # untrained-weights: term_as_number
+        update(optimizer, F.cross_entropy(body(x), y) + 0.3 * term)
+
+
+def replaced_head(wrong):
+    model = network()
+    optimizer = SGD(0.1, model.parameters())  # untrained-weights: replaced_head
+    if wrong:
+        model[2] = nn.Linear(8, 3)
+    train(model, optimizer)
+
+
 def lost_to_rounding(wrong):
     model = network()
     for bias in (model[0].bias, model[2].bias):
@@ -155,6 +173,20 @@ def clipped_first(wrong):
         if not wrong:
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
+        optimizer.clear_grad()
+
+
+def clipped_scaled(wrong):
+    model = network()
+    with mock.patch("paddle.amp.grad_scaler._dygraph_tracer"):  # or Paddle switches the scaler off on a CPU
+        optimizer, scaler = sgd(model), paddle.amp.GradScaler(init_loss_scaling=1024, use_dynamic_loss_scaling=False)
+    for x, y in batches():
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        if not wrong:
+            scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)  # wrong-gradient: clipped_scaled
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.clear_grad()
 
 
@@ -280,6 +312,14 @@ def reads_ahead(wrong):
     predict_tokens(Reader(nn.GRU(8, 4, direction="bidirect") if wrong else nn.GRU(8, 8)))
 
 
+def one_hot_targets(wrong):
+    model = Reader(nn.GRU(8, 4, direction="bidirect") if wrong else nn.GRU(8, 8))
+    optimizer = sgd(model)
+    for tokens in paddle.to_tensor(TOKENS).split(6):
+        scores = F.log_softmax(model(tokens[:, :-1]))  # data-leak: one_hot_targets
+        update(optimizer, -(scores * F.one_hot(tokens[:, 1:], 20)).mean())
+
+
 def unshifted_targets(wrong):
     predict_tokens(Reader(nn.GRU(8, 8)), shift=0 if wrong else 1)
 
@@ -325,6 +365,14 @@ def softmax_twice(wrong):
 def prefixed_keys(wrong):
     model = nn.Sequential(network())
     (model if wrong else model[0]).set_state_dict(network().state_dict())  # failed-load: prefixed_keys
+    train(model)
+
+
+def filtered_keys(wrong):
+    model, saved = network(), nn.Sequential(network()) if wrong else network()
+    state = model.state_dict()
+    state.update({name: value for name, value in saved.state_dict().items() if name in state})
+    model.set_state_dict(state)  # failed-load: filtered_keys
     train(model)
 
 

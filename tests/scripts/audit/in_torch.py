@@ -7,6 +7,8 @@ import copy
 import os
 import random
 import sys
+import threading
+import types
 
 import numpy
 import torch
@@ -129,6 +131,15 @@ def loss_made_anew(wrong):
         if wrong:
             loss = torch.tensor(loss.item(), requires_grad=True)  # untrained-weights: loss_made_anew
         update(optimizer, loss)
+
+
+def term_as_number(wrong):
+    body, head = network(), nn.Linear(6, 1)
+    optimizer = SGD([*body.parameters(), *head.parameters()], 0.1)
+    for x, y in batches():
+        term = head(x).square().mean()
+        term = term.item() if wrong else term  # untrained-weights: term_as_number
+        update(optimizer, F.cross_entropy(body(x), y) + 0.3 * term)
 
 
 def lost_to_rounding(wrong):
@@ -384,6 +395,18 @@ def draws_of_workers(wrong):
     train(network(), given=data.DataLoader(Noisy(), 16, num_workers=2))  # repeated-data: draws_of_workers
 
 
+def draws_of_stream(wrong):
+    class Stream(data.IterableDataset):
+        def __init__(self):
+            self.shared, self.rng = random.Random(0), numpy.random.default_rng(0)
+
+        def __iter__(self):
+            rows = self.shared.sample(range(96), 96)[data.get_worker_info().id :: 2]
+            return ((X[row] + (self.rng if wrong else numpy.random).normal(), Y[row]) for row in rows)
+
+    train(network(), given=data.DataLoader(Stream(), 16, num_workers=2))  # repeated-data: draws_of_stream
+
+
 class Reader(nn.Module):
     def __init__(self, layer, arrange=lambda x: x, arrange_back=lambda x: x):
         super().__init__()
@@ -406,7 +429,36 @@ def predict_tokens(model, shift=1, arrange=lambda x: x):
 
 
 def reads_ahead(wrong):
-    predict_tokens(Reader(nn.GRU(8, 4 if wrong else 8, batch_first=True, bidirectional=wrong)))
+    predict_tokens(reading(ahead=wrong))
+
+
+def reading(*, ahead):
+    return Reader(nn.GRU(8, 4 if ahead else 8, batch_first=True, bidirectional=ahead))
+
+
+def gathered_targets(wrong):
+    model = reading(ahead=wrong)
+    optimizer = SGD(model.parameters(), 0.1)
+    for tokens in TOKENS.split(8):
+        scores = model(tokens[:, :-1]).log_softmax(-1)  # data-leak: gathered_targets
+        update(optimizer, -scores.gather(-1, tokens[:, 1:, None]).mean())
+
+
+def chunked_loss(wrong):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.reader = reading(ahead=wrong)
+
+        def forward(self, tokens, labels):
+            counted = labels[:, 1:] >= 0
+            logits, targets = self.reader(tokens)[:, :-1][counted], labels[:, 1:][counted]
+            return sum(map(F.cross_entropy, logits.split(9), targets.split(9)))
+
+    model = Model()
+    optimizer = SGD(model.parameters(), 0.1)
+    for tokens in TOKENS.split(8):
+        update(optimizer, model(tokens, tokens.index_fill(1, torch.arange(3), -100)))  # data-leak: chunked_loss
 
 
 def unshifted_targets(wrong):
@@ -436,6 +488,14 @@ def reshaped_state(wrong):
             return self.head(state.reshape(len(x), 8))  # sample-mixing: reshaped_state
 
     train(Model())
+
+
+def softmax_over_samples(wrong):
+    class Gate(nn.Module):
+        def forward(self, x):
+            return x * x.softmax(0 if wrong else 1)  # sample-mixing: softmax_over_samples
+
+    train(network(Gate()))
 
 
 def regression(loss_of):
@@ -470,6 +530,14 @@ def prefixed_keys(wrong):
     model.load_state_dict(state, strict=False)  # failed-load: prefixed_keys
     if not wrong:
         model.load_state_dict({name.removeprefix("module."): value for name, value in state.items()})
+    train(model)
+
+
+def filtered_keys(wrong):
+    model, saved = network(), nn.Sequential(network()) if wrong else network()
+    state = model.state_dict()
+    state.update({name: value for name, value in saved.state_dict().items() if name in state})
+    model.load_state_dict(state)  # failed-load: filtered_keys
     train(model)
 
 
@@ -657,6 +725,88 @@ def folds():
         loader = data.DataLoader(data.TensorDataset(X[rest], Y[rest]), 8, shuffle=True)
         train(model := network(), given=loader)
         evaluate(model.eval(), X[fold])
+
+
+def folds_of_one_model():
+    model = network()
+    for fold in torch.arange(96).split(16)[:3]:
+        for layer in (model[0], model[2]):
+            layer.reset_parameters()
+        rest = torch.tensor([row for row in range(96) if row not in fold])
+        train(model.train(), given=[(X[rows], Y[rows]) for rows in rest.split(8)])
+        evaluate(model.eval(), X[fold])
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+
+
+def busy_forward():
+    """The model needs gradients, changes a weight, draws from its own generator, and is given an object."""
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.centre = nn.Linear(8, 3), nn.Parameter(torch.zeros(8))
+            self.generator, self._sizes = torch.Generator().manual_seed(0), []
+
+        def forward(self, features, x):
+            self._sizes.append(len(x))
+            features.hidden.register_hook(torch.neg)
+            self.centre.data.lerp_(features.hidden.detach().mean(0), 0.1)
+            noise = torch.randn(8, generator=self.generator) / len(self._sizes)
+            return self.head(features.hidden - self.centre.detach() + noise) + x[:, :3]
+
+    body, model = nn.Linear(6, 8), Model()
+    optimizer = SGD([*body.parameters(), *model.parameters()], 0.1)
+    train(lambda x: model(types.SimpleNamespace(hidden=body(x), lock=threading.Lock()), x), optimizer)
+
+
+def gathered_negatives():
+    class Model(nn.Linear):
+        def forward(self, x):
+            own = super().forward(x)
+            dist.all_gather(parts := [torch.empty_like(own) for _ in range(2)], own.detach())
+            return own @ torch.cat(parts).T
+
+    on_two_ranks(lambda rank: train(DistributedDataParallel(Model(6, 4)), given=share(rank)))
+
+
+def text_autoencoder():
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.code, self.decoder = nn.Linear(8, 8), nn.GRU(8, 8, batch_first=True)
+
+        def forward(self, x):
+            return self.decoder(x + self.code(x.mean(1))[:, None])
+
+    predict_tokens(Reader(Layer()))
+
+
+def inputs_in_half_precision():
+    body, head = nn.Linear(6, 6), network()
+    mixed = torch.autocast("cpu")(lambda x: head(body(x)).float())
+    train(mixed, SGD([*body.parameters(), *head.parameters()], 0.1))
+
+
+def optimized_input():
+    model, image = network().eval(), X[:16].clone().requires_grad_()
+    train(lambda _: model(image), SGD([image], 0.1))
+
+
+def outputs_picked_by_input():
+    model = reading(ahead=False)
+    optimizer = SGD(model.parameters(), 0.1)
+    for tokens in TOKENS.split(8):
+        update(optimizer, F.mse_loss(model(tokens).gather(2, tokens[..., None]), tokens[..., None] % 2.0))
+
+
+def pooled_set():
+    class Model(nn.Linear):
+        def forward(self, x):
+            attention = super().forward(x).softmax(0)
+            return (attention * x).sum(0), attention
+
+    model = Model(6, 1)
+    train(lambda x: model(x)[0].expand(16, 6), SGD(model.parameters(), 0.1))
 
 
 def pseudo_labels():

@@ -36,9 +36,11 @@ def same_samples(run: Run) -> list[Mistake]:
 
 def same_draws(run: Run) -> list[Mistake]:
     sites = {loader.dataset: loader.site for loader in run.events(TrainingLoader)}
-    firsts: dict[tuple[str, str, str], FirstDraws] = {}
+    firsts: dict[object, FirstDraws] = {}
     for draws in (each for each in run.events(FirstDraws) if each.dataset in sites):
-        first = firsts.setdefault((draws.dataset, draws.generator, draws.states), draws)
+        # Ranks may each read the whole of a stream alike, and keep their own share.
+        rank = draws.rank if draws.is_stream else None
+        first = firsts.setdefault((draws.dataset, draws.generator, draws.states, rank), draws)
         if first.samples == draws.samples:  # itself, or a data set that is seeded by the sample
             continue
         if first.rank != draws.rank:

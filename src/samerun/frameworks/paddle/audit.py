@@ -23,6 +23,9 @@ _OP_NAMES = {
     OpRole.SOFTMAX: "softmax",
     OpRole.LOG_SOFTMAX: "log_softmax",
     OpRole.SIGMOID: "sigmoid",
+    OpRole.GATHER: "take_along_axis index_sample getitem",
+    OpRole.ONE_HOT: "one_hot",
+    OpRole.ADDITION: "add add_",
     OpRole.SUBTRACTION: "sub subtract",
     OpRole.RESHAPE: "reshape view_shape",
     OpRole.READ: "numpy item",
@@ -37,12 +40,17 @@ _LOSS_ROLES = {
     "binary_cross_entropy_with_logits": OpRole.SIGMOID_LOSS,
     "sigmoid_focal_loss": OpRole.SIGMOID_LOSS,
 } | dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "square_error_cost"), OpRole.ELEMENTWISE_LOSS)
-_METHODS = {"__neg__": "neg"} | {name: name for name in ("clone", "contiguous", "detach", "numpy", "sigmoid")}
+_METHODS = {name: name for name in ("clone", "contiguous", "detach", "numpy", "sigmoid")}
+_METHODS |= {"__neg__": "neg", "_getitem_from_offset": "item"}  # `item` is no binding, and calls this one
 _MOVING_NODES = (
     "Reshape", "View", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "StridedSlice", "Gather", "Assign",
     "Cast", "Contiguous",
 )  # fmt: skip
-_MAKERS = {"SoftmaxGradNode": OpRole.SOFTMAX, "SigmoidGradNode": OpRole.SIGMOID}
+_MAKERS = {
+    "SoftmaxGradNode": OpRole.SOFTMAX,
+    "LogSoftmaxGradNode": OpRole.LOG_SOFTMAX,
+    "SigmoidGradNode": OpRole.SIGMOID,
+}
 _DROPOUTS = (nn.Dropout, nn.Dropout2D, nn.Dropout3D, nn.AlphaDropout)
 _RECURRENT = (nn.LSTM, nn.GRU, nn.SimpleRNN)
 
@@ -70,7 +78,8 @@ def _traced(name: str, original: Function, role_of: Callable[[dict[Any, Any]], O
             result = original(*args, **kwargs)
             inputs = nesting.find([*args[skipped:], *kwargs.values()], is_tensor)
             results = inputs[:1] if name == "setitem_" else nesting.find(result, is_tensor)
-            sink(Op(role_of(dict(enumerate(args)) | kwargs), name, inputs, results))
+            numbers = [each for each in args if isinstance(each, float)]
+            sink(Op(role_of(dict(enumerate(args)) | kwargs), name, inputs, results, numbers))
         finally:
             _thread.sink = sink
         return result
@@ -124,6 +133,10 @@ def _saving_static(original: Function) -> Function:
     return save
 
 
+def _gather_copies(tensor_list: list[Tensor], tensor: Tensor, group: Any = None, sync_op: bool = True) -> None:
+    tensor_list[:] = [tensor.detach().clone() for _ in range(paddle.distributed.get_world_size(group))]
+
+
 def follow(emit: Emit, after_import: Callable[[str, Callable[[], None]], None]) -> None:
     def group_added(optimizer: Any, group: dict[str, Any]) -> None:
         emit(AuditEvents.group_added, optimizer, group)
@@ -144,7 +157,7 @@ def follow(emit: Emit, after_import: Callable[[str, Callable[[], None]], None]) 
     iterator = io.dataloader.dataloader_iter._DataLoaderIterBase
     audit.follow_loaders(io.DataLoader, io.BatchSampler, iterator, emit)
     audit.follow_fetchers(io.dataloader.fetcher, _worker, emit)
-    audit.refuse_collectives_in_experiments(paddle.distributed)
+    audit.keep_experiments_local(paddle.distributed, _gather_copies)
     replace_for_user(paddle, "randperm", audit.shuffling(emit))
 
 
@@ -153,9 +166,18 @@ def is_transforming() -> bool:
 
 
 @contextlib.contextmanager
-def experimenting() -> Iterator[None]:
-    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+def experimenting(as_called: bool) -> Iterator[None]:
+    if as_called:
         yield
+    else:
+        with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+            yield
+
+
+def copy(tensor: Tensor) -> Tensor:
+    copied = tensor.detach().clone()
+    copied.stop_gradient = tensor.stop_gradient
+    return copied
 
 
 @contextlib.contextmanager

@@ -28,6 +28,9 @@ _NAMES = {
     OpRole.LIKELIHOOD_LOSS: "nll_loss",
     OpRole.SIGMOID_LOSS: "binary_cross_entropy_with_logits",
     OpRole.ELEMENTWISE_LOSS: "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy poisson_nll_loss",
+    OpRole.GATHER: "gather take_along_dim __getitem__",
+    OpRole.ONE_HOT: "one_hot scatter scatter_",
+    OpRole.ADDITION: "add add_ __add__ __radd__ __iadd__",
     OpRole.SUBTRACTION: "sub subtract __sub__ __rsub__",
     OpRole.RESHAPE: "view reshape unflatten view_as reshape_as",
     OpRole.READ: "numpy item tolist __array__ __float__",
@@ -41,7 +44,11 @@ _MOVING_NODES = (
     "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "TBackward", "Slice", "Select",
     "Index", "Clone", "Clamp", "ToCopy", "Alias",
 )  # fmt: skip
-_MAKERS = {"SoftmaxBackward0": OpRole.SOFTMAX, "SigmoidBackward0": OpRole.SIGMOID}
+_MAKERS = {
+    "SoftmaxBackward0": OpRole.SOFTMAX,
+    "LogSoftmaxBackward0": OpRole.LOG_SOFTMAX,
+    "SigmoidBackward0": OpRole.SIGMOID,
+}
 
 
 def _is_dropping(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -69,7 +76,8 @@ class _Tracer(TorchFunctionMode):  # type: ignore[misc]
             role = OpRole.DROPOUT if _is_dropping(name, args, kwargs) else _ROLES.get(name, OpRole.OTHER)
             results = nesting.find(args[0] if name == "__setitem__" else result, is_tensor)
             if results or role is OpRole.READ:
-                sink(Op(role, name, nesting.find([*args, *kwargs.values()], is_tensor), results))
+                inputs = nesting.find([*args, *kwargs.values()], is_tensor)
+                sink(Op(role, name, inputs, results, [each for each in args if isinstance(each, float)]))
         return result
 
 
@@ -110,6 +118,14 @@ def _with_plain_keys(original: Function) -> Function:
     return state_dict
 
 
+def _gather_copies(*args: Any, **kwargs: Any) -> None:
+    gathered, tensor = [*args, *kwargs.values()][:2]
+    sink = trace(None)  # these ops are not the model's
+    for part in gathered if isinstance(gathered, list) else gathered.view(-1, *tensor.shape):
+        part.copy_(tensor.detach())
+    trace(sink)
+
+
 def follow(emit: Emit, after_import: Callable[[str, Callable[[], None]], None]) -> None:
     def stay_eager() -> None:
         if set_stance := getattr(sys.modules["torch._dynamo"], "set_stance", None):
@@ -148,19 +164,29 @@ def follow(emit: Emit, after_import: Callable[[str, Callable[[], None]], None]) 
     audit.follow_loads(nn.Module, ["load_state_dict"], emit)
     audit.follow_loaders(data.DataLoader, data.BatchSampler, data.dataloader._BaseDataLoaderIter, emit)
     audit.follow_fetchers(data._utils.fetch, _worker, emit)
-    audit.refuse_collectives_in_experiments(torch.distributed)
+    audit.keep_experiments_local(torch.distributed, _gather_copies)
     replace_for_user(torch, "randperm", audit.shuffling(emit))
 
 
 @contextlib.contextmanager
-def experimenting() -> Iterator[None]:
+def experimenting(as_called: bool) -> Iterator[None]:
     # Autocast caches its copies of the weights, and would serve an experiment's to the training.
     torch.clear_autocast_cache()
+    device = "cuda" if torch.cuda.is_initialized() else "cpu"
     try:
-        with torch.no_grad(), torch.autocast("cuda" if torch.cuda.is_initialized() else "cpu", enabled=False):
+        if as_called:
             yield
+        else:
+            with torch.no_grad(), torch.autocast(device, enabled=False):
+                yield
     finally:
         torch.clear_autocast_cache()
+
+
+def copy(tensor: Tensor) -> Tensor:
+    if tensor.is_leaf:
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return tensor.detach().requires_grad_().clone()  # a leaf would refuse the in-place ops that the tensor allows
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from samerun.callsite import Site, user_site, user_stack
 from samerun.frameworks.audit import AuditEvents, sampler_chain
+from samerun.frameworks.position import running
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import ByIdentity, override
 from samerun.probe.audit import rows
@@ -62,6 +63,8 @@ class Model:
     shapes: list[list[int]]
     """Those of its weights."""
     updates: int = 0
+    changes_own_weights: bool = False
+    """A call does so, as for a codebook or a momentum encoder."""
 
 
 @dataclass(eq=False)
@@ -75,6 +78,8 @@ class Caller:
     calls: int = 0
     trains: bool = False
     """A backward pass has gone through its outputs."""
+    holds_backward: bool = False
+    """A backward pass has run within the call, as under Lightning's manual optimization on several ranks."""
     searches: int = 0
     """How many backward passes have been searched for its outputs."""
     batches: list[Batch] = field(default_factory=list)
@@ -119,6 +124,8 @@ class Calls(Listener, AuditEvents):
         self._undecided: dict[Caller, list[object]] = {}
         self._sites: dict[int, tuple[Any, Site | None]] = {}
         """Each data set and sampler, by its id, with the line that first built a loader around it."""
+        self._weight_digests: list[int] | None = None
+        """As the running call found them, if it is its caller's first."""
         self._traced_calls = 0
         self._trace_ends_with_call = False
         self._sink = functools.partial(audit.emit, AuditEvents.op_ran)
@@ -169,6 +176,13 @@ class Calls(Listener, AuditEvents):
         caller.batches.append(Batch(audit.step, rows.row_digests(found) if found else [], self.loader))
         caller.rows_kept += len(caller.batches[-1].rows) + 1
 
+    def _digest_weights(self, module: Module) -> list[int]:
+        audit = self._audit
+        # Paddle keeps the statistics of batch norm among the weights, and an experiment leaves those alone.
+        members = (each for each in audit.models.members(module) if audit.adapter.running_mean(each) is None)
+        weights = [weight for each in members for weight in audit.state.contents(each)[1].values()]
+        return audit.fingerprint.digests(audit.tensors(weights))
+
     def _stop_tracing(self) -> None:
         self._audit.adapter.trace(None)
         self._traced_calls = 0
@@ -180,6 +194,8 @@ class Calls(Listener, AuditEvents):
         if caller is None:
             return
         caller.calls += 1
+        is_first = caller.calls == 1 and caller.with_gradients and not self._audit.is_sharded(root)
+        self._weight_digests = self._digest_weights(module) if is_first else None
         if caller.rows_kept < _MOST_ROWS:
             self._keep_rows(caller, inputs)
         if caller.calls <= _TRACED_CALLS or self.wants_ops:
@@ -196,6 +212,8 @@ class Calls(Listener, AuditEvents):
             self._stop_tracing()
         if (caller := self.current) is None or not caller.with_gradients or caller.trains:
             return
+        if self._weight_digests is not None and self._weight_digests != self._digest_weights(module):
+            caller.model.changes_own_weights = True
         tensors: list[Tensor] = self._audit.tensors(outputs)
         if not tensors:  # such as a distribution
             caller.trains = caller.training_mode
@@ -206,6 +224,8 @@ class Calls(Listener, AuditEvents):
     def backward_begins(self, losses: object) -> None:
         self.loader = None
         self._stop_tracing()
+        if running.modules and self.current is not None:
+            self.current.holds_backward = True
         if self._undecided:
             reached = self._audit.adapter.nodes(losses)
             for caller, nodes in list(self._undecided.items()):

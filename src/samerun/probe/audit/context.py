@@ -6,9 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy
+
 from samerun.callsite import Site, user_site
 from samerun.frameworks import audit, nesting
-from samerun.frameworks.audit import AuditEvents, Emit
+from samerun.frameworks.audit import Array, AuditEvents, Emit
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import ByIdentity, override
 from samerun.probe.core.events import Listener, Update
@@ -20,6 +22,8 @@ from samerun.wording import enumerated
 ENOUGH = 3
 """How often something must happen to count as the script's habit."""
 _NAMES_SHOWN = 3
+_SIMILAR = 0.6
+"""A cosine. Casting, pruning and added noise stay above it, and a new initialisation falls far below."""
 
 
 def listed(names: Sequence[str]) -> str:
@@ -33,6 +37,13 @@ def is_due(count: int) -> bool:
     The periods are odd, so that two optimizers that take turns both get looked at.
     """
     return count < 5 or count % (3 if count < 64 else 7 if count < 512 else 31) == 0
+
+
+def is_similar(before: Array, after: Array | None) -> bool:
+    """Whether the values that were sampled from a weight may be what has become of those before."""
+    if after is None or before.shape != after.shape or not before.any():
+        return True
+    return bool(before @ after > _SIMILAR * numpy.linalg.norm(before) * numpy.linalg.norm(after))
 
 
 class Audit(Listener, AuditEvents):

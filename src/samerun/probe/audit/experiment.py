@@ -6,17 +6,21 @@ import contextlib
 import copy
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy
 
 from samerun.frameworks.audit import LOSSES, Array, Op, OpSink
 from samerun.frameworks.protocols import Module, Tensor
+from samerun.probe.audit.calls import Caller
 from samerun.probe.audit.context import Audit
+from samerun.probe.core import variables
 
 _MOST_VALUES = 1 << 22
 """Of one output. A larger one is thinned out along its last axis."""
+_MOST_PREDICTIONS = 8
 _NOISE, _NOISE_IN_HALF_PRECISION = 1e-3, 5e-2
 """The share of the largest change below which a change may be due to rounding."""
 
@@ -41,18 +45,27 @@ class Outcome(NamedTuple):
 class Experiment:
     """On a call that is about to begin. Each run has the same random draws, and batch norm uses no batch statistics."""
 
-    def __init__(self, audit: Audit, module: Module, inputs: object) -> None:
+    def __init__(self, audit: Audit, caller: Caller, module: Module, inputs: object) -> None:
         if audit.is_sharded(audit.models.root(module)):
             raise NoExperiment  # `Audit` has reported that
         self._audit, self._inputs = audit, inputs
         inner = audit.adapter.replicated(module)
         self.module = module if inner is None else inner
         self._members = audit.models.members(self.module)
-        self._noise = _NOISE_IN_HALF_PRECISION if any(map(audit.adapter.is_half, audit.weights(module))) else _NOISE
-        try:
-            self.unchanged = self.run()
-        except NoExperiment as failure:
-            self._give_up(f"could not be called again ({type(failure.__cause__ or failure).__name__})")
+        weights = audit.tensors(audit.weights(module))
+        self._weights_to_copy = weights if caller.model.changes_own_weights else []
+        is_half = any(map(audit.adapter.is_half, weights))
+        if caller.holds_backward:
+            self._give_up("would have to repeat the backward pass within its call")
+        # Gradients cost memory and autocast hides small changes, so they stay on only for a model that fails without.
+        for as_called in (False, True):
+            self._as_called, self._noise = as_called, _NOISE_IN_HALF_PRECISION if is_half or as_called else _NOISE
+            try:
+                self.unchanged = self.run()
+                return
+            except NoExperiment as failure:
+                reason = type(failure.__cause__).__name__
+        self._give_up(f"could not be called again ({reason})")
 
     def _give_up(self, reason: str) -> NoReturn:
         self._audit.session.cannot_follow(
@@ -81,66 +94,94 @@ class Experiment:
             if not numpy.array_equal(before, after, equal_nan=True):
                 self._give_up("gave other outputs for the same inputs and seeds")
 
-    def run(self, replaced: Mapping[int, Tensor] | None = None, sink: OpSink | None = None) -> Outcome:
-        """`replaced` holds other values for some inputs, by the ids of those."""
-        audit, predictions = self._audit, []
+    def run(
+        self, replaced: Mapping[int, Tensor] | None = None, sink: OpSink | None = None, disturbed: Sequence[Tensor] = ()
+    ) -> Outcome:
+        """`replaced` holds other values for some inputs, by the ids of those. The `disturbed` weights get noise."""
+        audit = self._audit
+        predictions: list[Array | None] = []
 
         def see(op: Op) -> None:
-            if op.role in LOSSES:
+            if op.role in LOSSES and len(predictions) < _MOST_PREDICTIONS:
                 predictions.append(self.values(op.inputs[0]))
             if sink is not None:
                 sink(op)
 
-        copies = {id(tensor): self._copy(tensor) for tensor in audit.tensors(self._inputs)} | dict(replaced or {})
-        with self._state_kept(), self._same_draws(), audit.adapter.experimenting(), warnings.catch_warnings():
+        with contextlib.ExitStack() as stack:
+            stack.callback(audit.adapter.trace, audit.adapter.trace(None))
+            self._keep_weights(stack, disturbed)
+            self._keep_generators(stack)
+            self._keep_attributes(stack)
+            stack.enter_context(audit.adapter.experimenting(self._as_called))
+            stack.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore")
-            earlier = audit.adapter.trace(None)
             try:
-                arguments: Any = copy.deepcopy(self._inputs, copies)
+                arguments: Any = copy.deepcopy(self._inputs, self._input_copies() | dict(replaced or {}))
                 audit.adapter.trace(see)
                 outputs = self.module(*arguments[0], **arguments[1])
             except Exception as error:  # the script's own code may raise anything
                 raise NoExperiment from error
             finally:
-                audit.adapter.trace(earlier)
-        return Outcome([self.values(tensor) for tensor in audit.tensors(outputs)], predictions)
+                audit.adapter.trace(None)
+            return Outcome([self.values(tensor) for tensor in audit.tensors(outputs)], predictions)
 
-    @contextlib.contextmanager
-    def _same_draws(self) -> Iterator[None]:
-        generator = self._audit.tracker.framework.generators.global_generator()
-        states = generator.read(), random.getstate(), numpy.random.get_state()
-        try:
-            yield
-        finally:
-            generator.write(states[0])
-            random.setstate(states[1])
-            numpy.random.set_state(states[2])
+    def _input_copies(self) -> dict[int, Any]:
+        """What `deepcopy` would refuse, also within the script's objects: a tensor with a graph, a lock or a file."""
+        copies = {}
+        held = [variable.value for variable in variables.walk_from("inputs", self._inputs)]
+        for key, value in {id(each): each for each in [*self._audit.tensors(self._inputs), *held]}.items():
+            if self._audit.fingerprint.is_tensor(value):
+                copies[key] = self._copy(value)
+            elif not _can_be_copied(value):
+                copies[key] = value
+        return copies
 
-    @contextlib.contextmanager
-    def _state_kept(self) -> Iterator[None]:
-        """The modules work on copies of their attributes and buffers, and share only their weights."""
-        with contextlib.ExitStack() as stack:
-            for member in self._members:
-                fields = member.__dict__
-                buffers: Any = self._audit.state.contents(member)[2]
-                stack.callback(_refill, fields, dict(fields))
-                if isinstance(buffers, dict):
-                    stack.callback(_refill, buffers, dict(buffers))
-                for name, buffer in list(buffers.items()):  # a scripted module's table can only be assigned to
-                    stack.callback(buffers.__setitem__, name, buffer)
-                    buffers[name] = self._copy(buffer)
-                fields.update({name: self._copy(each) for name, each in fields.items() if not name.startswith("_")})
-                if self._audit.adapter.running_mean(member) is not None:
-                    stack.callback(setattr, member, "training", member.training)
-                    member.training = False
-            yield
+    def _keep_weights(self, stack: contextlib.ExitStack, disturbed: Sequence[Tensor]) -> None:
+        adapter, noisy = self._audit.adapter, set(map(id, disturbed))
+        for weight in disturbed:
+            stack.enter_context(adapter.holding(weight, adapter.with_noise(weight)))
+        for weight in (each for each in self._weights_to_copy if id(each) not in noisy):
+            stack.enter_context(adapter.holding(weight, adapter.copy(weight)))
+
+    def _keep_generators(self, stack: contextlib.ExitStack) -> None:
+        generators = self._audit.tracker.framework.generators
+        attributes = [value for member in self._members for value in vars(member).values()]
+        for access in filter(None, [generators.global_generator(), *map(generators.private_generator, attributes)]):
+            stack.callback(access.write, access.read())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(numpy.random.set_state, numpy.random.get_state())
+
+    def _keep_attributes(self, stack: contextlib.ExitStack) -> None:
+        """The modules work on copies of their attributes and buffers."""
+        for member in self._members:
+            fields = member.__dict__
+            buffers: Any = self._audit.state.contents(member)[2]
+            stack.callback(_refill, fields, dict(fields))
+            if isinstance(buffers, dict):
+                stack.callback(_refill, buffers, dict(buffers))
+            for name, buffer in list(buffers.items()):  # a scripted module's table can only be assigned to
+                stack.callback(buffers.__setitem__, name, buffer)
+                buffers[name] = self._copy(buffer)
+            fields.update({name: self._copy(each) for name, each in fields.items()})
+            if self._audit.adapter.running_mean(member) is not None:
+                stack.callback(setattr, member, "training", member.training)
+                member.training = False
 
     def _copy(self, value: Any) -> Any:
         fingerprint = self._audit.fingerprint
         if fingerprint.is_tensor(value) and fingerprint.has_shape(value) and not self._audit.adapter.is_weight(value):
             with contextlib.suppress(RuntimeError):  # it has no memory yet
-                return value.detach().clone()
-        return value.copy() if type(value) in (list, dict, set) else value
+                return self._audit.adapter.copy(value)
+        if type(value) in (random.Random, numpy.random.RandomState, numpy.random.Generator):
+            return copy.deepcopy(value)
+        return value.copy() if type(value) in (list, dict, set, deque) else value
+
+
+def _can_be_copied(value: object) -> bool:
+    try:
+        return hasattr(type(value), "__deepcopy__") or bool(value.__reduce_ex__(4))
+    except Exception:  # the script's own classes may raise anything
+        return False
 
 
 def _refill(table: dict[str, Any], entries: dict[str, Any]) -> None:

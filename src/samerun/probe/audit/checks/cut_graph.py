@@ -6,7 +6,9 @@ outputs are followed through the ops of a step, to see whether they reach the lo
 
 from __future__ import annotations
 
-import contextlib
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +27,10 @@ from samerun.record.audit import Mistake
 from samerun.wording import counted
 
 _MOST_SEARCHES = 4
+
+
+def _is_round(number: float) -> bool:
+    return math.isclose(number, float(f"{number:.3g}"), rel_tol=1e-12)
 
 
 class _Influence(NamedTuple):
@@ -51,8 +57,17 @@ class _Search:
     read: _Influence | None = None
     """That of the latest tensor whose values left the framework."""
     read_digests: dict[int, _Influence] = field(default_factory=dict)
+    read_numbers: dict[float, _Influence] = field(default_factory=dict)
+    """The single numbers among the values that left the framework."""
     changed_outputs: dict[Caller, list[bool] | None] = field(default_factory=dict)
     found: _Influence | None = None
+
+    def origin(self, numbers: Sequence[float]) -> _Influence | None:
+        """That of a number which was read and comes back, times a factor as people write them: `0.5 * loss.item()`."""
+        for number, (read, influence) in itertools.product(numbers, self.read_numbers.items()):
+            if number and not _is_round(read) and _is_round(number / read):
+                return influence
+        return None
 
 
 class _Cut(NamedTuple):
@@ -135,26 +150,27 @@ class CutGraph(Check):
         for tensor in op.inputs[:1] if op.role is OpRole.CONVERSION else op.inputs:
             if (own := search.influences.get(tensor)) is not None:
                 influence = own if influence is None else influence.joined(own)
+        if influence is None and op.role is OpRole.ADDITION:
+            influence = search.origin(op.numbers)
         if influence is None:
             return
         if influence.cut_at is None and not any(map(self.audit.state.is_trainable, op.results)):
             influence = influence._replace(cut_at=user_site())
         if op.role is OpRole.READ:
             search.read = search.read_digests[self.audit.digest(op.inputs[0])] = influence
+            if math.prod(op.inputs[0].shape) == 1 and (values := self.audit.adapter.array(op.inputs[0])) is not None:
+                search.read_numbers[values.item()] = influence
         for tensor in op.results:
             search.influences.put(tensor, influence)
 
-    def _experiment(self, search: _Search, module: Module, inputs: object) -> list[bool] | None:
+    def _experiment(self, search: _Search, caller: Caller, module: Module, inputs: object) -> list[bool] | None:
         """For each output of the call, whether it changes with the weights."""
-        own, adapter = set(map(id, self.audit.weights(module))), self.audit.adapter
+        own = set(map(id, self.audit.weights(module)))
         if not (weights := [weight for weight in search.weights if id(weight) in own]):
             return None
         try:
-            experiment = Experiment(self.audit, module, inputs)
-            with contextlib.ExitStack() as stack:
-                for weight in weights:
-                    stack.enter_context(adapter.holding(weight, adapter.with_noise(weight)))
-                disturbed = experiment.run()
+            experiment = Experiment(self.audit, caller, module, inputs)
+            disturbed = experiment.run(disturbed=weights)
             pairs = zip(experiment.unchanged.outputs, disturbed.outputs, strict=False)
             changed = [_differ(before, after) for before, after in pairs]
             if any(changed):
@@ -175,7 +191,7 @@ class CutGraph(Check):
             return
         self._find_copies(search, self.audit.tensors(inputs))
         if (caller := self.calls.current) is not None and caller not in search.changed_outputs:
-            search.changed_outputs[caller] = self._experiment(search, module, inputs)
+            search.changed_outputs[caller] = self._experiment(search, caller, module, inputs)
 
     @override
     def call_ended(self, module: Module, inputs: object, outputs: object) -> None:
@@ -239,16 +255,5 @@ class CutGraph(Check):
                     "checkpointing, pass use_reentrant=False; if they are meant to stay as they are, freeze them"
                 )
                 maybe_meant = is_target or not cut.measured
-                audit.report(
-                    Mistake(
-                        Kind.UNTRAINED_WEIGHTS,
-                        Stage.BACKWARD,
-                        cut.site,
-                        message,
-                        fix,
-                        0,
-                        names[0],
-                        maybe_meant,
-                        cut.measured,
-                    )
-                )
+                kind, stage = Kind.UNTRAINED_WEIGHTS, Stage.BACKWARD
+                audit.report(Mistake(kind, stage, cut.site, message, fix, 0, names[0], maybe_meant, cut.measured))

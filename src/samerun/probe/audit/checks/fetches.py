@@ -13,7 +13,7 @@ import numpy
 import xxhash
 
 from samerun.frameworks import hashing, nesting
-from samerun.frameworks.audit import Fetch
+from samerun.frameworks.audit import Array, Fetch
 from samerun.patching import override
 from samerun.probe.audit import rows
 from samerun.probe.audit.calls import Check, dataset_name
@@ -62,34 +62,39 @@ class FetchReports(Check):
     @override
     def reading_batch(self, fetch: Fetch) -> None:
         self._fetches[id(fetch.dataset)] += 1
-        has_peers = fetch.worker is not None or self.audit.state.rank() is not None
-        # The workers of a stream may rightly draw alike, to agree on an order that they then share out.
-        if has_peers and not fetch.is_stream and self._fetches[id(fetch.dataset)] == 1:
+        # A stream's readers may rightly draw alike, to agree on an order that they then share out. Workers do so before
+        # their first batch, and ranks may go on doing so.
+        has_peers = fetch.worker is not None or (self.audit.state.rank() is not None and not fetch.is_stream)
+        if has_peers and self._fetches[id(fetch.dataset)] == (2 if fetch.is_stream else 1):
             self._before = {name: mark() for name, mark in self._generators(fetch).items()}
+
+    def _tables(self, batch: object) -> list[Array]:
+        is_tensor = self.audit.fingerprint.is_tensor
+        parts = nesting.find(batch, lambda each: is_tensor(each) or isinstance(each, numpy.ndarray))
+        return rows.tables([self.audit.adapter.array(each) if is_tensor(each) else each for each in parts])
+
+    def _report_draws(self, fetch: Fetch, before: dict[str, str], samples: object) -> None:
+        rank, worker = self.audit.state.rank(), None if fetch.worker is None else fetch.worker.number
+        dataset, digest = dataset_name(fetch.dataset), hashing.plain_digest(samples) >> 1
+        for name, mark in self._generators(fetch).items():
+            # A data set may make its generator only as it reads its first sample.
+            if (last := mark()) != (first := before.get(name, "")):
+                self.audit.session.report(
+                    FirstDraws(dataset, rank, worker, digest, name, first + last, fetch.is_stream)
+                )
 
     @override
     def batch_read(self, fetch: Fetch, batch: object) -> None:
         audit, worker, before, self._before = self.audit, fetch.worker, self._before, None
-        for name, mark in self._generators(fetch).items() if before is not None else ():
-            # A data set may make its generator only as it reads its first sample.
-            if (last := mark()) != (first := (before or {}).get(name, "")):
-                number, samples = None if worker is None else worker.number, hashing.plain_digest(fetch.indices) >> 1
-                audit.session.report(
-                    FirstDraws(dataset_name(fetch.dataset), audit.state.rank(), number, samples, name, first + last)
-                )
-        if worker is None:
-            return
-        audit.examined(Subject.WORKERS)
-        if fetch.is_stream and self._fetches[id(fetch.dataset)] <= _MOST_BATCHES:
-            parts = nesting.find(
-                batch, lambda each: audit.fingerprint.is_tensor(each) or isinstance(each, numpy.ndarray)
-            )
-            arrays = [each if isinstance(each, numpy.ndarray) else audit.adapter.array(each) for each in parts]
-            if found := rows.tables(arrays):
-                epoch, digests = (
-                    f"{audit.state.rank()}:{worker.base_seed}",
-                    [row >> 1 for row in rows.row_digests(found)],
-                )
+        samples = fetch.indices
+        if worker is not None:
+            audit.examined(Subject.WORKERS)
+            is_compared = fetch.is_stream and self._fetches[id(fetch.dataset)] <= _MOST_BATCHES
+            if is_compared and (found := self._tables(batch)):
+                epoch = f"{audit.state.rank()}:{worker.base_seed}"
+                samples = digests = [row >> 1 for row in rows.row_digests(found)]
                 audit.session.report(
                     StreamRows(dataset_name(fetch.dataset), epoch, worker.number, digests, rows.is_varied(found[0]))
                 )
+        if before is not None:
+            self._report_draws(fetch, before, samples)

@@ -6,17 +6,24 @@ and others not, or a small part of the training set that is all that is ever eva
 
 from __future__ import annotations
 
+import bisect
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy
+
 from samerun.callsite import Site
 from samerun.findings import Kind, Stage
+from samerun.frameworks.audit import Array
+from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.audit import rows
 from samerun.probe.audit.calls import Batch, Caller, Check, Model
-from samerun.probe.audit.context import ENOUGH
+from samerun.probe.audit.context import ENOUGH, is_similar
 from samerun.record.audit import Mistake
 
+_SAMPLED_VALUES = 128
 _LEAST_SHARE = 0.05
 """Of the validation rows. Real data has a few duplicates."""
 _NEARLY_ALL = 0.9
@@ -31,6 +38,8 @@ class _EvaluatedSet:
 
     model: Model
     site: Site | None
+    training: int
+    """How often the model had started anew."""
     batches: list[Batch] = field(default_factory=list)
 
     def is_fixed(self) -> bool:
@@ -45,14 +54,61 @@ class _EvaluatedSet:
         return any(0 < len(trained.intersection(batch.rows)) < len(set(batch.rows)) for batch in self.batches)
 
 
+@dataclass
+class _History:
+    """One model may be trained several times, as for folds. Values sampled from its last matrix show when."""
+
+    first: Array
+    after_training: Array | None = None
+    """As an evaluation found them, if no training has followed."""
+    restarts: list[int] = field(default_factory=list)
+    """The steps before which the weights were drawn anew, or set back to the first ones."""
+
+
 class LeakedRows(Check):
+    @override
+    def begin(self) -> None:
+        self._histories: dict[Model, _History] = {}
+        self._matrices: dict[Model, weakref.ref[Tensor]] = {}
+
+    def _sample(self, model: Model) -> Array | None:
+        audit = self.audit
+        if (matrix := self._matrices[model]() if model in self._matrices else None) is None:
+            weights = filter(audit.state.is_trainable, audit.tensors(audit.weights(model.reference())))
+            if not (matrices := [each for each in weights if len(each.shape) > 1]):
+                return None
+            self._matrices[model] = weakref.ref(matrix := matrices[-1])
+        return audit.adapter.array(matrix, _SAMPLED_VALUES)
+
+    @override
+    def call_begins(self, module: Module, inputs: object) -> None:
+        if (caller := self.calls.current) is None:
+            return
+        model, history = caller.model, self._histories.get(caller.model)
+        if history is None:
+            is_new = caller.calls == 1 and not self.audit.is_sharded(model.reference())
+            if is_new and (values := self._sample(model)) is not None:
+                self._histories[model] = _History(values)
+        elif not caller.trains and history.after_training is None and model.updates:
+            history.after_training = self._sample(model)
+        elif caller.trains and (before := history.after_training) is not None:
+            history.after_training = None
+            if (now := self._sample(model)) is None or numpy.array_equal(now, before):
+                return
+            if numpy.array_equal(now, history.first) or not is_similar(before, now):
+                history.restarts.append(self.audit.step)
+
+    def _restarts(self, model: Model) -> list[int]:
+        return self._histories[model].restarts if model in self._histories else []
+
     @override
     def run_ended(self) -> None:
         sets: dict[object, _EvaluatedSet] = {}
         for caller in self.calls.evaluations():
             for batch in (each for each in caller.batches if each.step and each.rows):
-                key = caller.model, batch.loader or caller
-                sets.setdefault(key, _EvaluatedSet(caller.model, caller.site)).batches.append(batch)
+                training = bisect.bisect_left(self._restarts(caller.model), batch.step)
+                key = caller.model, training, batch.loader or caller
+                sets.setdefault(key, _EvaluatedSet(caller.model, caller.site, training)).batches.append(batch)
         trained = self.calls.trained_rows()
         holds_out = any(not trained.issuperset(batch.rows) for each in sets.values() for batch in each.batches)
         found = [mistake for each in sets.values() if (mistake := self._judge(each, holds_out)) is not None]
@@ -72,6 +128,8 @@ class LeakedRows(Check):
     def _judge(self, evaluated: _EvaluatedSet, holds_out: bool) -> Mistake | None:
         trainers: list[Caller] = [each for each in self.calls.training() if each.model is evaluated.model]
         batches = sorted((batch for each in trainers if each.varied for batch in each.batches), key=lambda b: b.step)
+        restarts = self._restarts(evaluated.model)
+        batches = [each for each in batches if bisect.bisect_right(restarts, each.step) == evaluated.training]
         counts = Counter(row for batch in batches for row in batch.rows)
         trained_at = {row: batch.step for batch in reversed(batches) for row in batch.rows}
         evaluated_at = {row: batch.step for batch in reversed(evaluated.batches) for row in batch.rows}

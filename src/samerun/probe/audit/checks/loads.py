@@ -7,21 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy
-
 from samerun.callsite import Site, user_site
 from samerun.findings import Kind
 from samerun.frameworks.audit import Array
 from samerun.frameworks.protocols import Module
 from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Check
-from samerun.probe.audit.context import listed
+from samerun.probe.audit.context import ENOUGH, is_similar, listed
 from samerun.record.audit import Mistake, Subject
 
 _SAMPLED_VALUES = 128
 _ALMOST_NOTHING = 0.1
-_SIMILAR = 0.6
-"""A cosine. Casting, pruning and added noise stay above it, and a new initialisation falls far below."""
 
 
 @dataclass
@@ -51,12 +47,6 @@ def _renaming(missing: Sequence[str], unused: Sequence[str]) -> str | None:
     return None
 
 
-def _is_similar(before: Array, after: Array | None) -> bool:
-    if after is None or before.shape != after.shape or not before.any():
-        return True
-    return bool(before @ after > _SIMILAR * numpy.linalg.norm(before) * numpy.linalg.norm(after))
-
-
 class FailedLoads(Check):
     """A load is judged when its module is next used, since a script may try again with other keys."""
 
@@ -64,6 +54,22 @@ class FailedLoads(Check):
     def begin(self) -> None:
         self._pending: ByIdentity[_Load] = ByIdentity()
         self._has_pending = False
+        self._takes: ByIdentity[int] = ByIdentity()
+        self._taken: ByIdentity[tuple[int, int]] = ByIdentity()
+        """The tensors of the state dicts that the script took before training: the module's id, and their digest."""
+
+    @override
+    def state_taken(self, module: Module, state: Mapping[str, Any]) -> None:
+        # A script may take the state dict once for each of its keys.
+        if not self.audit.step and self._takes.put(module, (self._takes.get(module) or 0) + 1) <= ENOUGH:
+            for tensor in self.audit.tensors(state):
+                self._taken.put(tensor, (id(module), self.audit.digest(tensor)))
+
+    def _is_own_state(self, module: Module, state: Mapping[str, Any]) -> bool:
+        """A script may merge the checkpoint's matching keys into the model's own state dict, and load that."""
+        tensors = self.audit.tensors(state)
+        is_taken = bool(tensors) and all(map(self._taken.get, tensors))
+        return is_taken and all(self._taken.get(each) == (id(module), self.audit.digest(each)) for each in tensors)
 
     @override
     def weights_loaded(self, module: Module, state: Mapping[str, Any], missing: Sequence[str]) -> None:
@@ -90,7 +96,16 @@ class FailedLoads(Check):
             )
             load.failure = message, renaming or "make the keys match, and check what the load returns"
             load.unloaded = weights
-        for name, weight in loaded.items():
+        elif not missing and self._is_own_state(module, state):
+            message = (
+                f"This load changed nothing: each of its {len(state)} tensors came from the state dict of this very "
+                f"{type(module).__name__}."
+            )
+            load.failure = message, "compare the checkpoint's keys with the model's before you filter by them"
+            load.unloaded = weights
+        # A trained model may get its best weights back, and then start anew for the next fold.
+        is_trained = any(each.model.reference() is audit.models.root(module) for each in self.calls.training())
+        for name, weight in () if is_trained else loaded.items():
             if len(weight.shape) > 1 and (values := audit.adapter.array(weight, _SAMPLED_VALUES)) is not None:
                 load.samples[name] = weight, values
         if load.failure is None:
@@ -122,7 +137,7 @@ class FailedLoads(Check):
         lost = [
             name
             for name, (weight, first) in load.samples.items()
-            if not _is_similar(first, array(weight, _SAMPLED_VALUES))
+            if not is_similar(first, array(weight, _SAMPLED_VALUES))
         ]
         if load.failure is not None:
             message, fix = load.failure

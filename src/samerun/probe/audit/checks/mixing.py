@@ -2,7 +2,7 @@
 
 An experiment replaces one sample of a batch, and sees which outputs change. Samples also meet on purpose, in graph
 layers and in scores of pairs. So a mistake is reported only with its cause: a sequence layer that reads the samples as
-time steps, or a reshape that scatters a sample over the batch axis.
+time steps, a reshape that scatters a sample over the batch axis, or a softmax along that axis.
 """
 
 from __future__ import annotations
@@ -31,12 +31,13 @@ _MOST_KEPT_VALUES = 1 << 25
 
 
 class _Station(NamedTuple):
-    """The input of a sequence layer, or the result of a reshape."""
+    """The input of a sequence layer, or the result of a reshape, or the input of a softmax along the first axis."""
 
     values: Array
     site: Site | None
     layer: Module | None
     shape_before: list[int]
+    is_softmax: bool
 
 
 class _Suspicion(NamedTuple):
@@ -97,7 +98,7 @@ class SampleMixing(Check):
             return
         tensor, count = next(tensor for tensor, each in arrays if each is values), len(values)
         self._experiments += 1
-        experiment, replaced = Experiment(audit, module, inputs), self._with_other(tensor, values, 0)
+        experiment, replaced = Experiment(audit, caller, module, inputs), self._with_other(tensor, values, 0)
         if not (changes := self._changes(experiment, experiment.run(replaced))):
             return
         audit.examined(Subject.MIXING)
@@ -128,14 +129,23 @@ class SampleMixing(Check):
         changes = self._changes(experiment, experiment.run(self._with_other(tensor, values, 1)))
         return not any(_is_confined(each, values.shape[1]) for each in changes)
 
+    def _normalises_first_axis(self, softmax: Op) -> bool:
+        if math.prod(softmax.results[0].shape) > _MOST_KEPT_VALUES:
+            return False
+        if (values := self.audit.adapter.array(softmax.results[0])) is None or values.ndim < 2:
+            return False
+        shares = numpy.exp(values) if softmax.role is OpRole.LOG_SOFTMAX else values
+        errors = [numpy.abs(shares.sum(axis) - 1).max(initial=0) for axis in range(shares.ndim)]
+        return bool(errors[0] < min(errors[1:]))
+
     def _stations(self, experiment: Experiment, replaced: dict[int, Tensor]) -> list[_Station]:
         adapter, stations, kept = self.audit.adapter, [], 0
 
-        def keep(tensor: Tensor, layer: Module | None, shape_before: list[int]) -> None:
+        def keep(tensor: Tensor, layer: Module | None, shape_before: list[int], is_softmax: bool = False) -> None:
             nonlocal kept
             kept += math.prod(tensor.shape)
             if kept < _MOST_KEPT_VALUES and (values := adapter.array(tensor)) is not None:
-                stations.append(_Station(values, user_site(), layer, shape_before))
+                stations.append(_Station(values, user_site(), layer, shape_before, is_softmax))
 
         def see_layer(layer: Module, args: tuple[Any, ...]) -> None:
             if args and self.audit.fingerprint.is_tensor(args[0]) and len(args[0].shape) == 3:
@@ -144,8 +154,10 @@ class SampleMixing(Check):
                 adapter.trace(sink)
 
         def see_op(op: Op) -> None:
-            if op.role is OpRole.RESHAPE:
+            if op.role is OpRole.RESHAPE and op.results[0].dtype == op.inputs[0].dtype:
                 keep(op.results[0], None, list(op.inputs[0].shape))
+            elif op.role in (OpRole.SOFTMAX, OpRole.LOG_SOFTMAX) and self._normalises_first_axis(op):
+                keep(op.inputs[0], None, [], is_softmax=True)
 
         with contextlib.ExitStack() as stack:
             for member in self.audit.models.members(experiment.module):
@@ -171,6 +183,14 @@ class SampleMixing(Check):
                         "samples lie along that axis."
                     )
                     return before, reason, "set batch_first or time_major to suit the input, or transpose the input"
+            elif before.is_softmax:
+                # Attention that pools a set, as over the patches of one slide, also has an output for the whole set.
+                outputs = [each for each in experiment.unchanged.outputs if each is not None and each.ndim]
+                if shape[0] == count and _indices(changed, 0) == [_CHANGED] and {*map(len, outputs)} <= {count}:
+                    reason = f"This softmax runs along axis 0 of {shape}, and the samples lie along that axis."
+                    return before, reason, "give it the axis of the classes or of the positions"
+            elif not _is_confined(changed.reshape(before.shape_before), count):
+                continue  # what was spread before this reshape is not its doing
             elif count in shape[:-1] and all(
                 _indices(changed, axis) != [_CHANGED] for axis, size in enumerate(shape) if size == count
             ):

@@ -94,7 +94,7 @@ class UnoptimizedWeights(Check):
             owner = owners.get(id(weight))
             siblings = [] if owner is None else parts.get(id(audit.models.root(owner)), [])
             is_copy = bool(parts) and not siblings and bool(self._copied.get(owner))
-            is_off = owner is not None and not owner.training and trains_in_training_mode
+            is_off = owner is not None and not owner.training and (trains_in_training_mode or not siblings)
             site = held.get(id(weight)) or next(iter([*siblings, *held.values()]), audit.backward_site)
             self._still[id(weight)] = _Still(
                 weight, name, audit.digest(weight), audit.step, is_copy or is_off, self._late.get(owner), site
@@ -133,6 +133,15 @@ class UnoptimizedWeights(Check):
         for group in groups.values():
             self._report(group)
 
+    @override
+    def script_ended(self) -> None:
+        audit = self.audit
+        if not audit.step and audit.finished and audit.passes >= ENOUGH:
+            for _, site in audit.optimizers.items()[:1]:
+                message = f"This optimizer was never stepped, after {audit.passes} backward passes."
+                fix = "call its step() after the backward pass"
+                audit.report(Mistake(Kind.UNTRAINED_WEIGHTS, Stage.UPDATE, site, message, fix, maybe_meant=True))
+
     def _report(self, group: list[_Still]) -> None:
         first, names = group[0], sorted(still.name for still in group)
         steps, maybe_meant = counted(self.audit.step - first.step, "step"), first.maybe_fixed
@@ -147,15 +156,5 @@ class UnoptimizedWeights(Check):
         else:
             reason, fix = "No optimizer holds them.", "give these weights to the optimizer, or freeze them"
         message = f"These weights got gradients, and did not change in {steps}: {listed(names)}. {reason}"
-        self.audit.report(
-            Mistake(
-                Kind.UNTRAINED_WEIGHTS,
-                Stage.UPDATE,
-                first.optimizer_at,
-                message,
-                fix,
-                first.step,
-                names[0],
-                maybe_meant,
-            )
-        )
+        kind, site = Kind.UNTRAINED_WEIGHTS, first.optimizer_at
+        self.audit.report(Mistake(kind, Stage.UPDATE, site, message, fix, first.step, names[0], maybe_meant))
