@@ -58,12 +58,19 @@ def _is_behind(module: Any, generator: object) -> bool:
 
 
 def private_generator(value: Any) -> GeneratorAccess | None:
+    """None if the value is not a generator of Python or numpy, or is a global one."""
+    modules = filter(None, (random, sys.modules.get("numpy.random")))
+    access = any_generator(value)
+    return None if access is None or any(_is_behind(module, value) for module in modules) else access
+
+
+def any_generator(value: Any) -> GeneratorAccess | None:
     """None if the value is not a generator of Python or numpy."""
     kind, numpy = type(value), sys.modules.get("numpy.random")
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        return None if _is_behind(random, value) else _of_python(value, "{name}", lambda: id(value))
+        return _of_python(value, "{name}", lambda: id(value))
     if kind is getattr(numpy, "RandomState", None):
-        return None if _is_behind(numpy, value) else _of_numpy(value, "{name}", lambda: id(value))
+        return _of_numpy(value, "{name}", lambda: id(value))
     if kind is getattr(numpy, "Generator", None):
         bits, code = value.bit_generator, ("{name}.bit_generator.state", "{name}.bit_generator.state = {saved}")
         return GeneratorAccess(

@@ -144,15 +144,26 @@ def audit(
     return _in_turn(setting, call)
 
 
-def watch(command: Command, *, steps: Steps = "all", stop: bool = False, **options: Unpack[Options]) -> Diagnosis:
+def watch(
+    command: Command,
+    *,
+    steps: Steps = "all",
+    stop: bool = False,
+    resume_with: Command | None = None,
+    **options: Unpack[Options],
+) -> Diagnosis:
     """Run a command as real training, and if it overflows, find the op and line that made the harmful value.
 
+    Where that takes a rerun, the command `resume_with` is run in its place, to start from the last checkpoint.
     `cwd`, `env`, `out` and `json_file` are those of `check`.
     """
     setting = _setting(options, Options)
     words = _words(command, "command", setting)
+    resume = None if resume_with is None else shlex.join(_words(resume_with, "resume_with", setting))
     return setting.diagnose(
-        functools.partial(diagnosing.watch, words, steps=_limit(steps), stop=stop, **_outputs(options))
+        functools.partial(
+            diagnosing.watch, words, steps=_limit(steps), stop=stop, resume_with=resume, **_outputs(options)
+        )
     )
 
 

@@ -140,10 +140,14 @@ def watch(
     *,
     steps: int | None = None,
     stop: bool = False,
+    resume_with: str | None = None,
     out: Path | None = None,
     json_file: Path | None = None,
 ) -> Diagnosis:
-    """Run a command as real training, and if it overflows, find the op and line that made the harmful value."""
+    """Run a command as real training, and if it overflows, find the op and line that made the harmful value.
+
+    Where that takes a rerun, the command `resume_with` is run in its place, to start from the last checkpoint.
+    """
 
     def diagnose() -> Diagnosis:
         system.require_probe()
@@ -151,10 +155,11 @@ def watch(
         from samerun.diagnose.watch import diagnosis as watching
 
         _require(command, "watch")
+        resume = None if resume_with is None else parse_command(resume_with)
         for note in workspace.recover():
             terminal.say(note)
         folder = folders.new_folder("watch", out)
-        diagnosis = watching.watch(command, folder, terminal.TerminalProgress, steps=steps, stop=stop)
+        diagnosis = watching.watch(command, folder, terminal.TerminalProgress, steps=steps, stop=stop, resume=resume)
         return dataclasses.replace(diagnosis, folder=os.path.relpath(folder))
 
     return conclude(diagnose, json_file)

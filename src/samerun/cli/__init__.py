@@ -119,16 +119,21 @@ def watch(
     command: Command = None,
     steps: Annotated[str, typer.Option(metavar="N|all", help="How many steps to watch.")] = "all",
     stop: Annotated[bool, typer.Option("--stop", help="End the training at the first non-finite step.")] = False,
+    resume_with: Annotated[
+        str | None, typer.Option(metavar='"CMD"', help="If a rerun is needed, start it from a checkpoint with CMD.")
+    ] = None,
     out: Out = None,
     json_file: JsonFile = None,
 ) -> None:
     """Find the op and line that make a training run overflow.
 
-    Runs COMMAND as your real training, and reruns it only after a NaN. For example: samerun watch -- python train.py
+    Runs COMMAND as your real training, and explains a NaN as it happens. For example: samerun watch -- python train.py
     """
     from samerun import api
 
-    diagnosis = api.watch(command or [], steps=_step_limit(steps), stop=stop, out=out, json_file=json_file)
+    diagnosis = api.watch(
+        command or [], steps=_step_limit(steps), stop=stop, resume_with=resume_with, out=out, json_file=json_file
+    )
     raise typer.Exit(diagnosis.exit_status)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from samerun.frameworks import nesting
@@ -79,7 +80,10 @@ class WatchAdapter(Protocol):
     def value(self, tensor: Tensor) -> Value | None: ...
 
     def follow(self, report: Callable[[Call], None], declare: Declare) -> Callable[[], None]:
-        """Prepare to report ops. Returns the function that starts the reporting."""
+        """Prepare to report ops. Returns the function that starts the reporting, for good."""
+
+    def tracing(self, report: Callable[[Call], None], declare: Declare | None) -> AbstractContextManager[None]:
+        """Report this thread's ops for a while, those of samerun's own work too."""
 
 
 def adapter(framework: str) -> WatchAdapter:

@@ -86,10 +86,14 @@ def _watch(plan: WatchPlan, variables: VariableTrace | None, tracker: Tracker) -
     from samerun.frameworks import watch
     from samerun.probe.watch import evidence
     from samerun.probe.watch.faults import Faults
+    from samerun.probe.watch.first_run import FirstRun
     from samerun.probe.watch.rerun import Rerun
-    from samerun.probe.watch.response import FirstRun, Response
+    from samerun.probe.watch.response import Response
     from samerun.probe.watch.results import ResultScreen
+    from samerun.probe.watch.rows import BatchAxis
     from samerun.probe.watch.screener import Screener
+    from samerun.probe.watch.tape import Recorder
+    from samerun.probe.watch.trace import Trace
     from samerun.probe.watch.weights import WeightScreen
 
     framework, adapter = tracker.framework, watch.adapter(tracker.framework.name)
@@ -101,15 +105,19 @@ def _watch(plan: WatchPlan, variables: VariableTrace | None, tracker: Tracker) -
         return [WrongOptimizerLoads(tracker.session), StepLimit(tracker), optimizers, *screens]
 
     evidence.keep_stack(tracker.session.folder)
+    batch_axis = BatchAxis(tracker)
     if plan.first_run is None:
-        tracker.listen(screening(FirstRun(tracker, plan, weights)))
+        recorder = Recorder(tracker)
+        first_run = FirstRun(tracker, plan, weights, recorder, batch_axis)
+        tracker.listen([batch_axis, *screening(first_run), first_run, recorder])
         return
     if variables is not None:
         variables.adapters.append((framework.fingerprint.is_tensor, adapter))
-    rerun = Rerun(tracker, plan, weights, variables)
+    trace = Trace(tracker, weights, batch_axis, variables)
+    rerun = Rerun(tracker, plan, weights, trace, variables)
     # Before `listen`, whose hooks hide some of Paddle's bindings.
-    start_tracing = adapter.follow(rerun.ran, rerun.batch_axis.declared)
-    tracker.listen([rerun.batch_axis, *screening(rerun), rerun])
+    start_tracing = adapter.follow(trace.ran, batch_axis.declared)
+    tracker.listen([batch_axis, *screening(rerun), trace, rerun])
     rerun.begin(start_tracing)
 
 

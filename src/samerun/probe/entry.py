@@ -11,6 +11,7 @@ from types import TracebackType
 
 from samerun import __version__, frameworks
 from samerun.frameworks import check
+from samerun.frameworks.watch_replay import RELAY_NAME
 from samerun.patching import Function, replace
 from samerun.probe import collector, commands, files, imports, sources, uploads
 from samerun.probe.check.ops import PinnedOps, RememberedResults, Tracer
@@ -59,14 +60,25 @@ def _stay_out(folder: Path, problem: str) -> None:
         imports.after_import(name, functools.partial(write_event, folder, gap))
 
 
+def _last_added_frame(entry: TracebackType) -> TracebackType | None:
+    """If samerun has added this frame to the stack, the last of those that go with it."""
+    code, following = entry.tb_frame.f_code, entry.tb_next
+    if code.co_filename.startswith(_OUR_FOLDER) or code.co_name == RELAY_NAME:
+        return entry
+    # A function of torch hands its call to a mode, which calls the function anew.
+    if following is not None and following.tb_frame.f_code.co_name == "handle_torch_function" and following.tb_next:
+        return following if following.tb_next.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER) else None
+    return None
+
+
 def _without_our_frames(original: Function) -> Function:
     """A crash prints the traceback that it would have printed unrecorded."""
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         entry = traceback
         while entry is not None and entry.tb_next is not None:
-            if entry.tb_next.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
-                entry.tb_next = entry.tb_next.tb_next
+            if (last := _last_added_frame(entry.tb_next)) is not None:
+                entry.tb_next = last.tb_next
             else:
                 entry = entry.tb_next
         original(kind, error, traceback)

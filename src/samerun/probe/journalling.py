@@ -22,6 +22,7 @@ from samerun.probe.session import Session
 from samerun.record import supervision
 from samerun.record.file_changes import Change
 from samerun.record.journal import Journal, Mark, cannot_save, respelled
+from samerun.record.watch import FAULT_MARK, WatchPlan
 
 _MOST_BYTES_IN_TRAINING = 4 << 30
 _DESCRIPTORS_SEARCHED = 1024
@@ -41,12 +42,15 @@ class Journalling(Protocol):
 class _InTraining:
     """For the user's real training, which must never fail, or run out of disk, for the sake of a later rerun."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, journal: Journal, begins_with: Path | None) -> None:
+        """With `begins_with`, nothing is journalled until that file exists."""
+        self._journal, self._begins_with = journal, begins_with
         self._room = min(_MOST_BYTES_IN_TRAINING, shutil.disk_usage(journal.folder).free // 20)
         self._seen: set[str] = set()
 
     def before(self, changes: Sequence[Change], *, native: bool = False) -> None:
+        if self._begins_with is not None and not self._begins_with.exists():
+            return
         for change in changes:
             with contextlib.suppress(OSError, SamerunError):
                 is_new = change.path not in self._seen and self._journal.entry(change.path) is None
@@ -158,7 +162,9 @@ def start(session: Session) -> Journalling | None:
         return None
     folder = Path(respelled(plan.journal))
     if not plan.is_rerun:  # a second hard link could make a program such as gzip refuse the training's file
-        return _InTraining(Journal(folder, links=False)) if folder.exists() else None
+        resumes = isinstance(plan.command, WatchPlan) and plan.command.resumes
+        begins_with = session.folder / FAULT_MARK if resumes else None
+        return _InTraining(Journal(folder, links=False), begins_with) if folder.exists() else None
     if supervision.is_seen_by_supervisor(session.folder):
         replace(signal, "signal", _restarting_after_children)
         return None

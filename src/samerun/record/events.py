@@ -25,6 +25,7 @@ from samerun.record.watch import (
     Fault,
     GuardActed,
     MadeInWorker,
+    Replayed,
     Screened,
     Unguardable,
 )
@@ -297,7 +298,7 @@ Event = (
     Entered | Problem | Training | Halted | Exited | Bystanders | NotFollowed | Passed
     | Sighting | Wrote | SeedUsed | GpuHazard | OpPinned | NoCpuKernel | SideEffect | Spawned | OpTraced | ValueTraced
     | WrongOptimizer | Saved | Loaded | EpochBegan | Holding | Restored | Trail
-    | Fault | Blame | MadeInWorker | Excused | ClockRead | GuardActed | Cleared | Screened | Unguardable
+    | Fault | Blame | Replayed | MadeInWorker | Excused | ClockRead | GuardActed | Cleared | Screened | Unguardable
     | AuditEvent
 )  # fmt: skip
 _TYPES = {cls.__name__: cls for cls in Event.__args__}

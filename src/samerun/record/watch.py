@@ -13,6 +13,8 @@ from samerun.findings import Stage
 WEIGHTS_FILE = "weights.safetensors"
 STACK_FILES = "stack-*.txt"
 """What Python's fault handler writes as a process dies. The star stands for its role."""
+FAULT_MARK = "non-finite"
+"""Where a rerun is to resume, the first run makes this file as soon as any of its processes has met a fault."""
 
 
 def batch_file(stream: str) -> str:
@@ -25,6 +27,8 @@ class WatchPlan:
     """The process that ends a run which has halted."""
     stop: bool = False
     """Halt at the first fault."""
+    resumes: bool = False
+    """A rerun will start from a checkpoint. So it must find the files as they were at the fault, not at the start."""
     first_run: str | None = None
     """In a rerun, the record whose clock readings it gets."""
     trace_from: int = 0
@@ -120,6 +124,8 @@ class Fault:
     """The value may be harmless, as a mask or a metric of no samples is. Only a traced rerun can tell."""
     evaluation: int | None = None
     """How many evaluations came before the one that showed it."""
+    saved_at: int | None = None
+    """How many steps had ended when this process last saved a model."""
 
     def describe_doubt(self) -> str:
         when = "before any step" if self.before_training else f"at step {self.step}"
@@ -223,6 +229,28 @@ class Blame:
     """For a gradient: the result of its forward op was finite."""
     untraced: bool = False
     """Code that cannot be traced wrote the value during the forward pass."""
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.stage is Stage.BACKWARD and not (self.hand_written or self.discarded)
+
+
+class Outcome(str, Enum):
+    TRANSIENT = "transient"
+    """The replay was finite, though all that the step could read was as it had been."""
+    FINITE = "finite"
+    """The replay was finite, but something may have been different in it."""
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """The first run has computed the faulty step again, and has found nothing to blame."""
+
+    stream: str
+    outcome: Outcome
+    reason: str = ""
+    """Why it failed."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`samerun watch` and `samerun run --guard` on whole scripts. A comment `# NAME: stage, step N` marks each fault."""
 
 import json
+import pickle
 import re
 
 import numpy as np
@@ -54,6 +55,7 @@ def test_the_line_that_made_the_harmful_value_is_blamed(project, script, line, f
     assert (finding["stage"], finding["file"], finding["line"]) == (stage, "train.py", line), result["text"]
     assert finding["confirmed"] and finding["fix"], result["text"]
     assert finding["op"] or stage == "data"
+    assert result["runs"] == 1 or stage not in ("forward", "backward"), result["text"]
     assert row is None or finding["rows"] == [int(row)]
 
 
@@ -294,3 +296,45 @@ def test_a_large_models_last_update_is_screened_as_it_is_freed(project):
     """)
     result = project.diagnose("watch", "--", "python", "train.py")
     assert (result["verdict"], [each["line"] for each in result["findings"]]) == ("non-finite", [9]), result["text"]
+
+
+RESUMABLE = """
+    import sys, numpy, paddle
+    paddle.seed(0)
+    model, start = paddle.nn.Linear(2, 1), 0
+    optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
+    if "--resume" in sys.argv:
+        saved = paddle.load(sys.argv[-1])
+        model.set_state_dict(saved["model"])
+        start = saved["step"]
+    for step in range(start, 20):
+        counts = numpy.array([[2, 3], [0 if step == 13 else 2 + step % 3, 4]], "float32")
+        features = numpy.log(counts)
+        model(paddle.to_tensor(features)).square().mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        if step % 5 == 4:
+            paddle.save({"model": model.state_dict(), "step": step + 1}, "last.pd")
+        if step == 4:
+            paddle.save({"model": model.state_dict(), "step": step + 1}, "early.pd")
+"""
+
+
+@slow
+@pytest.mark.parametrize(("checkpoint", "start"), [pytest.param("last.pd", 10, marks=pytest.mark.ci), ("early.pd", 5)])
+def test_a_rerun_starts_from_the_checkpoint_that_there_was_at_the_fault(project, checkpoint, start):
+    project.script(RESUMABLE)
+    result = watch(project, "--resume-with", f"python train.py --resume {checkpoint}")
+    (finding,) = result["findings"]
+    assert (result["first_step"], result["runs"], finding["stage"], finding["line"]) == (13, 2, "data", 11)
+    assert finding["confirmed"] and f"checkpoint of step {start}" in finding["evidence"], result["text"]
+    assert pickle.loads((project / "last.pd").read_bytes())["step"] == 20
+
+
+@slow
+def test_a_transient_fault_is_named_so_without_a_rerun(project):
+    project.adopt(FOLDER / "replay" / "with_paddle.py")
+    result = watch(project, command=(*PYTHON, "transient"))
+    (finding,) = result["findings"]
+    assert (result["verdict"], result["runs"], finding["confirmed"]) == ("non-finite", 1, False)
+    assert "transient" in finding["message"]

@@ -55,7 +55,7 @@ for step, rows in enumerate(np.arange(48).reshape(-1, 8)):
         continue
     loss.backward()
     if FAULT == "rate" and step == 5:
-        optimizer.set_lr(math.nan)  # rate: update, step 5
-    optimizer.step()
+        optimizer.set_lr(math.nan)
+    optimizer.step()  # rate: update, step 5
     optimizer.clear_grad()
 print("final", model.emit.weight.sum().item())

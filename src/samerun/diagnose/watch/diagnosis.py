@@ -1,4 +1,4 @@
-"""Run the user's real training under a cheap screen, and conclude."""
+"""Run the user's real training under a cheap screen, rerun it for what that run could not explain, and conclude."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from samerun.diagnose.lab import folders
 from samerun.diagnose.lab.launch import Launch
 from samerun.diagnose.lab.reruns import WHAT_IS_UNDONE, LabProgress, open_lab, remarks
 from samerun.diagnose.watch import fatal_signals, finding
-from samerun.diagnose.watch.reruns import GuardTrial, RerunResult, Reruns
+from samerun.diagnose.watch.reruns import GuardTrial, RerunResult, Reruns, blame_in
 from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis, Stage, Verdict
 from samerun.record import host, outline
@@ -95,14 +95,18 @@ def _without_fault(run: Run, fatal: fatal_signals.FatalSignal | None) -> Diagnos
     return verdicts.passing(Diagnosis(Verdict.FINITE, summary, steps, complete, notes=tuple(notes)), [run])
 
 
-def _announce(progress: LabProgress, first: Run, fault: Fault) -> None:
+def _announce(progress: LabProgress, first: Run, fault: Fault, *, resumes: bool) -> None:
     """Tell the user what the first run showed, and how long the rerun will take."""
     names = f" ({', '.join(fault.names[:3])}{', ...' if len(fault.names) > 3 else ''})" if fault.names else ""
     share = min(1.0, (fault.seen + 1) / max(1, first.step_count))
     seconds = min(fault.seconds, first.manifest.seconds) if fault.seconds else first.manifest.seconds * share
+    if resumes:
+        seconds *= 1 - (fault.saved_at or 0) / (fault.seen + 1)
     progress.say(
         f"In the run, {fault.describe_doubt()}." if fault.doubtful else f"The run is {fault.describe()}{names}."
     )
+    if not fault.doubtful and (reason := finding.why_rerun(first, fault)):
+        progress.say(reason)
     progress.say(
         f"A rerun to that step will take about {duration(max(1, seconds * 1.2))}; Ctrl-C reports what is known "
         f"now. {WHAT_IS_UNDONE}"
@@ -127,7 +131,16 @@ def _cleared_note(cleared: Cleared) -> str:
 
 
 class _Watch:
-    def __init__(self, command: Sequence[str], folder: Path, plan: Plan, before: Journal, first: Run) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        resume: Sequence[str] | None,
+        folder: Path,
+        plan: Plan,
+        before: Journal,
+        first: Run,
+    ) -> None:
+        self._resume = resume
         self._command, self._folder, self._plan, self._before, self._first = command, folder, plan, before, first
         self.notes: list[str] = []
         self.runs = 1
@@ -144,7 +157,7 @@ class _Watch:
             if set(reruns.cleared_names()).issuperset(doubt.names):
                 self.in_doubt.remove(doubt)
                 continue
-            _announce(progress, self._first, doubt)
+            _announce(progress, self._first, doubt, resumes=bool(self._resume))
             reruns.trace(doubt)
             if (rerun := reruns.latest) is not None and (cleared := rerun.cleared(doubt)):
                 self.in_doubt.remove(doubt)
@@ -154,18 +167,22 @@ class _Watch:
                 return True
         return False
 
+    def _is_explained(self, fault: Fault) -> bool:
+        """By the first run alone."""
+        return blame_in(self._first, fault) is not None or finding.was_transient(self._first, fault)
+
     def _trace(self, reruns: Reruns, progress: LabProgress) -> None:
         if self._settle_doubts(reruns, progress):
             return
-        if (fault := self._fault) is None:
+        if (fault := self._fault) is None or self._is_explained(fault):
             return
-        _announce(progress, self._first, fault)
+        _announce(progress, self._first, fault, resumes=bool(self._resume))
         try:
             reruns.trace(fault)
         finally:
             self._rerun = reruns.latest
         fault = self._dated(fault)
-        if finding.guard_might_help(self._first, fault) and fault.seconds < _GUARD_TRIAL_SECONDS:
+        if finding.guard_might_help(self._first, fault) and fault.seconds < _GUARD_TRIAL_SECONDS and not self._resume:
             self._guard_was_tried = True
             self._guard_trial = reruns.try_guard(fault)
 
@@ -175,7 +192,7 @@ class _Watch:
             with open_lab(self._command, self._folder, progress, timeout) as lab:
                 lab.runs = 1
                 try:
-                    self._trace(Reruns(lab, self._first, self._plan, self._before), progress)
+                    self._trace(Reruns(lab, self._first, self._plan, self._before, self._resume), progress)
                 except KeyboardInterrupt:
                     self.notes.append(_INTERRUPTED)
             self.runs = lab.runs
@@ -200,6 +217,8 @@ class _Watch:
             return None
         self.in_doubt = [fault for fault in faults if fault.doubtful]
         self._fault = None if faults[-1].doubtful else faults[-1]
+        if self._fault is not None and not self.in_doubt and self._is_explained(self._fault):
+            return self._conclude(self._fault)
         if first.manifest.exit_status in (-signal.SIGTERM, -signal.SIGHUP):
             self.notes.append("The command was told to end, so no rerun was started.")
         elif first.ending is Ending.BROKEN:
@@ -210,8 +229,12 @@ class _Watch:
         return None if self._fault is None else self._conclude(self._dated(self._fault))
 
     def _conclude(self, fault: Fault) -> Diagnosis:
-        first, found = self._first, finding.of_fault(self._first, fault, self._rerun)
-        if fault.since < fault.step and fault.symptom.lasts:
+        first = self._first
+        if finding.was_transient(first, fault):
+            found = finding.of_transient(first, fault)
+        else:
+            found = finding.of_fault(first, fault, self._rerun)
+        if fault.since < fault.step and fault.symptom.lasts and blame_in(first, fault) is None:
             self.notes.append(f"Not everything is screened at every step: it may date from step {fault.since}.")
         in_some_rows = found.stage is Stage.DATA and found.rows and finding.guard_might_help(first, fault)
         if self._guard_trial is not None or (in_some_rows and not self._guard_was_tried):
@@ -223,13 +246,19 @@ class _Watch:
 
 
 def watch(
-    command: Sequence[str], folder: Path, open_progress: OpenProgress, *, steps: int | None, stop: bool
+    command: Sequence[str],
+    folder: Path,
+    open_progress: OpenProgress,
+    *,
+    steps: int | None,
+    stop: bool,
+    resume: Sequence[str] | None,
 ) -> Diagnosis:
-    # No recovery ever plays this journal back: it only shows a rerun what the first run found.
+    # No recovery ever plays this journal back: it only shows a rerun the files of the start, or of the fault.
     before = Journal(folder / "before")
     before.folder.mkdir(0o700)
     plan = Plan(
-        WatchPlan(os.getpid(), stop=stop),
+        WatchPlan(os.getpid(), stop=stop, resumes=resume is not None),
         Pins(_ENTROPY, seed=secrets.randbits(63)),
         limit=steps,
         journal=str(before.folder),
@@ -238,7 +267,7 @@ def watch(
     try:
         outline.add(folder / "run-1", RunRole.WATCHED)
         first = Launch(command, folder / "run-1", plan, host.facts()).in_foreground_until_halted()
-        fatal, watching = fatal_signals.find(first), _Watch(command, folder, plan, before, first)
+        fatal, watching = fatal_signals.find(first), _Watch(command, resume, folder, plan, before, first)
         faulty = watching.diagnose(open_progress)
     finally:
         shutil.rmtree(before.folder, ignore_errors=True)

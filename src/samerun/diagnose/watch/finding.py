@@ -14,10 +14,11 @@ from samerun.diagnose import verdicts
 from samerun.diagnose.quoting import quote
 from samerun.diagnose.watch import messages
 from samerun.diagnose.watch.fatal_signals import FatalSignal
-from samerun.diagnose.watch.reruns import GuardTrial, RerunResult
+from samerun.diagnose.watch.reruns import GuardTrial, RerunResult, blame_in, streams_with
 from samerun.findings import Finding, Kind, Stage
 from samerun.record.run import Ending, Run
-from samerun.record.watch import WEIGHTS_FILE, Blame, Fault, Symptom, Unguardable, batch_file
+from samerun.record.steps import Step
+from samerun.record.watch import WEIGHTS_FILE, Blame, Fault, Outcome, Replayed, Symptom, Unguardable, batch_file
 from samerun.wording import counted
 
 _HISTORY = 50
@@ -35,11 +36,18 @@ def _saved(runs: Sequence[Run], stream: str) -> list[str]:
     return lines
 
 
-def _evidence(fault: Fault, rerun: RerunResult | None) -> str:
+def _evidence_of_first_run(fault: Fault) -> str:
+    if fault.symptom.follows_update:
+        return "Confirmed: the training's own update was traced op by op."
+    return "Confirmed: the step was computed again in the running process, had the same fault, and was traced op by op."
+
+
+def _evidence_of_rerun(fault: Fault, rerun: RerunResult | None) -> str:
     if rerun is None:
         return "Not confirmed: there was no rerun."
     if rerun.repeats(fault) and rerun.blame is not None:
-        return "Confirmed: a rerun took the same path to the same fault, and was traced op by op."
+        which = "a rerun" if rerun.resumed_at is None else f"a rerun from the checkpoint of step {rerun.resumed_at}"
+        return f"Confirmed: {which} took the same path to the same fault, and was traced op by op."
     path = "" if rerun.parted_at is None else f" It had left the first run's path at step {rerun.parted_at}."
     if rerun.fault is not None:
         traced = "This is the cause of that one." if rerun.blame else "That one could not be traced."
@@ -89,9 +97,51 @@ def with_guard(finding: Finding, command: Sequence[str], trial: GuardTrial | Non
     return dataclasses.replace(finding, workaround=workaround, details=(*finding.details, reason))
 
 
+def _replays(first: Run, fault: Fault) -> list[Replayed | None]:
+    """One for each process that had this fault."""
+    replays = {each.stream: each for each in first.events(Replayed)}
+    return [replays.get(stream) for stream in sorted(streams_with(first, fault))]
+
+
+def was_transient(first: Run, fault: Fault) -> bool:
+    replays = _replays(first, fault)
+    return bool(replays) and all(each is not None and each.outcome is Outcome.TRANSIENT for each in replays)
+
+
+def why_rerun(first: Run, fault: Fault) -> str | None:
+    """What became of the replay in the running process, if there was one."""
+    replays = list(filter(None, _replays(first, fault)))
+    if failed := next((each for each in replays if each.outcome is Outcome.FAILED), None):
+        return f"A replay of the step in the running process did not show the cause: {failed.reason}."
+    if replays:
+        return "A replay of the step in the running process was finite, so the fault may be transient."
+    return None
+
+
+def of_transient(first: Run, fault: Fault) -> Finding:
+    history = _history(first, fault)
+    finding = Finding(
+        Kind.NON_FINITE,
+        messages.TRANSIENT.message,
+        messages.TRANSIENT.fix,
+        evidence="Not confirmed: the fault did not come back, so no op could be named.",
+        step=fault.step,
+        stage=Stage.FORWARD,
+        details=(*_circumstances(fault), *messages.growth(history), *_saved([first], fault.stream)),
+    )
+    return _at(finding, fault.site)
+
+
+def _history(first: Run, fault: Fault) -> list[Step]:
+    return list(collections.deque(itertools.islice(first.steps(fault.stream), fault.step + 1), _HISTORY))
+
+
 def of_fault(first: Run, fault: Fault, rerun: RerunResult | None) -> Finding:
-    history = list(collections.deque(itertools.islice(first.steps(fault.stream), fault.step + 1), _HISTORY))
-    blame, repeated = rerun and rerun.blame, rerun is not None and rerun.repeats(fault)
+    history, found_at_once = _history(first, fault), blame_in(first, fault)
+    blame, repeated = found_at_once or (rerun and rerun.blame), rerun is not None and rerun.repeats(fault)
+    evidence = _evidence_of_first_run(fault) if found_at_once else _evidence_of_rerun(fault, rerun)
+    if blame is None and (reason := why_rerun(first, fault)):
+        evidence += f" {reason}"
     stage, text = (blame.stage, messages.explain(blame, history[:-1])) if blame else messages.untraced(fault)
     runs = [first, rerun.run] if rerun and repeated else [first]
     # The first run may have seen a lasting value only at a later step.
@@ -101,8 +151,8 @@ def of_fault(first: Run, fault: Fault, rerun: RerunResult | None) -> Finding:
         Kind.NON_FINITE,
         text.message,
         text.fix,
-        confirmed=repeated and blame is not None,
-        evidence=_evidence(fault, rerun),
+        confirmed=found_at_once is not None or (repeated and blame is not None),
+        evidence=evidence,
         step=fault.step if first.step_count or not fault.before_training else None,
         stage=stage,
         op=blame.op if blame else None,

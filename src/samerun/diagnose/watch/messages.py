@@ -87,6 +87,11 @@ _SUDDEN = Advice(
     "look at what sets this step apart: a long input, the scale of a feature, a jump in the rate; keep long products "
     "and sums of exponentials in log space, with logsumexp; otherwise scale or clamp the values",
 )
+TRANSIENT = Advice(
+    "The fault was transient: computed again from the same inputs, weights and random draws, the step was finite. "
+    "That points at a race, at memory that is read before it is written, or at the hardware.",
+    "run `samerun check` to find a race; otherwise look at the device's error counts, and resume on another device",
+)
 
 
 def values(stats: TensorStats) -> str:

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samerun.diagnose.lab.reruns import Lab
@@ -16,7 +17,17 @@ from samerun.record.journal import Journal
 from samerun.record.plan import Plan, RunPlan
 from samerun.record.run import Ending, Run
 from samerun.record.steps import Step
-from samerun.record.watch import Blame, Cleared, Fault, GuardActed, MadeInWorker, Symptom, WatchPlan, first_fault
+from samerun.record.watch import (
+    Blame,
+    Cleared,
+    Fault,
+    GuardActed,
+    MadeInWorker,
+    Symptom,
+    WatchPlan,
+    first_fault,
+    in_order,
+)
 
 _SLACK = 20
 """Steps by which a rerun that has left the first run's path may be late with its fault."""
@@ -33,6 +44,8 @@ class RerunResult:
     blame: Blame | None
     parted_at: int | None
     """The first step whose loss or gradient norms are not those of the first run."""
+    resumed_at: int | None = None
+    """The step of the first run with which a rerun from a checkpoint began. The steps above count as in that run."""
 
     def repeats(self, fault: Fault) -> bool:
         """Whether the rerun took the same steps to the same fault. It screens every weight, so may see it sooner."""
@@ -63,18 +76,41 @@ def _agree(ours: Step, theirs: Step, *, traced: bool) -> bool:
     return bool(measured) and all(math.isclose(one, other, rel_tol=_ROUNDING) for one, other in measured)
 
 
-def parting(first: Run, rerun: Run, before: int, traced_from: int) -> int | None:
+def parting(first: Run, rerun: Run, before: int, traced_from: int, start: int = 0) -> int | None:
+    """`start` is the step of the first run with which the rerun began. All steps count as in the first run."""
     steps: list[int] = []
     for stream in first.manifest.steps:
-        pairs = itertools.islice(zip(first.steps(stream), rerun.steps(stream), strict=False), before)
+        pairs = zip(itertools.islice(first.steps(stream), start, max(start, before)), rerun.steps(stream), strict=False)
         parted = (one.index for one, other in pairs if not _agree(one, other, traced=one.index >= traced_from))
         steps += itertools.islice(parted, 1)
     return min(steps, default=None)
 
 
-def _blame(run: Run, fault: Fault) -> Blame | None:
+def resumed_at(first: Run, rerun: Run, fault: Fault) -> int:
+    """The step of the first run with which a rerun from a checkpoint began: the one it equals, or that of the save."""
+    saved_at = _saved_at(first)
+    if (opening := next(iter(rerun.steps(fault.stream)), None)) is None:
+        return saved_at
+    before = itertools.islice(first.steps(fault.stream), fault.step)
+    equal = [step.index for step in before if step.digests == opening.digests]
+    return min(equal, key=lambda index: abs(index - saved_at), default=saved_at)
+
+
+def _saved_at(first: Run) -> int:
+    """Often only one rank saves."""
+    faults = in_order(first.events(Fault))
+    return max((each.saved_at or 0 for each in faults if each.seen == faults[0].seen), default=0)
+
+
+def streams_with(run: Run, fault: Fault) -> set[str]:
+    """Of the processes that have had this fault, and been certain of it."""
+    certain = (each for each in run.events(Fault) if not each.doubtful)
+    return {each.stream for each in certain if (each.step, each.symptom) == (fault.step, fault.symptom)}
+
+
+def blame_in(run: Run, fault: Fault) -> Blame | None:
     """A rank that only received the value cannot say where it is from."""
-    alike = {each.stream for each in run.events(Fault) if (each.step, each.symptom) == (fault.step, fault.symptom)}
+    alike = streams_with(run, fault)
     blames = [blame for blame in run.events(Blame) if blame.stream in alike]
 
     def only_received(blame: Blame) -> bool:
@@ -95,8 +131,11 @@ def _is_older_than_trace(fault: Fault, blame: Blame | None, trace_from: int) -> 
 
 
 class Reruns:
-    def __init__(self, lab: Lab, first: Run, plan: Plan, before: Journal) -> None:
-        self._lab, self._first, self._plan, self._before = lab, first, plan, before
+    def __init__(self, lab: Lab, first: Run, plan: Plan, before: Journal, resume: Sequence[str] | None) -> None:
+        """With `resume`, that command is run in place of the first, from the checkpoint that it finds."""
+        self._lab, self._first, self._plan, self._before, self._resume = lab, first, plan, before, resume
+        self._start = _saved_at(first) if resume else 0
+        """The step of the first run with which a rerun is expected to begin."""
         self.latest: RerunResult | None = None
         """The one that has shown most of the fault last traced."""
         self.cleared: list[Cleared] = []
@@ -106,12 +145,24 @@ class Reruns:
 
     def _once(self, purpose: str, fault: Fault, watching: WatchPlan) -> RerunResult:
         rewind(self._before, self._lab.workspace)
-        run = self._lab.trial(purpose, Plan(watching, self._plan.pins, limit=fault.seen + _SLACK))
+        start = self._start
+        shifted = dataclasses.replace(
+            watching, trace_from=max(0, watching.trace_from - start), expected=watching.expected - start
+        )
+        run = self._lab.trial(purpose, Plan(shifted, self._plan.pins, limit=fault.seen + _SLACK), command=self._resume)
         own = first_fault(run.events(Fault))
         if own is not None and own.symptom is Symptom.EVALUATION and not watching.in_evaluation:
             own = None
-        parted_at = parting(self._first, run, fault.step, watching.trace_from)
-        return RerunResult(run, own, _blame(run, own) if own else None, parted_at)
+        blame = blame_in(run, own) if own else None
+        if not self._resume:
+            return RerunResult(run, own, blame, parting(self._first, run, fault.step, watching.trace_from))
+        self._start = start = resumed_at(self._first, run, fault)
+        if own is not None:
+            own = dataclasses.replace(own, step=own.step + start, since=own.since + start, seen=own.seen + start)
+        if blame is not None and not blame.made and blame.holder is not None:
+            blame = None  # the checkpoint has brought the value
+        parted_at = parting(self._first, run, fault.step, shifted.trace_from + start, start)
+        return RerunResult(run, own, blame, parted_at, start)
 
     def trace(self, fault: Fault) -> None:
         self.latest = None
@@ -130,7 +181,7 @@ class Reruns:
             in_doubt=fault.names if fault.doubtful else [],
         )
         what = "what came before the first step" if fault.before_training else f"step {fault.step}"
-        purpose = f"rerun with the same entropy, and trace {what}"
+        purpose = f"{'resume from the checkpoint' if self._resume else 'rerun with the same entropy'}, and trace {what}"
         for _ in range(_MOST_RERUNS):
             rerun = self._once(purpose, fault, watching)
             cleared = rerun.cleared(fault) if fault.doubtful else []

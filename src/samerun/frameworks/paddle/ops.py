@@ -25,8 +25,11 @@ UNTRACED_PREFIXES = (*OPAQUE_PREFIXES, "broadcast", "sync_")
 """A command that replays ops also leaves out those that may wait for the other ranks."""
 
 
-def wrap_bindings(wrap: Callable[[str, Function], Function | None], more_methods: dict[str, str]) -> None:
-    """Replace each op by `wrap(name, op)`, unless that is None."""
+def wrap_bindings(
+    wrap: Callable[[str, Function], Function | None], more_methods: dict[str, str]
+) -> list[tuple[object, str, Function]]:
+    """Replace each op by `wrap(name, op)`, unless that is None. Returns each owner and name, with what it held."""
+    replaced: list[tuple[object, str, Function]] = []
     wrappers: dict[int, Function] = {}
     for bindings in (paddle._C_ops, paddle._legacy_C_ops):
         for name, value in vars(bindings).items():
@@ -38,7 +41,10 @@ def wrap_bindings(wrap: Callable[[str, Function], Function | None], more_methods
             for name, value in list(getattr(module, "__dict__", {}).items()):
                 if id(value) in wrappers:
                     setattr(module, name, wrappers[id(value)])
+                    replaced.append((module, name, value))
     for method, name in (_TENSOR_METHODS | more_methods).items():
         value = vars(paddle.Tensor).get(method)
         if isinstance(value, MethodDescriptorType | WrapperDescriptorType) and (wrapper := wrap(name, value)):
             setattr(paddle.Tensor, method, wrapper)
+            replaced.append((paddle.Tensor, method, value))
+    return replaced

@@ -5,9 +5,12 @@ Backward ops never pass through Python, so they are seen through private hooks o
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import re
-from collections.abc import Callable, Collection, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,6 +86,8 @@ _IGNORE_FIRST = {
 }  # fmt: skip
 """They overwrite or ignore the values of their first argument."""
 Report = Callable[[Call], None]
+Handler = Callable[[str, Function, Any, Any], Any]
+"""Given an op's name, its binding, and the arguments and keyword arguments."""
 
 
 @dataclass(frozen=True)
@@ -129,23 +134,54 @@ def _node(tensor: Tensor) -> int | None:
     return None if tensor.stop_gradient or tensor.is_leaf or tensor.grad_fn is None else int(tensor.grad_fn.node_ptr())
 
 
+class _ThisThread(threading.local):
+    handler: Handler | None = None
+    """It makes this thread's ops in their place."""
+
+
+this_thread = _ThisThread()
+
+
+@contextlib.contextmanager
+def _untraced() -> Iterator[None]:
+    handler, this_thread.handler = this_thread.handler, None
+    try:
+        with own_work():
+            yield
+    finally:
+        this_thread.handler = handler
+
+
+@dataclass
+class _Tracer:
+    report: Report
+    hooks: list[tuple[Tensor, int]] | None = None
+    """Those on the weights, where the tracing is to end and leave none behind."""
+
+    def __call__(self, name: str, run: Function, args: Any, kwargs: Any) -> Any:
+        if name.startswith(ops.UNTRACED_PREFIXES):
+            return run(*args, **kwargs)
+        with own_work():
+            return _trace(self, name, run, args, kwargs)
+
+
 def _follow_gradients(
-    report: Report, forward: Call, inputs: list[Tensor], outputs: list[Tensor], *, has_own_node: bool
+    tracer: _Tracer, forward: Call, inputs: list[Tensor], outputs: list[Tensor], *, has_own_node: bool
 ) -> None:
     arrived: list[Value] = []
 
     def at_output(gradient: Tensor | None) -> None:
-        with own_work():  # by the time of the node's own hook it may be overwritten
+        with _untraced():  # by the time of the node's own hook it may be overwritten
             arrived.extend(found._replace(gradient=True) for _, found in _values(gradient))
 
     def produced(gradients: object) -> None:
-        with own_work():
+        with _untraced():
             results = [found for _, found in _values(gradients)]
             if not all(found.stats.finite for found in results):
                 read = [*arrived, *forward.inputs, *forward.outputs]
                 backward = Call(forward.op, forward.place, read, results, forward_inputs=forward.inputs)
                 finite = all(each.stats.finite for each in forward.outputs)
-                report(backward._replace(shared=not has_own_node, forward_finite=finite))
+                tracer.report(backward._replace(shared=not has_own_node, forward_finite=finite))
 
     def after_node(gradients: object, _incoming: object) -> object:
         produced(gradients)
@@ -158,18 +194,23 @@ def _follow_gradients(
         return
     for tensor in inputs:
         if not tensor.stop_gradient and not any(tensor is output for output in outputs):
-            tensor._register_grad_hook(produced)
+            hook = tensor._register_grad_hook(produced)
+            if tracer.hooks is not None:
+                tracer.hooks.append((tensor, hook))
 
 
-def _trace(report: Report, name: str, run: Function, args: Any, kwargs: Any) -> Any:
+def overwritten(name: str, args: Any) -> Any:
+    """Batch norm writes its running statistics without saying so in its name."""
+    return args[1:3] if "batch_norm" in name else args[:1] if name.endswith("_") else ()
+
+
+def _trace(tracer: _Tracer, name: str, run: Function, args: Any, kwargs: Any) -> Any:
     read = _values((args[1:] if name in _IGNORE_FIRST else args, kwargs))
     inputs = [tensor for tensor, _ in read]
     learns = paddle.is_grad_enabled() and any(not tensor.stop_gradient for tensor in inputs)
     earlier_nodes = set(map(_node, inputs)) if learns else set()
     result = run(*args, **kwargs)
-    # Batch norm writes its running statistics without saying so in its name.
-    overwritten = inputs[1:3] if "batch_norm" in name else args[:1] if name.endswith("_") else ()
-    written = _values((result, overwritten))
+    written = _values((result, overwritten(name, args)))
     given, results = ([each for _, each in pairs] for pairs in (read, written))
     call = Call(
         f"paddle.{name}", position.current_place(), given, results, non_finite_constants((args, kwargs)), learns
@@ -179,21 +220,22 @@ def _trace(report: Report, name: str, run: Function, args: Any, kwargs: Any) -> 
         return _count_without(run, args, kwargs, [inputs[index] for index in indices])
 
     if not all(each.stats.finite for each in call.outputs):
-        report(call._replace(without=None if overwritten else without))
+        tracer.report(call._replace(without=None if overwritten(name, args) else without))
     outputs = [tensor for tensor, _ in written if _node(tensor) not in (None, *earlier_nodes)] if learns else []
     if outputs:
         # A hook on its node makes the backward pass raise if the op takes a list of tensors, as indexing may.
         lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
         takes_list = name.startswith(("getitem", "setitem")) or bool(nesting.find(lists, is_tensor))
-        _follow_gradients(report, call, inputs, outputs, has_own_node=not takes_list)
+        _follow_gradients(tracer, call, inputs, outputs, has_own_node=not takes_list)
     return result
 
 
-def _follow_batch_axes(declare: Declare) -> None:
+@functools.cache
+def _follow_batch_axes() -> None:
     def before_layer(layer: Module, given: Tensor = None, /, *_: Any, **__: Any) -> None:
-        if is_tensor(given) and len(shape := given.shape) > 1:
+        if bindings.declare is not None and is_tensor(given) and len(shape := given.shape) > 1:
             axis = 1 if getattr(layer, "time_major", False) else 0
-            declare(axis, shape[axis])
+            bindings.declare(axis, shape[axis])
 
     nn = paddle.nn
     sequential = (nn.LSTM, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.SimpleRNNCell, nn.MultiHeadAttention)
@@ -202,32 +244,81 @@ def _follow_batch_axes(declare: Declare) -> None:
         before(next(base for base in kind.__mro__ if "forward" in vars(base)), "forward", before_layer)
 
 
-def follow(report: Report, declare: Declare) -> Callable[[], None]:
-    started = False
+class _Bindings:
+    """Paddle's ops, wrapped so that a handler can be put in front of them at any time."""
 
-    def wrap(name: str, original: Function) -> Function | None:
+    def __init__(self) -> None:
+        self.in_all_threads: Handler | None = None
+        self.declare: Declare | None = None
+        self._replaced: list[tuple[object, str, Function]] = []
+
+    @property
+    def are_wrapped(self) -> bool:
+        return bool(self._replaced)
+
+    def wrapper(self, name: str, original: Function) -> Function:
         def op(*args: Any, **kwargs: Any) -> Any:
-            if not started or own_work.active or not paddle.in_dynamic_mode():
+            if (handler := this_thread.handler) is not None and paddle.in_dynamic_mode():
+                this_thread.handler = None
+                try:
+                    return handler(name, original, args, kwargs)
+                finally:
+                    this_thread.handler = handler
+            if self.in_all_threads is None or own_work.active or not paddle.in_dynamic_mode():
                 return original(*args, **kwargs)
-            with own_work():
-                return _trace(report, name, original, args, kwargs)
+            return self.in_all_threads(name, original, args, kwargs)
 
-        return None if name.startswith(ops.UNTRACED_PREFIXES) else op
+        # The translator of `jit.save` leaves alone what belongs to Paddle.
+        op.__module__, op.__name__ = "paddle", name
+        return op
 
+    def wrap(self) -> None:
+        def setting(original: Function) -> Function:
+            traced = self.wrapper("copy_", original)
+
+            def set_value(tensor: Tensor, value: Any) -> Any:
+                return (traced if is_tensor(value) or this_thread.handler else original)(tensor, value)
+
+            return set_value
+
+        set_value = paddle.Tensor, "set_value", paddle.Tensor.set_value
+        replace(paddle.Tensor, "set_value", setting)
+        methods = {"clone": "clone", "contiguous": "contiguous", "copy_": "copy_", "__neg__": "neg"}
+        self._replaced = [set_value, *ops.wrap_bindings(self.wrapper, methods)]
+
+    def add(self, cls: type, name: str, method: object) -> None:
+        """Override an inherited method, until `unwrap`."""
+        self._replaced.append((cls, name, next(vars(base)[name] for base in cls.__mro__ if name in vars(base))))
+        setattr(cls, name, method)
+
+    def unwrap(self) -> None:
+        this_thread.handler = None
+        while self._replaced:
+            setattr(*self._replaced.pop())
+
+
+bindings = _Bindings()
+
+
+def follow(report: Report, declare: Declare) -> Callable[[], None]:
     def start() -> None:
-        nonlocal started
-        started = True
+        bindings.in_all_threads, bindings.declare = _Tracer(report), declare
         paddle.jit.enable_to_static(False)  # a program would hide its ops
-        _follow_batch_axes(declare)
+        _follow_batch_axes()
 
-    def setting(original: Function) -> Function:
-        traced = wrap("copy_", original) or original
-
-        def set_value(tensor: Tensor, value: Any) -> Any:
-            return (traced if is_tensor(value) else original)(tensor, value)
-
-        return set_value
-
-    replace(paddle.Tensor, "set_value", setting)
-    ops.wrap_bindings(wrap, {"clone": "clone", "contiguous": "contiguous", "copy_": "copy_", "__neg__": "neg"})
+    bindings.wrap()
     return start
+
+
+@contextlib.contextmanager
+def tracing(report: Report, declare: Declare | None) -> Iterator[None]:
+    hooks: list[tuple[Tensor, int]] = []
+    if declare is not None:
+        _follow_batch_axes()
+    handler, this_thread.handler, bindings.declare = this_thread.handler, _Tracer(report, hooks), declare
+    try:
+        yield
+    finally:
+        this_thread.handler, bindings.declare = handler, None
+        for tensor, hook in hooks:
+            tensor._remove_grad_hook(hook)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -100,6 +102,11 @@ _IGNORE_FIRST = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_",
 """They overwrite their first argument without reading it."""
 
 
+def has_own_storage(tensor: Tensor) -> bool:
+    strided = tensor.layout is torch.strided and tensor.numel() and not hasattr(tensor, "__tensor_flatten__")
+    return bool(strided) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def value(tensor: Tensor) -> Value | None:
     if (held := stats(tensor)) is None:
         return None
@@ -110,9 +117,7 @@ def value(tensor: Tensor) -> Value | None:
         worst = torch.isnan if held.nan or tensor.is_complex() else torch.isposinf if held.plus_inf else torch.isneginf
         by_axis = (worst(tensor).movedim(axis, 0) for axis in range(min(2, tensor.dim())))
         indices = tuple(tuple(bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist()) for bad in by_axis)
-    strided = tensor.layout is torch.strided and tensor.numel() and not hasattr(tensor, "__tensor_flatten__")
-    owner = tensor if strided and not torch._C._functorch.is_functorch_wrapped_tensor(tensor) else None
-    storage = (dense_parts(tensor)[-1] if owner is None else owner).untyped_storage()
+    storage = (tensor if has_own_storage(tensor) else dense_parts(tensor)[-1]).untyped_storage()
     # No public attribute gives a view's base, or counts writes.
     node = (tensor._base if tensor._base is not None and tensor._base.grad_fn else tensor).grad_fn
     producer = None if node is None else re.sub(r"Backward\d*$", "", type(node).__name__)
@@ -161,14 +166,14 @@ def _per_tensor(
 
 
 class _FollowingMode(ops.Mode):
-    def __init__(self, report: Callable[[Call], None]) -> None:
+    def __init__(self, report: Callable[[Call], None], *, with_own_work: bool) -> None:
         super().__init__()
-        self._report = report
+        self._report, self._with_own_work = report, with_own_work
         self._forwards: dict[int, _Forward] = {}
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if own_work.active or (kind := ops.kind_of(op)) is OpKind.OPAQUE:
+        if (own_work.active and not self._with_own_work) or (kind := ops.kind_of(op)) is OpKind.OPAQUE:
             return op(*args, **kwargs)
         # Autograd numbers its nodes, and makes each just before its op runs. See `check`.
         node, made = torch._C._current_autograd_node(), torch.autograd._get_sequence_nr() - 1
@@ -222,14 +227,30 @@ def _batch_axis(layer: Module, given: Tensor) -> int | None:
     return 0 if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.RNNCellBase) and given.dim() > 1 else None
 
 
-def follow(report: Callable[[Call], None], declare: Declare) -> Callable[[], None]:
-    def before_layer(layer: Module, args: tuple[Any, ...]) -> None:
-        is_plain = args and type(args[0]) is torch.Tensor and not args[0].is_nested
-        if is_plain and (axis := _batch_axis(layer, args[0])) is not None:
-            declare(axis, args[0].shape[axis])
+def _before_layer(declare: Declare, layer: Module, args: tuple[Any, ...]) -> None:
+    is_plain = args and type(args[0]) is torch.Tensor and not args[0].is_nested
+    if is_plain and (axis := _batch_axis(layer, args[0])) is not None:
+        declare(axis, args[0].shape[axis])
 
+
+def _follow_batch_axes(declare: Declare) -> Any:
+    return torch.nn.modules.module.register_module_forward_pre_hook(functools.partial(_before_layer, declare))
+
+
+def follow(report: Callable[[Call], None], declare: Declare) -> Callable[[], None]:
     def start() -> None:
-        _FollowingMode(report).stay(eager=True)
-        torch.nn.modules.module.register_module_forward_pre_hook(before_layer)
+        _FollowingMode(report, with_own_work=False).stay(eager=True)
+        _follow_batch_axes(declare)
 
     return start
+
+
+@contextlib.contextmanager
+def tracing(report: Callable[[Call], None], declare: Declare | None) -> Iterator[None]:
+    import torch._dynamo  # a mode would import it at its first op
+
+    # A GPU's own autograd thread has none of the user's frames.
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    batch_axes = contextlib.nullcontext() if declare is None else _follow_batch_axes(declare)
+    with on_this_thread, batch_axes, _FollowingMode(report, with_own_work=True):
+        yield

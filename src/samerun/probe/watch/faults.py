@@ -33,6 +33,8 @@ class Faults:
         """The models that this step has called."""
         self.sound_weights: dict[str, Any] | None = None
         """Copies from before an update by hand whose gradients are in doubt."""
+        self.saved_at: int | None = None
+        """How many steps had ended when a model was last saved."""
         self.gradients_overflowed_at: int | None = None
         self._tracker, self._session, self._framework = tracker, tracker.session, tracker.framework
         self._state, self._is_tensor = self._framework.state, self._framework.fingerprint.is_tensor
@@ -57,7 +59,15 @@ class Faults:
     def called_models(self) -> list[Module]:
         return [model for reference in self.called.values() if (model := reference()) is not None]
 
-    def suspect(self, symptom: Symptom, named: dict[str, Tensor], site: Site | None = None, **facts: Any) -> Suspicion:
+    def suspect(
+        self,
+        symptom: Symptom,
+        named: dict[str, Tensor],
+        site: Site | None = None,
+        *,
+        routine: bool = False,
+        **facts: Any,
+    ) -> Suspicion:
         step = self._tracker.steps
         if not symptom.lasts and not facts.get("doubtful") and (earlier := self.spoilt_earlier()):
             return earlier
@@ -69,8 +79,8 @@ class Faults:
         fault = Fault(
             stream, symptom, step, step, step, names, site or user_site(), has_nan, bool(self.non_finite(batch))
         )
-        fault = dataclasses.replace(fault, **facts)
-        return Suspicion(fault, batch, self.response.blame(fault, list(named.values())))
+        fault = dataclasses.replace(fault, saved_at=self.saved_at, **facts)
+        return Suspicion(fault, batch, self.response.blame(fault, list(named.values()), routine=routine))
 
     def among(self, found: list[Spoilt], step: int) -> Suspicion | None:
         """The certain fault among what a screening has found. Possible masks are reported on the way."""

@@ -1,4 +1,4 @@
-"""What `watch` does about a fault that the screener has found. A rerun has its own response, in `rerun`."""
+"""What `watch` does about a fault that the screener has found. `first_run` and `rerun` each have their response."""
 
 from __future__ import annotations
 
@@ -7,10 +7,7 @@ from typing import Any, Protocol
 
 from samerun.frameworks.protocols import Tensor
 from samerun.probe.core.events import Update
-from samerun.probe.core.tracker import Tracker
-from samerun.probe.watch import evidence
-from samerun.probe.watch.weights import WeightScreen
-from samerun.record.watch import WEIGHTS_FILE, Blame, Fault, Symptom, WatchPlan, batch_file
+from samerun.record.watch import Blame, Fault, Replayed
 
 
 @dataclass(frozen=True)
@@ -19,7 +16,8 @@ class Suspicion:
 
     fault: Fault
     batch: dict[str, Tensor]
-    blame: Blame | None
+    blame: Blame | Replayed | None
+    """`Replayed` says why a replay has found nothing to blame."""
     weights: dict[str, Any] | None = None
     """Copies from before the harm, if the weights have been spoilt since."""
 
@@ -33,56 +31,19 @@ class Response(Protocol):
     def entered(self, batch: object, *, leading: bool) -> None:
         """Part of the batch enters a module or a loss. A `leading` part tells the batch's size."""
 
-    def before_update(self, update: Update) -> None:
+    def before_update(self, update: Update, gradient_norm: float | None) -> None:
         """The gradients have passed the screening."""
+
+    def after_update(self) -> None:
+        """The weights are about to be screened."""
 
     def evaluation_ended(self, count: int) -> None: ...
 
-    def blame(self, fault: Fault, tensors: list[Tensor]) -> Blame | None: ...
+    def blame(self, fault: Fault, tensors: list[Tensor], *, routine: bool) -> Blame | Replayed | None:
+        """A `routine` value is an overflow of the kind that a gradient scaler is there for."""
 
     def is_harmful(self, suspicion: Suspicion) -> bool:
         """Judge a doubtful value. If it is not known to be harmful, the screening goes on."""
 
     def conclude(self, suspicion: Suspicion) -> None:
         """The fault is certain, and has been reported."""
-
-
-class FirstRun:
-    """The response in the user's real training: keep the evidence, tell the user, and stop if asked to."""
-
-    def __init__(self, tracker: Tracker, watching: WatchPlan, weights: WeightScreen) -> None:
-        self._tracker, self._stop, self._weights = tracker, watching.stop, weights
-
-    def screens_before_forward(self) -> bool:
-        return False
-
-    def entered(self, batch: object, *, leading: bool) -> None: ...
-
-    def before_update(self, update: Update) -> None: ...
-
-    def evaluation_ended(self, count: int) -> None: ...
-
-    def blame(self, fault: Fault, tensors: list[Tensor]) -> Blame | None:
-        return None
-
-    def is_harmful(self, suspicion: Suspicion) -> bool:
-        fault, session = suspicion.fault, self._tracker.session
-        session.report(fault)
-        session.tell(f"{fault.describe_doubt()}. A rerun will tell when the run ends.")
-        return False
-
-    def conclude(self, suspicion: Suspicion) -> None:
-        fault, session, framework = suspicion.fault, self._tracker.session, self._tracker.framework
-        # An evaluation may only show a fault in the training, which comes first. Inference need not wait.
-        if fault.symptom is Symptom.EVALUATION and (session.steps or session.optimizers):
-            return
-        if fault.since == fault.seen or fault.skips:
-            evidence.save(framework, suspicion.batch, session.folder / batch_file(fault.stream))
-        if not fault.symptom.follows_update:
-            weights = suspicion.weights or evidence.arrays(framework, self._weights.named())
-            evidence.write(weights, session.folder / WEIGHTS_FILE)
-        later = "" if self._stop else ". The cause is traced when the run ends; Ctrl-C ends it now."
-        session.tell(fault.describe() + later)
-        if self._stop:
-            self._tracker.stream.open()
-            session.halt(differed=False)

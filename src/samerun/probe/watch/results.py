@@ -175,6 +175,8 @@ class ResultScreen(Listener):
                 found = self._weights.outside(names, Symptom.SAVED, self._saves_unscreened_from)
             faults.report(faults.among(found, max(0, step - 1)))
         self._saves_unscreened_from = step
+        if save.is_model:
+            faults.saved_at = step
 
     def _is_logged_number(self, entry: tuple[str, Tensor]) -> bool:
         name, tensor = entry

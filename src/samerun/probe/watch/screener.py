@@ -156,7 +156,7 @@ class Screener(Listener):
         # By the time that the fault is certain, the update has spoilt the weights, so they are copied now.
         if self._suspect_gradients is not None and not had_doubt:
             self._faults.sound_weights = evidence.arrays(self._framework, self._weights.named())
-        self._response.before_update(Update(update))
+        self._response.before_update(Update(update), self._now.norm)
 
     @override
     def hand_update_seen(self, update: ByHand) -> None:
@@ -190,7 +190,8 @@ class Screener(Listener):
         if self._non_finite_ids and self._suspect_gradients is None:
             named = self._models.tensors(self._models.owning(parameters), parameters)[0].items()
             odd = {name: gradients[id(tensor)] for name, tensor in named if id(tensor) in self._non_finite_ids}
-            self._suspect_gradients = self._faults.suspect(Symptom.GRADIENTS, odd)
+            routine = self._scaler is not None and max(self._skips.values(), default=0) + 1 < _MOST_SKIPS
+            self._suspect_gradients = self._faults.suspect(Symptom.GRADIENTS, odd, routine=routine)
         elif not self._non_finite_ids and self._suspect_gradients is not None and self._scaler is None:
             self._faults.report(self._suspect_gradients, dropped=True)
 
@@ -211,7 +212,7 @@ class Screener(Listener):
             self._judge_gradients(optimizer, odd, self._suspect_gradients)
         elif self._skips.pop(id(optimizer), None):
             self._last_skip = None
-        self._response.before_update(update)
+        self._response.before_update(update, self._now.norm)
 
     def _judge_gradients(self, optimizer: Any, odd: list[Tensor], doubt: Suspicion) -> None:
         gradients = {str(id(each)): found for each in odd if (found := self._state.gradient(each)) is not None}
@@ -232,6 +233,7 @@ class Screener(Listener):
 
     @override
     def update_ended(self, update: Update) -> None:
+        self._response.after_update()
         self._end_step(update.optimizer, skipped=update.skipped)
 
     def _screen_weights(self, optimizer: Any) -> None:

@@ -198,6 +198,10 @@ class WeightScreen:
     def _is_constant(self, stats: TensorStats) -> bool:
         return _signature(stats) in self._signatures or _is_pattern(stats)
 
+    def is_spoilt(self, tensor: Tensor) -> bool:
+        """Whether it holds values that are not finite, other than those of a model's constant."""
+        return (stats := self._adapter.stats(tensor)) is not None and not (stats.finite or self._is_constant(stats))
+
     def knows(self, optimizer: object) -> bool:
         return (id(optimizer), self._read_loose.__name__) in self._groups
 
