@@ -26,7 +26,12 @@ class SeedSource(Protocol):
 
 class Context(Protocol):
     @property
-    def pins(self) -> Pins: ...
+    def pins(self) -> Pins:
+        """In the fork of a preloader they change after the imports, all but `sources`. So read them at each use."""
+
+    @property
+    def on_new_plan(self) -> list[Callable[[], None]]:
+        """These are called when the pins have changed. All actions for lines have been dropped by then."""
 
     @property
     def seeds(self) -> SeedSource: ...

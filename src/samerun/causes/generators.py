@@ -107,6 +107,11 @@ class _Generators:
         if self._context.pins.survey:
             self._positions[source] = generator.position()
 
+    def restart_untouched(self) -> None:
+        for source, generator in self._generators.items():
+            if generator.unseeded() and source not in self._drawn:
+                self.restart(source)
+
     def own_stream(self, site: Site, _visits: int) -> None:
         pins = self._context.pins
         for source, generator in self._generators.items():
@@ -137,15 +142,19 @@ def install(context: Context) -> None:
     def add_framework(framework: Framework) -> None:
         generators.add(Source(f"{framework.name}-rng"), framework.pins.generator())
 
+    def follow_lines() -> None:
+        if pins.survey:
+            context.after_line(generators.see_draws)
+        if pins.draws:
+            context.before_line(generators.own_stream)
+
     generators.add(Source.PYTHON_RNG, _ModuleGenerator(random, "getstate", "setstate"))
     # Python reseeds `random` from entropy in every forked child. The other generators are inherited.
     os.register_at_fork(after_in_child=lambda: generators.restart(Source.PYTHON_RNG))
     context.after_import("numpy.random", add_numpy)
     context.with_framework(add_framework)
-    if pins.survey:
-        context.after_line(generators.see_draws)
-    if pins.draws:
-        context.before_line(generators.own_stream)
+    context.on_new_plan.extend([generators.restart_untouched, follow_lines])
+    follow_lines()
 
 
 def _suspects(seen: Seen) -> Ranked:

@@ -41,9 +41,11 @@ def _collecting_less(original: Function) -> Function:
 
 
 def install(plan: Plan) -> None:
-    if not plan.is_rerun:
-        return
-    replace(SourceFileLoader, "exec_module", _collecting_less)
+    if plan.is_rerun:
+        replace(SourceFileLoader, "exec_module", _collecting_less)
+
+
+def skip_at_exit(plan: Plan) -> None:
     # The last collection is what flushes a file that was never closed, so only the command's last process may skip it.
     if isinstance(plan.command, CheckPlan) and plan.command.files_unread and os.getppid() == plan.supervisor:
         atexit.register(gc.freeze)

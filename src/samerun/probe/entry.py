@@ -22,6 +22,7 @@ from samerun.probe.core.tracker import Tracker
 from samerun.probe.session import Session
 from samerun.record.events import Entered, NotFollowed, Problem, write_event
 from samerun.record.plan import PLAN_VARIABLE, CheckPlan, Plan
+from samerun.record.supervision import PRELOADER_VARIABLE
 
 _OUR_FOLDER = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
@@ -87,38 +88,59 @@ def _without_our_frames(original: Function) -> Function:
 
 
 def _install(session: Session) -> None:
+    """What must be in place before the first import. It is the same for all experiments that share a preloader."""
+    replace(sys, "excepthook", _without_our_frames)
+    collector.install(session.plan)
+    lines = LineWatcher()
+    session.on_new_plan.append(lines.reset)
+    guard = files.install(session)
+    pins = sources.install(session, lines)
+    add_listeners = commands.choose(session, lines, guard)
+    trackers: dict[str, Tracker] = {}
+
+    def attach(name: str) -> None:
+        framework = frameworks.load(name)
+        tracker = trackers[name] = Tracker(session, framework)
+        tracker.install()  # before the pins, which import torch's compiler: it notes what `Module.__call__` is
+        if session.plan.is_rerun:
+            framework.hooks.keep_process_groups()
+        if guard is not None:
+            tracker.before_write = guard.before_write
+        pins(framework)
+        add_listeners(tracker)
+
+    for name in frameworks.NAMES:
+        imports.after_import(name, session.guard(functools.partial(attach, name)))
+    if orders := os.environ.pop(PRELOADER_VARIABLE, None):
+        from samerun.probe.preload import forks
+
+        forks.install(session, int(orders), functools.partial(_begin, session, lines, trackers))
+        lines.start()
+    else:
+        _begin(session, lines, trackers)
+
+
+def _begin(session: Session, lines: LineWatcher, trackers: dict[str, Tracker]) -> None:
+    """What this one run does besides."""
     plan = session.plan
     session.report(Entered(os.getpid(), lineage.numbers_from_environment()))
     session.end_with_run()
-    replace(sys, "excepthook", _without_our_frames)
-    collector.install(plan)
-    lines = LineWatcher()
-    guard = files.install(session)
-    pins = sources.install(session, lines)
+    collector.skip_at_exit(plan)
     tracing = plan.command if isinstance(plan.command, CheckPlan) else CheckPlan()
     if tracing.edited:
         from samerun.probe.check import edited
 
         edited.install(session, tracing.edited)
     values = ValueTrace(session, tracing, lines) if tracing.trace_values else None
-    add_listeners = commands.choose(session, lines, guard)
 
-    def attach(name: str) -> None:
-        framework = frameworks.load(name)
-        tracker = Tracker(session, framework)
-        tracker.install()  # before the pins, which import torch's compiler: it notes what `Module.__call__` is
-        if plan.is_rerun:
-            framework.hooks.keep_process_groups()
-        if guard is not None:
-            tracker.before_write = guard.before_write
+    def trace(name: str) -> None:
+        tracker = trackers[name]
         if values is not None:
-            values.frameworks.append(framework)
-        pins(framework)
-        add_listeners(tracker)
+            values.frameworks.append(tracker.framework)
         if tracing.trace_ops or plan.pins.ops or plan.pins.switched_ops or plan.pins.remembered_ops:
             tracer = Tracer(tracker, tracing) if tracing.trace_ops else None
             check.adapter(name).intercept(tracer, PinnedOps(session), RememberedResults(tracker))
 
     for name in frameworks.NAMES:
-        imports.after_import(name, session.guard(functools.partial(attach, name)))
+        imports.after_import(name, session.guard(functools.partial(trace, name)))
     lines.start()

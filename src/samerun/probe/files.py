@@ -96,8 +96,8 @@ class FileGuard:
         self.observer: Observer | None = None
         self._session, self._journalling = session, journalling.start(session)
         self._ours = tuple(os.path.join(respelled(str(each)), "") for each in (session.folder, *session.plan.ignored))
-        self._leftovers = set(map(respelled, session.plan.leftovers))
-        self._leftover_names = {os.path.basename(path) for path in self._leftovers}
+        self._note_leftovers()
+        session.on_new_plan.append(self._note_leftovers)
         self._read: dict[str, Any] = {}
         self._thread = _ThreadState()
         self._handlers: dict[str, Callable[..., None]] = {
@@ -123,6 +123,10 @@ class FileGuard:
             self._handlers |= dict.fromkeys(forks, lambda *_: active.stop_following())
             replace(os, "open", self._noting_folder)
             os.supports_dir_fd.add(os.open)  # shutil asks
+
+    def _note_leftovers(self) -> None:
+        self._leftovers = set(map(respelled, self._session.plan.leftovers))
+        self._leftover_names = {os.path.basename(path) for path in self._leftovers}
 
     def _noting_folder(self, original: Function) -> Function:
         def open_(*args: Any, dir_fd: int | None = None, **kwargs: Any) -> Any:

@@ -51,8 +51,18 @@ class Session:
         """The paths that the main thread has written, in order."""
         self._reported: set[str] = set()
         self._sighted: Counter[Sighting] = Counter()
+        self.on_new_plan: list[Callable[[], None]] = []
+        """For what a preloader has derived from its own plan. Each fork calls these, once it has the experiment's."""
         self._running_file = str(folder / supervision.RUNNING_FILE)
         self.is_elsewhere = supervision.is_elsewhere(folder)
+
+    def adopt(self, plan: Plan, folder: Path) -> None:
+        """Go on as another run, in the fork of a preloader."""
+        vars(self.plan.pins).update(vars(plan.pins))  # every installed pin holds this object
+        self.plan, self.folder = dataclasses.replace(plan, pins=self.plan.pins), folder
+        self._running_file = str(folder / supervision.RUNNING_FILE)
+        for action in self.on_new_plan:
+            action()
 
     def report(self, event: Event) -> None:
         if not self.broken:

@@ -20,6 +20,10 @@ ERRNO_IF_SUPERVISED = errno.EALREADY
 """The supervisor's answer to `rmdir` on that file. A process that it does not see gets ENOTDIR from the kernel."""
 BACKUP_WANTED, BACKUP_READY = "backup-wanted", "backup-ready"
 """Beside the journal. A process that the supervisor does not see makes the first file, and waits for the second."""
+PRELOADER_VARIABLE = "SAMERUN_PRELOADER"
+"""Makes the process a preloader. It holds the descriptor from which that gets the folder of each experiment."""
+PRELOADED_FILE = "preloaded"
+"""In a preloader's folder, once it is ready. It holds the seconds that this took."""
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from samerun.diagnose import verdicts
 from samerun.diagnose.check import explain
-from samerun.diagnose.check.experiments import BASELINE, RERUN_PINS, Experiments, with_timed
+from samerun.diagnose.check.experiments import ALL_RELEASED, BASELINE, RERUN_PINS, Experiments, with_timed
 from samerun.diagnose.check.fixes import patches
 from samerun.diagnose.check.fixes.trials import Trials
 from samerun.diagnose.check.search import Search
@@ -38,7 +38,9 @@ from samerun.record.plan import REMEMBERED_RESULTS, CheckPlan, Plan, Source
 from samerun.record.run import Ending, Run
 from samerun.wording import counted, duration
 
-_USUAL_RUNS = 5
+_WHOLE_EXPERIMENTS, _SHORT_EXPERIMENTS = 4, 2
+"""What one cause and its fix usually take. The short ones end at an early difference."""
+_SECONDS_AROUND_RUN = 0.1
 
 
 class CheckProgress(LabProgress, Protocol):
@@ -116,6 +118,7 @@ class _Check:
 
     def _compare_runs(self) -> None:
         lab = self._lab
+        Experiments(lab, None).preload(BASELINE)
         first = lab.observe("record", Plan(CheckPlan(), limit=self._limit))
         self._natural.append(first)
         if first.ending is Ending.TIMED_OUT and first.step_count:
@@ -123,11 +126,8 @@ class _Check:
         elif reason := verdicts.flaw(first, "the command"):
             self._result = verdicts.inconclusive(reason)
             return
-        seconds = first.manifest.seconds
-        lab.progress.say(
-            f"One run takes {duration(seconds)}. Expect {duration(seconds * (self._wanted - 1))} more if it repeats, "
-            f"and about {duration(seconds * _USUAL_RUNS)} if causes must be found."
-        )
+        lab.progress.say(self._estimate(first.manifest.seconds))
+        self._experiments.preload(ALL_RELEASED)
         comparison = RunComparison(0, None)
         while len(self._natural) < self._wanted:
             rerun, comparison = self._rerun(first)
@@ -144,6 +144,16 @@ class _Check:
             self._result = verdicts.inconclusive(so_far, comparison.steps)
         named = [(f"run {run.folder.name.removeprefix('run-')}", run) for run in self._natural]
         self._result = verdicts.without_difference(named, comparison, "To compare to the end, use --steps all.")
+
+    def _estimate(self, seconds: float) -> str:
+        setup = min(seconds, self._lab.seconds_to_first_step or seconds)
+        saved = self._lab.preloaders.seconds_saved(setup) - _SECONDS_AROUND_RUN
+        # The second run is a fresh process, and ends at its first difference too.
+        search = setup + _WHOLE_EXPERIMENTS * (seconds - saved) + _SHORT_EXPERIMENTS * (setup - saved)
+        return (
+            f"One run takes {duration(seconds)}. Expect {duration(seconds * (self._wanted - 1))} more if it repeats, "
+            f"and about {duration(search)} if causes must be found."
+        )
 
     def _rerun(self, first: Run) -> tuple[Run, RunComparison]:
         lab = self._lab

@@ -52,9 +52,12 @@ class Experiment:
     """The pinned clocks start so many seconds later."""
     keeps_files: bool = False
     """Its own files are wanted for a later experiment."""
+    is_fresh: bool = False
+    """It may not be the fork of a preloader."""
 
 
 BASELINE = Experiment()
+ALL_RELEASED = Experiment(tuple(Suspect(source) for source in STANDARD_PINS if source is not Source.LISTING))
 # Uninitialised memory and the order in which workers finish are often equal in two runs by chance. So a rerun fills
 # such memory with other contents, and pauses its workers. A script that depends on neither computes the same bits.
 RERUN_PINS = Pins((Source.MEMORY,), released=(Suspect(Source.MEMORY),), pauses=True)
@@ -91,16 +94,27 @@ class Experiments:
         command = dataclasses.replace(experiment.tracing, files_unread=not experiment.keeps_files)
         return Plan(command, pins, experiment.limit or self.limit, str(against.folder) if against else None)
 
+    def preload(self, experiment: Experiment) -> None:
+        self.lab.preload(self._plan(experiment, None))
+
     def run(self, purpose: str, experiment: Experiment, against: Run | None = None) -> Run:
         """With `against`, the run is stopped at its first difference from that one."""
         plan = self._plan(experiment, against)
-        run = self.lab.trial(purpose, plan, files=experiment.files, keep=experiment.keeps_files)
+        run = self.lab.trial(
+            purpose, plan, files=experiment.files, keep=experiment.keeps_files, is_fresh=experiment.is_fresh
+        )
         failed = run.ending not in (Ending.FINISHED, Ending.STOPPED) or (against is None and run.is_empty)
         # A crash after a difference has already shown that difference.
         if failed and not (against is not None and compare(against, run).difference):
             error = ExperimentTimeoutError if run.ending is Ending.TIMED_OUT else ExperimentError
             raise error(flaw(run, f"run {self.lab.runs} ({purpose})"))
         return run
+
+    def is_fork(self, run: Run) -> bool:
+        return run.folder in self.lab.forked_from
+
+    def share_preloader(self, one: Run, other: Run) -> bool:
+        return self.is_fork(one) and self.lab.forked_from[one.folder] == self.lab.forked_from.get(other.folder)
 
     def difference(self, purpose: str, against: Run, experiment: Experiment = BASELINE) -> Difference | None:
         return self.made_by(experiment, against, self.run(purpose, experiment, against))

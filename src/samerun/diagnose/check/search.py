@@ -45,6 +45,10 @@ class _UnsettledError(Exception):
         self.difference = difference
 
 
+class _ForksMisleadError(Exception):
+    """The baseline was a fork, and a fresh process under the same plan differed from it."""
+
+
 class Search:
     def __init__(self, experiments: Experiments, natural: Sequence[Run], difference: Difference, left: Changes) -> None:
         """`natural` are the runs in which the user saw `difference`, and `left` is what they left on disk."""
@@ -60,6 +64,8 @@ class Search:
         self._races = Races(experiments)
         self._leftovers: Changes = {}
         self._agreements = 0
+        self._holds_in_other_process = False
+        """A run has agreed with the baseline that was no fork of the same preloader."""
 
     def run(self) -> None:
         self._races.pin_shared_weights(self._natural[0])
@@ -77,6 +83,9 @@ class Search:
                 if timed_out:
                     self._experiments.notes.append(f"The search went on without one of its pins, because {error}")
                 self.causes.clear()
+            except _ForksMisleadError:
+                self.causes.clear()
+                self._experiments.lab.preloaders.close()
             except _UnsettledError as unsettled:
                 self.causes.clear()
                 if not self._races.pin_more(self.baseline, unsettled.difference, self._agreements + 2):
@@ -135,7 +144,7 @@ class Search:
 
     def _search(self) -> None:
         self.baseline = self._experiments.run("pin everything", Experiment(survey=True, keeps_files=bool(self._left)))
-        self._agreements = 0
+        self._agreements, self._holds_in_other_process = 0, not self._experiments.is_fork(self.baseline)
         # Prefer the baseline's version of each file: a natural run's would bring that run's other causes along.
         left_by_baseline = self._experiments.lab.changes[self.baseline.folder]
         self._leftovers = {path: left_by_baseline.get(path, kept) for path, kept in self._left.items()}
@@ -152,6 +161,7 @@ class Search:
             self._clear(ranked)
             if self.causes or self._races.pins:
                 break
+        self._repeat_baseline_in_other_process()
         while self._agreements < self._races.agreements_wanted:
             self._repeat_baseline()
         self.causes[:] = [replace(cause, confirmed=True) for cause in self.causes]
@@ -160,6 +170,19 @@ class Search:
         if difference := self._experiments.difference("pin everything again", self.baseline):
             raise _UnsettledError(difference)
         self._agreements += 1
+
+    def _repeat_baseline_in_other_process(self) -> None:
+        """Forks of one preloader share what no pin reaches, such as addresses or a native library's own seed.
+
+        If that matters, they agree although runs do not, and any other process seems to differ for what it releases.
+        """
+        if not self._holds_in_other_process:
+            if self._experiments.difference(
+                "pin everything in a fresh process", self.baseline, Experiment(is_fresh=True)
+            ):
+                raise _ForksMisleadError
+            self._holds_in_other_process = True
+            self._agreements += 1
 
     def _releasing(self, released: Sequence[Suspect]) -> Experiment:
         files = self._leftovers if Suspect(Source.LEFTOVER) in released else None
@@ -176,9 +199,13 @@ class Search:
             experiment = self._releasing(innocent + remaining[:count])
             run = self._experiments.run(purpose, experiment, self.baseline)
             difference = self._experiments.made_by(experiment, self.baseline, run)
+            is_other_process = not self._experiments.share_preloader(self.baseline, run)
             if difference is None:
                 self._agreements += 1
+                self._holds_in_other_process |= is_other_process
             else:
+                if is_other_process:
+                    self._repeat_baseline_in_other_process()
                 outcomes[count] = (run, difference)
             return difference is not None
 

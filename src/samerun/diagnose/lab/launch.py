@@ -17,12 +17,12 @@ import samerun
 from samerun import causes, signals
 from samerun.diagnose.lab import offline, processes
 from samerun.diagnose.lab.commands import start
-from samerun.diagnose.lab.files.supervised import Request, Supervisor
+from samerun.diagnose.lab.files.supervised import Request, SupervisedRun, Supervisor
 from samerun.diagnose.lab.monitors import HaltMonitor, OutputMonitor
 from samerun.record import supervision
 from samerun.record.events import INTACT_FILE, Exited, Training, read_events
 from samerun.record.plan import PLAN_FILE, PLAN_VARIABLE, AlignPlan, Plan
-from samerun.record.run import Ending, Run, RunManifest
+from samerun.record.run import MANIFEST_FILE, Ending, Run, RunManifest
 from samerun.record.secrets import DIGEST_KEY_VARIABLE, redact, redact_command
 
 _BOOT_FOLDER = str(Path(samerun.__file__).parent / "probe" / "boot")
@@ -103,18 +103,34 @@ class Launch:
                     return self._seal(ending, None)
         return self._seal(None, process.returncode)
 
+    @contextlib.contextmanager
+    def preloading(self, supervisor: Supervisor) -> Iterator[SupervisedRun]:
+        """Have the command import its libraries and wait, until the block ends."""
+        request = Request(self._command, self._environment, self._folder, is_preloader=True)
+        (self._folder / MANIFEST_FILE).unlink()  # it is no run
+        # Python sets up its streams for the kind of file that they are, so they are those of any other run.
+        with (
+            contextlib.closing(OutputMonitor(self._folder)) as printed,
+            _input() as stdin,
+            supervisor.running(request, stdin, printed.writing_end) as process,
+        ):
+            yield process
+
     def supervised(
         self,
         supervisor: Supervisor,
         timeout: float | None,
         on_progress: Callable[[int], None],
         untimed: Callable[[], bool] = bool,
+        *,
+        fork_of: Path | None = None,
     ) -> Run:
         """A run of a diagnosis: silent, and ended as soon as it has shown what the plan asked for.
 
-        `untimed` tells that it waits for another run, whose timeout then stands for its own.
+        `untimed` tells that it waits for another run, whose timeout then stands for its own. With `fork_of`, this may
+        raise `NotForkedError`, and can then be called again.
         """
-        request, ending = Request(self._command, self._environment, self._folder), None
+        request, ending = Request(self._command, self._environment, self._folder, fork_of=fork_of), None
         printed, halts = OutputMonitor(self._folder), HaltMonitor(self._folder)
         try:
             with _input() as stdin, supervisor.running(request, stdin, printed.writing_end) as process:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Collection
 
 import psutil
 
@@ -24,12 +25,19 @@ def is_running(pid: int) -> bool:
     return True
 
 
-def _members(plan_folder: str, below: int | None) -> list[psutil.Process]:
+def children(parent: int, spared: Collection[int] = ()) -> list[psutil.Process]:
+    return [child for child in psutil.Process(parent).children() if child.pid not in spared]
+
+
+def _members(plan_folder: str, below: int | None, spared: Collection[int]) -> list[psutil.Process]:
     """The processes of a run, found by the plan that all inherit. Sessions and parents would miss some of them."""
     members = {}
     if below is not None:
         with contextlib.suppress(psutil.Error, OSError):
-            members = {child.pid: child for child in psutil.Process(below).children(recursive=True)}
+            for child in children(below, spared):
+                members[child.pid] = child
+                with contextlib.suppress(psutil.Error, OSError):
+                    members |= {each.pid: each for each in child.children(recursive=True)}
     everyone = []
     with contextlib.suppress(OSError, IndexError):  # as psutil fails in a sandbox without /proc
         everyone = list(psutil.process_iter())
@@ -46,14 +54,18 @@ def _signal(processes: list[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def end_all(plan_folder: str, *, group: int | None = None, below: int | None = None) -> None:
+def end_all(
+    plan_folder: str, *, group: int | None = None, below: int | None = None, spared: Collection[int] = ()
+) -> None:
     """End the processes that have a plan in this folder, those of a process group, and the descendants of `below`.
+
+    `spared` are children of `below` that stay, with their own descendants.
 
     All are frozen before the first dies, or a launcher would notice and make the others save and exit.
     """
     deadline = time.monotonic() + 10
     while True:
-        members = _members(plan_folder, below)
+        members = _members(plan_folder, below, spared)
         for number in (signal.SIGSTOP, signal.SIGKILL):
             if group is not None:
                 with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -13,15 +13,16 @@ from typing import Protocol
 from samerun import causes, signals
 from samerun.callsite import place
 from samerun.causes.base import Pinned
-from samerun.diagnose.lab.files.supervised import Supervisor
+from samerun.diagnose.lab.files.supervised import NotForkedError, Supervisor
 from samerun.diagnose.lab.files.workspace import Changes, Workspace, protecting
 from samerun.diagnose.lab.launch import Launch
+from samerun.diagnose.lab.preloading import Preloaders
 from samerun.errors import SamerunError
 from samerun.record import host, outline
 from samerun.record.events import SideEffect, WrongOptimizer
 from samerun.record.outline import RunRole
 from samerun.record.plan import Pins, Plan
-from samerun.record.run import Run
+from samerun.record.run import Ending, Run
 
 WHAT_IS_UNDONE = "Files that it changes are put back. What it sends to a database or other server is not undone."
 STANDARD_PINS = causes.pinned(Pinned.ALWAYS)
@@ -69,15 +70,27 @@ class Lab:
         self.wrong_loads: dict[str, None] = {}
         self.workspace, self.supervisor, self.progress = workspace, supervisor, progress
         self._command, self._folder, self._timeout, self._host = command, folder, timeout, host.facts()
+        self.preloaders = Preloaders(command, folder, supervisor)
+        self.forked_from: dict[Path, Path] = {}
+        """For the folder of each run that was a fork, that of its preloader."""
+        self.seconds_to_first_step: float | None = None
+        """Of the first run that took one."""
         self._first_seconds = 0.0
+
+    def _supervised(self, plan: Plan) -> Plan:
+        journal = str(self.workspace.journal.folder)
+        return dataclasses.replace(plan, supervisor=self.supervisor.pid, journal=journal, ignored=(str(self._folder),))
+
+    def preload(self, plan: Plan) -> None:
+        """Have the libraries imported for an experiment like this one, while other runs go on."""
+        self.preloaders.start_early(self._supervised(plan))
 
     def prepare(self, purpose: str, plan: Plan, command: Sequence[str] | None, role: RunRole | None) -> Launch:
         """The next run, with its files journalled. `command` is given where it is not the diagnosis's own."""
         self.runs += 1
         self.progress.begin(self.runs, purpose)
-        folder, journal = self._folder / f"run-{self.runs}", str(self.workspace.journal.folder)
-        plan = dataclasses.replace(plan, supervisor=self.supervisor.pid, journal=journal, ignored=(str(self._folder),))
-        launch = Launch(command or self._command, folder, plan, self._host)
+        folder = self._folder / f"run-{self.runs}"
+        launch = Launch(command or self._command, folder, self._supervised(plan), self._host)
         if role is not None:
             outline.add(folder, role)
         return launch
@@ -88,8 +101,20 @@ class Lab:
             self.supervisor.stop_watching()
             return self.workspace.restore(keep=keep)
 
-    def _run(self, launch: Launch, timeout: float | None) -> Run:
-        run = self.observed(launch.supervised(self.supervisor, timeout, self.progress.advance))
+    def _run(self, launch: Launch, timeout: float | None, preloader: Path | None = None) -> Run:
+        began = time.monotonic()
+
+        def advance(steps: int) -> None:
+            if steps and self.seconds_to_first_step is None:
+                self.seconds_to_first_step = time.monotonic() - began
+            self.progress.advance(steps)
+
+        try:
+            run = self.observed(launch.supervised(self.supervisor, timeout, advance, fork_of=preloader))
+        except NotForkedError:
+            return self._run(launch, timeout)
+        if preloader is not None:
+            self.forked_from[run.folder] = preloader
         self._first_seconds = self._first_seconds or run.manifest.seconds
         return run
 
@@ -114,8 +139,12 @@ class Lab:
         keep: bool = False,
         role: RunRole | None = None,
         is_slowed: bool = False,
+        is_fresh: bool = False,
     ) -> Run:
-        """Run from the original files plus `files`, and put the originals back. The run may have failed."""
+        """Run from the original files plus `files`, and put the originals back. The run may have failed.
+
+        An experiment of `check` starts as the fork of a preloader if it can, unless `is_fresh`.
+        """
         timeout, patience = self._timeout, self._first_seconds * _PATIENCE[0] + _PATIENCE[1]
         # Tracing and pinning may make a run far slower than the user's timeout allows for.
         if plan.pins.experiment or is_slowed:
@@ -124,8 +153,12 @@ class Lab:
             timeout = patience
         self.workspace.lay(files or {})
         plan = dataclasses.replace(plan, leftovers=tuple(files or ()))
-        run = self._run(self.prepare(purpose, plan, command, role), timeout)
+        preloader = None if command or is_fresh else self.preloaders.for_plan(self._supervised(plan))
+        run = self._run(self.prepare(purpose, plan, command, role), timeout, preloader)
         self.changes[run.folder] = self.restore(keep=keep)
+        if run.folder in self.forked_from and run.ending in (Ending.FAILED, Ending.BROKEN):
+            self.preloaders.close()  # the fork may be to blame
+            return self.trial(f"{purpose}, in a fresh process", plan, files=files, keep=keep)
         return run
 
 
@@ -150,7 +183,9 @@ def open_lab(command: Sequence[str], folder: Path, progress: LabProgress, timeou
     with signals.handling(_interrupt, signal.SIGINT, signal.SIGTERM, *hangup), protecting(folder) as workspace:
         supervisor = Supervisor(workspace, folder)
         try:
-            yield Lab(command, folder, workspace, supervisor, progress, timeout)
+            lab = Lab(command, folder, workspace, supervisor, progress, timeout)
+            with contextlib.closing(lab.preloaders):
+                yield lab
         finally:
             with signals.uninterrupted():
                 try:

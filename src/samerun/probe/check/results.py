@@ -43,6 +43,7 @@ class ResultFingerprints(Listener):
         self._trained: weakref.ref[Module] | None = None
         """A model that has been called in training mode with gradients."""
         self.forked()
+        self._session.on_new_plan.append(self.forked)
         outlets.tell(self)
 
     @override

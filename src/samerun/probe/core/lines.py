@@ -39,12 +39,19 @@ class LineWatcher:
             threading.settrace(self._on_call)
             sys.settrace(self._on_call)
 
+    def reset(self) -> None:
+        sys.settrace(None)
+        threading.settrace(None)  # type: ignore[arg-type]
+        for kept in (self.entering, self.leaving, self.visits):
+            kept.clear()
+        self._running = None
+
     def _pausing_in_libraries(self, original: Function) -> Function:
         """Importing torch makes millions of calls, and a trace function is asked about each."""
 
         def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
             before = sys.gettrace()
-            sys.settrace(self._on_call if user_file(loader.path) else None)
+            sys.settrace(self._on_call if (self.entering or self.leaving) and user_file(loader.path) else None)
             try:
                 original(loader, module)
             finally:

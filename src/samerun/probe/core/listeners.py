@@ -20,16 +20,16 @@ class StepLimit(Listener):
     """Halts the run only as a further step begins, so that a script of exactly `limit` steps runs to its end."""
 
     def __init__(self, tracker: Tracker) -> None:
-        self._tracker, self._limit = tracker, tracker.session.plan.limit
+        self._tracker, self._session = tracker, tracker.session
 
     @override
     def backward_begins(self, losses: object) -> None:
-        if self._tracker.steps == self._limit:
+        if self._tracker.steps == self._session.plan.limit:
             self._tracker.halt()
 
     @override
     def update_begins(self, update: Update) -> None:
-        if self._tracker.steps == self._limit:
+        if self._tracker.steps == self._session.plan.limit:
             self._tracker.halt()
 
 

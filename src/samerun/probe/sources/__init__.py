@@ -20,7 +20,7 @@ from samerun.probe.core.lineage import Lineage
 from samerun.probe.core.lines import Entering, Leaving, LineWatcher
 from samerun.probe.session import Session
 from samerun.probe.sources import pauses
-from samerun.record.plan import Pins, Source
+from samerun.record.plan import GLOBAL_GENERATORS, Pins, Source
 from samerun.record.watch import WatchPlan
 
 
@@ -29,8 +29,13 @@ class Seeds:
 
     def __init__(self, pins: Pins, lineage: Lineage) -> None:
         self._pins, self._lineage = pins, lineage
-        self._requests: Counter[object] = Counter()
+        self._requests: Counter[tuple[object, ...]] = Counter()
         os.register_at_fork(after_in_child=self._requests.clear)
+
+    def rewind_generators(self) -> None:
+        """So that a global generator gets the seed that it would get first."""
+        for key in [key for key in self._requests if Source(key[0]) in GLOBAL_GENERATORS]:
+            del self._requests[key]
 
     def draw(self, source: Source, site: Site | None = None, purpose: str = "") -> int:
         """128 bits. In real training they do not depend on the line, so that editing the script keeps them."""
@@ -52,6 +57,8 @@ class _Context:
     def __init__(self, session: Session, lines: LineWatcher, lineage: Lineage) -> None:
         self.pins, self.created, self.seeds = session.plan.pins, session.created, Seeds(session.plan.pins, lineage)
         self.sight, self.after_import = session.sight, imports.after_import
+        self.on_new_plan = session.on_new_plan
+        self.on_new_plan.append(self.seeds.rewind_generators)
         self._lines, self._lineage = lines, lineage
         self._for_frameworks: list[Callable[[Framework], None]] = []
 

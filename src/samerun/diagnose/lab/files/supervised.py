@@ -37,6 +37,13 @@ class Request:
     command: Sequence[str]
     environment: dict[str, str]
     folder: Path
+    is_preloader: bool = False
+    fork_of: Path | None = None
+    """The folder of the preloader that is to start the run, in place of the command."""
+
+
+class NotForkedError(Exception):
+    """The preloader cannot start this run, or no preloader can be used here. The script has not begun."""
 
 
 @contextlib.contextmanager

@@ -23,7 +23,8 @@ from samerun.diagnose.lab import processes
 from samerun.diagnose.lab.files import backup, seccomp, system_calls, workspace
 from samerun.diagnose.lab.files.claim import Claim
 from samerun.diagnose.lab.files.interception import Interception
-from samerun.diagnose.lab.files.supervised import NO_SECCOMP_VARIABLE, Order, Request
+from samerun.diagnose.lab.files.scratch import ScratchFiles
+from samerun.diagnose.lab.files.supervised import NO_SECCOMP_VARIABLE, NotForkedError, Order, Request
 from samerun.errors import SamerunError, explain
 from samerun.record import supervision
 from samerun.record.file_changes import Change, Effect
@@ -34,7 +35,7 @@ _TICK_MILLISECONDS, _GATHERING_MILLISECONDS = 100, 2
 _PATIENCE_SECONDS = 10
 
 
-@dataclass
+@dataclass(eq=False)
 class _Run:
     connection: Connection
     folder: Path
@@ -44,6 +45,12 @@ class _Run:
     """Where its held calls arrive."""
     starting: socket.socket | None = None
     """Open until the command's program has been started. An error number comes through it if that fails."""
+    orders: socket.socket | None = None
+    """For a preloader, where it is asked for forks."""
+    scratch: ScratchFiles | None = None
+    """For a preloader, the only files that it may change."""
+    preloader: _Run | None = None
+    """For a fork, whose it is. Its id comes through `starting`, and it borrows the preloader's listener."""
 
     def tell(self, message: object) -> None:
         with contextlib.suppress(OSError):  # samerun is gone, which the main loop is about to see
@@ -92,8 +99,11 @@ def _why_kernel_cannot_tell(folder: Path) -> str | None:
     return None if works else "this kernel, or the sandbox around it, does not report them"
 
 
-def _execute(request: Request, stdin: int, output: int, link: socket.socket) -> NoReturn:
+def _execute(request: Request, stdin: int, output: int, link: socket.socket, orders: int | None) -> NoReturn:
     try:
+        if orders is not None:
+            os.set_inheritable(orders, True)
+            request.environment[supervision.PRELOADER_VARIABLE] = str(orders)
         os.setsid()
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and an exec would pass that on
@@ -172,24 +182,55 @@ class _Supervisor:
             connection.close()
             return
         self._runs.append(run := _Run(connection, request.folder))
+        if request.is_preloader and self._interception is None:  # nothing would keep it from changing files
+            run.tell(NotForkedError())
+            return
+        orders = None
         try:
             if self._why_unseen:
                 self._back_up(self._why_unseen)
             (run.folder / supervision.RUNNING_FILE).write_text(supervision.machine())
+            if request.fork_of is not None:
+                self._ask_for_fork(run, request.fork_of, output)
+                return
+            if request.is_preloader:
+                run.orders, orders = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                run.scratch = ScratchFiles(self._records)
             pid, link, listener = _fork_with_filter(wanted=self._interception is not None)
         except (SamerunError, OSError) as error:
             run.tell(SamerunError(explain(error)))
             return
         if not pid:
-            _execute(request, stdin, output, link)
+            _execute(request, stdin, output, link, orders.fileno() if orders else None)
+        if orders is not None:
+            orders.close()
         run.leader, run.starting, run.listener = pid, link, listener
+
+    def _ask_for_fork(self, run: _Run, folder: Path, output: int) -> None:
+        """The preloader answers once its imports are done. That wait counts towards the run's timeout."""
+        run.preloader = next(each for each in self._runs if each.folder == folder)
+        assert run.preloader.orders is not None
+        run.starting, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(OSError):  # it has exited, which the closed socket tells like a refusal
+            socket.send_fds(run.preloader.orders, [os.fsencode(run.folder)], [output, theirs.fileno()])
+        run.tell(None)
+
+    def _started(self, run: _Run, link: socket.socket) -> None:
+        number = link.recv(16)
+        if run.preloader is None:
+            run.tell(OSError(int(number), os.strerror(int(number))) if number else None)
+        elif number:
+            run.leader, run.listener, run.preloader.listener = int(number), run.preloader.listener, None
+            with contextlib.suppress(OSError):
+                link.send(b".")
+        else:
+            run.tell(NotForkedError())
 
     def _serve_run(self, run: _Run, ready: dict[int, int]) -> None:
         if run.starting is not None and run.starting.fileno() in ready:
             with run.starting:
-                number = run.starting.recv(16)
+                self._started(run, run.starting)
             run.starting = None
-            run.tell(OSError(int(number), os.strerror(int(number))) if number else None)
         try:
             if run.listener is not None and run.listener in ready:
                 self._decide(run, run.listener, has_call=bool(ready[run.listener] & select.POLLIN))
@@ -206,7 +247,12 @@ class _Supervisor:
             os.close(listener)
             run.listener = None
         elif self._interception is not None and (call := seccomp.receive(listener)):
-            seccomp.answer(listener, call, self._interception.decide(call))
+            if run.scratch is None or run.scratch.is_harmless(call):
+                seccomp.answer(listener, call, self._interception.decide(call))
+            elif run.scratch.admits(call):
+                seccomp.answer(listener, call)
+            else:  # the change would be made once for all experiments, and perhaps under the eyes of another run
+                self._kill(run)
 
     def _back_up(self, reason: str) -> None:
         if not self._has_backup:
@@ -229,25 +275,43 @@ class _Supervisor:
             return False
         return True
 
+    def _preloaders(self) -> list[int]:
+        return [run.leader for run in self._runs if run.orders and run.leader and not run.has_exited]
+
+    def _is_only_run(self, run: _Run) -> bool:
+        """Preloaders do not count."""
+        return [each for each in self._runs if each.orders is None] == [run]
+
+    def _has_processes_of_runs(self) -> bool:
+        if not self._reap():
+            return False
+        return not self._preloaders() or bool(processes.children(os.getpid(), spared=self._preloaders()))
+
     def _kill(self, run: _Run) -> None:
-        if len(self._runs) == 1:
-            processes.end_all(str(run.folder), group=run.leader, below=os.getpid())
+        if self._is_only_run(run):
+            processes.end_all(str(run.folder), group=run.leader, below=os.getpid(), spared=self._preloaders())
         else:
             processes.end_all(str(run.folder), group=run.leader, below=None if run.has_exited else run.leader)
 
     def _end(self, run: _Run) -> None:
         self._kill(run)
+        is_last = self._is_only_run(run)
         self._runs.remove(run)
         supervision.end_run(run.folder)
-        if not self._runs:
+        if is_last:
             deadline = time.monotonic() + _PATIENCE_SECONDS
-            while self._reap() and time.monotonic() < deadline:  # only then has the last thread made its last write
+            # Only once they are reaped has the last thread made its last write.
+            while self._has_processes_of_runs() and time.monotonic() < deadline:
                 time.sleep(0.001)
             self._note_what_was_left()
-        if run.listener is not None:
+        if run.scratch is not None:
+            run.scratch.remove()
+        if run.listener is not None and run.preloader is not None:
+            run.preloader.listener = run.listener
+        elif run.listener is not None:
             os.close(run.listener)
-        if run.starting is not None:
-            run.starting.close()
+        for link in filter(None, (run.starting, run.orders)):
+            link.close()
         run.connection.close()
 
     def _note_what_was_left(self) -> None:
@@ -259,7 +323,7 @@ class _Supervisor:
                     self._space.journal.mark(entry.path, Mark.ENDED)
 
     def end_all(self) -> None:
-        for run in list(self._runs):
+        for run in self._runs[::-1]:  # a fork before its preloader
             self._end(run)
 
 
