@@ -90,7 +90,7 @@ def _without_our_frames(original: Function) -> Function:
 def _install(session: Session) -> None:
     """What must be in place before the first import. It is the same for all experiments that share a preloader."""
     replace(sys, "excepthook", _without_our_frames)
-    collector.install(session.plan)
+    collector.install(session)
     lines = LineWatcher()
     session.on_new_plan.append(lines.reset)
     guard = files.install(session)
@@ -125,7 +125,6 @@ def _begin(session: Session, lines: LineWatcher, trackers: dict[str, Tracker]) -
     plan = session.plan
     session.report(Entered(os.getpid(), lineage.numbers_from_environment()))
     session.end_with_run()
-    collector.skip_at_exit(plan)
     tracing = plan.command if isinstance(plan.command, CheckPlan) else CheckPlan()
     if tracing.edited:
         from samerun.probe.check import edited

@@ -69,6 +69,7 @@ class _EditedFiles:
                 variables = vars(sys.modules["__main__"])
                 variables.update(__file__=name, __cached__=None, __loader__=SourceFileLoader("__main__", name))
                 exec(code, variables)
+                variables.pop("__file__", None)  # as the interpreter does
                 raise SystemExit
 
         hook.__cantrace__ = True  # type: ignore[attr-defined]
