@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 from samerun.callsite import Site
 from samerun.diagnose.check.experiments import Experiments
@@ -55,6 +56,8 @@ class Line:
     on_gpu: bool = False
     replays_agree_under_switch: bool = False
     heeds_switch: bool = False
+    runs_in_preloader: bool = False
+    """All forks of one preloader get the same value, unless a pin makes one up."""
 
     @property
     def site(self):
@@ -97,12 +100,14 @@ def steps_under(influences, count=STEPS):
 
 
 class FakeLab:
-    def __init__(self, *lines, fails_under=None, interrupted_at=None, hangs_in=None):
+    def __init__(self, *lines, fails_under=None, interrupted_at=None, hangs_in=None, preloads=False):
         """The script crashes under the pin `fails_under`. Ctrl-C comes in the experiment `interrupted_at`.
 
-        The experiments with the purpose `hangs_in` time out.
+        The experiments with the purpose `hangs_in` time out. With `preloads`, they are forks of one preloader for each
+        hash seed.
         """
-        self._hangs_in = hangs_in
+        self._hangs_in, self._preloads = hangs_in, preloads
+        self.forked_from, self.preloaders = {}, SimpleNamespace(close=lambda: setattr(self, "_preloads", False))
         self.runs, self.changes, self.experiments = 0, {}, Experiments(self, None)
         self.purposes, self.steps_taken, self._recorded = [], [], {}
         self.ops_on_one_thread = set()
@@ -119,7 +124,7 @@ class FakeLab:
         search.run()
         return search
 
-    def trial(self, purpose, plan, *, files, keep):
+    def trial(self, purpose, plan, *, files, keep, is_fresh):
         self.runs += 1
         self.purposes.append(purpose)
         self.ops_on_one_thread.update(plan.pins.ops)
@@ -131,6 +136,8 @@ class FakeLab:
             return MemoryRun.of(f"run-{self.runs}", [], ending=Ending.TIMED_OUT)
         if self._fails_under in plan.pins.sources:
             return MemoryRun.of(f"run-{self.runs}", [], ending=Ending.FAILED)
+        if self._preloads and not is_fresh:
+            self.forked_from[Path(f"run-{self.runs}")] = Path(f"preloader-{plan.pins.releases(Source.HASH)}")
         run = self._record(f"run-{self.runs}", plan, lambda line: self._value(line, plan))
         self.changes[run.folder] = {}
         self.steps_taken.append(run.step_count)
@@ -150,6 +157,8 @@ class FakeLab:
             return None
         if line.source is Source.HEAP and line.source in plan.pins.sources:
             return "another fill"
+        if line.runs_in_preloader and (preloader := self.forked_from.get(Path(f"run-{self.runs}"))):
+            return f"as in {preloader}"
         if line.source is Source.CLOCK or line.source not in STANDARD_PINS:  # these get no made-up values
             released = {suspect.source for suspect in plan.pins.released}
             return f"as in run {self.runs}" if line.strikes(released) else None

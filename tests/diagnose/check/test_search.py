@@ -125,3 +125,16 @@ def test_the_experiments_grow_with_the_logarithm_of_the_suspects():
         lab = FakeLab(*lines)
         assert blamed(lab.search()) == confirmed(lines[guilty])
         assert lab.runs <= 3 + 2 * (guilty + 1).bit_length(), lab.purposes
+
+
+def test_forks_need_no_fresh_baseline_where_another_preloader_has_agreed():
+    cause = Line(7, Source.TORCH_RNG, step=3)
+    lab = FakeLab(cause, preloads=True)
+    assert blamed(lab.search()) == confirmed(cause)
+    assert len(lab.forked_from) == lab.runs == 3
+
+
+@pytest.mark.parametrize("others", [(), (Line(9, Source.TORCH_RNG, step=1),)])
+def test_what_forks_of_one_preloader_share_is_not_blamed_on_a_released_suspect(others):
+    at_import = Line(7, Source.LIBRARY_CLOCK, step=3, runs_in_preloader=True)
+    assert blamed(FakeLab(at_import, *others, preloads=True).search()) == confirmed(at_import, *others)

@@ -25,7 +25,8 @@ from samerun.record.supervision import PRELOADED_FILE
 
 _MOST_PRELOADERS = 3
 """Each holds the memory of one import."""
-_USUAL_SHARE_OF_IMPORTS = 0.85
+_USUAL_SHARE_SAVED = 0.7
+"""Of the time before the first step, for an estimate that is made before any preloader is ready."""
 _PLAIN_OPTIONS = ("-u", "-B", "-O", "-OO")
 
 
@@ -101,7 +102,7 @@ class Preloaders:
         for preloader in self._running.values():
             with contextlib.suppress(OSError, ValueError):
                 return min(setup, float((preloader.folder / PRELOADED_FILE).read_text()))
-        return setup * _USUAL_SHARE_OF_IMPORTS
+        return setup * _USUAL_SHARE_SAVED
 
     def close(self) -> None:
         """All further runs are fresh processes."""

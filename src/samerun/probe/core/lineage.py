@@ -14,6 +14,7 @@ from samerun.patching import Function, replace
 from samerun.probe import imports
 from samerun.record.events import RANK_VARIABLES
 
+CLAIMS_FOLDER = "claims"
 _CHILD_VARIABLE = "SAMERUN_CHILD"
 
 
@@ -93,10 +94,12 @@ def _claim(folder: Path) -> str:
     """A script that a shell loop starts three times gets three names, in turn."""
     script = os.path.basename(next((word for word in sys.orig_argv[1:] if not word.startswith("-")), ""))
     rank = _place()
-    (folder / "claims").mkdir(exist_ok=True)
+    (folder / CLAIMS_FOLDER).mkdir(exist_ok=True)
     for turn in itertools.count():
         try:
-            (folder / "claims" / f"{xxhash.xxh3_64_hexdigest(os.fsencode(script))}-{rank}-{turn}").touch(exist_ok=False)
+            (folder / CLAIMS_FOLDER / f"{xxhash.xxh3_64_hexdigest(os.fsencode(script))}-{rank}-{turn}").touch(
+                exist_ok=False
+            )
         except FileExistsError:
             continue
         break

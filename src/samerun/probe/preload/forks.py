@@ -20,6 +20,7 @@ from typing import Any
 from samerun import frameworks
 from samerun.callsite import user_file
 from samerun.errors import SamerunError
+from samerun.probe.core.lineage import CLAIMS_FOLDER
 from samerun.probe.preload.libraries import Libraries
 from samerun.probe.session import Session
 from samerun.record import supervision
@@ -89,9 +90,9 @@ class _Preloader:
         return hook
 
     def _on_code(self, code: Any) -> None:
-        is_loading = self._libraries is not None and self._experiment is None
-        if is_loading and self._libraries and code is not self._libraries.running and user_file(code.co_filename):
-            raise SamerunError("A library imports the user's own code.")
+        is_ours = self._libraries is not None and code is self._libraries.running
+        if self._experiment is None and not is_ours and user_file(code.co_filename):
+            raise SamerunError("A library or a `sitecustomize` runs the user's own code.")
 
     def _on_variable(self, name: bytes, value: bytes | None = None) -> None:
         """A variable that is set too late to act ends the experiment, which is then repeated in a fresh process."""
@@ -123,13 +124,13 @@ class _Preloader:
     def _load(self, libraries: Libraries) -> None:
         session, shared = self._session, _shared_with_forks()
         libraries.load()
-        if not any(name in sys.modules for name in frameworks.NAMES):
-            raise SamerunError("The script imports no framework at its start.")
         # A GPU's driver shows in both: it opens its device, and starts threads.
         if _shared_with_forks() != shared or _has_threads_or_children():
             raise SamerunError("A library holds something that a fork cannot take along.")
-        if set(os.listdir(session.folder)) - {*_OWN_FILES, EVENTS_FILE, "claims"}:
+        if set(os.listdir(session.folder)) - {*_OWN_FILES, EVENTS_FILE, CLAIMS_FOLDER}:
             raise SamerunError("A library has run a model.")
+        if not any(name in sys.modules for name in frameworks.NAMES):
+            raise SamerunError("The script imports no framework at its start.")
         (session.folder / supervision.PRELOADED_FILE).write_text(str(time.monotonic() - session.began))
 
     def _suits(self, plan: Plan, touched: list[Sighting], libraries: Libraries) -> bool:
@@ -143,6 +144,7 @@ class _Preloader:
         )
 
     def _become(self, plan: Plan, folder: Path, output: int, link: int) -> None:
+        os.environ[PLAN_VARIABLE] = str(folder / PLAN_FILE)
         self._experiment = os.getpid()
         self._orders.close()
         os.setsid()
@@ -154,7 +156,6 @@ class _Preloader:
         os.close(output)
         os.close(link)
         shutil.copytree(self._session.folder, folder, ignore=shutil.ignore_patterns(*_OWN_FILES), dirs_exist_ok=True)
-        os.environ[PLAN_VARIABLE] = str(folder / PLAN_FILE)
         importlib.invalidate_caches()
         # Under a new process id, `tempfile` would begin another sequence of names. Nothing public prevents that.
         if hasattr(names := getattr(sys.modules.get("tempfile"), "_name_sequence", None), "_rng_pid"):

@@ -54,7 +54,8 @@ class Libraries:
             if statement.action is Action.EXTEND_PATH:
                 added_folders += [each for each in set(sys.path) if sys.path.count(each) > path.count(each)]
             elif statement.action is Action.SET_VARIABLE:
-                variables |= {name: value for name, value in os.environ.items() if repr(name) in statement.code}
+                named = (name for name in os.environ if repr(name) in statement.code)
+                variables |= {name: os.environ[name] for name in named}
         imports = [each.site for each in self._done if each.action is Action.IMPORT_LIBRARY]
         if imports and "torch" in sys.modules:
             self._load_compiler(imports[-1])
