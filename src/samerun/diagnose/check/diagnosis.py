@@ -38,8 +38,8 @@ from samerun.record.plan import REMEMBERED_RESULTS, CheckPlan, Plan, Source
 from samerun.record.run import Ending, Run
 from samerun.wording import counted, duration
 
-_WHOLE_EXPERIMENTS, _SHORT_EXPERIMENTS = 4, 2
-"""What one cause and its fix usually take. The short ones end at an early difference."""
+_WHOLE_EXPERIMENTS, _SHORT_EXPERIMENTS = 5, 2
+"""What one cause and its fix usually take. The slow baseline counts twice. Short ones end at an early difference."""
 _SECONDS_AROUND_RUN = 0.1
 
 

@@ -176,13 +176,12 @@ class Search:
 
         If that matters, they agree although runs do not, and any other process seems to differ for what it releases.
         """
-        if not self._holds_in_other_process:
-            if self._experiments.difference(
-                "pin everything in a fresh process", self.baseline, Experiment(is_fresh=True)
-            ):
-                raise _ForksMisleadError
-            self._holds_in_other_process = True
-            self._agreements += 1
+        if self._holds_in_other_process:
+            return
+        if self._experiments.difference("pin everything in a fresh process", self.baseline, Experiment(is_fresh=True)):
+            raise _ForksMisleadError
+        self._holds_in_other_process = True
+        self._agreements += 1
 
     def _releasing(self, released: Sequence[Suspect]) -> Experiment:
         files = self._leftovers if Suspect(Source.LEFTOVER) in released else None

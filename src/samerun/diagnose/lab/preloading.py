@@ -75,7 +75,7 @@ class Preloaders:
             return None
         key = _key(plan.pins)
         try:
-            self._running[key] = self._running.pop(key, None) or self._start(plan)
+            self._running[key] = self._running.pop(key) if key in self._running else self._start(plan)
         except NotForkedError:
             self.close()
             return None

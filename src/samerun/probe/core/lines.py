@@ -41,7 +41,7 @@ class LineWatcher:
 
     def reset(self) -> None:
         sys.settrace(None)
-        threading.settrace(None)  # type: ignore[arg-type]
+        threading.settrace(None)
         for kept in (self.entering, self.leaving, self.visits):
             kept.clear()
         self._running = None

@@ -40,10 +40,15 @@ class ScratchFiles:
     def _is_scratch(self, path: Path) -> bool:
         if path.parent == self._folder and _RANDOM_NAME.fullmatch(path.name) and not os.path.lexists(path):
             self._made.add(path)
-        return any(map(path.is_relative_to, self._made))
+        return path in self._made or any(map(path.is_relative_to, self._with_prefix()))
+
+    def _with_prefix(self) -> list[Path]:
+        """Any other name may be a library's fixed one, and so a folder that other programs use too."""
+        return [path for path in self._made if path.name.startswith("tmp")]
 
     def remove(self) -> None:
-        for path in (path for path in self._made if path.name.startswith("tmp")):
+        for path in self._with_prefix():
             shutil.rmtree(path, ignore_errors=True)
+        for path in self._made:
             with contextlib.suppress(OSError):
-                path.unlink()
+                (os.rmdir if path.is_dir() else os.unlink)(path)

@@ -271,12 +271,15 @@ class _Supervisor:
                         if run.starting is not None:
                             self._serve_run(run, {run.starting.fileno(): select.POLLIN})
                         run.tell(os.waitstatus_to_exitcode(ended[1]))
+                        if run.orders is not None:  # it may be ended hours later, when its id is another process's
+                            self._kill(run)
+                            run.leader = None
         except ChildProcessError:
             return False
         return True
 
     def _preloaders(self) -> list[int]:
-        return [run.leader for run in self._runs if run.orders and run.leader and not run.has_exited]
+        return [run.leader for run in self._runs if run.orders and run.leader]
 
     def _is_only_run(self, run: _Run) -> bool:
         """Preloaders do not count."""
