@@ -38,8 +38,10 @@ from samerun.record.plan import REMEMBERED_RESULTS, CheckPlan, Plan, Source
 from samerun.record.run import Ending, Run
 from samerun.wording import counted, duration
 
-_WHOLE_EXPERIMENTS, _SHORT_EXPERIMENTS = 5, 2
-"""What one cause and its fix usually take. The slow baseline counts twice. Short ones end at an early difference."""
+_WHOLE_EXPERIMENTS, _SHORT_EXPERIMENTS = 6, 2
+"""What one cause and its fix usually take. The slow baseline counts twice, and some causes need it repeated."""
+_TEARDOWN_SHARE = 0.1
+"""Of the time of the imports. The first run spends it at its exit, and experiments do not."""
 _SECONDS_AROUND_RUN = 0.1
 
 
@@ -147,9 +149,10 @@ class _Check:
 
     def _estimate(self, seconds: float) -> str:
         setup = min(seconds, self._lab.seconds_to_first_step or seconds)
-        saved = self._lab.preloaders.seconds_saved(setup) - _SECONDS_AROUND_RUN
-        # The second run is a fresh process, and ends at its first difference too.
-        search = setup + _WHOLE_EXPERIMENTS * (seconds - saved) + _SHORT_EXPERIMENTS * (setup - saved)
+        saved = self._lab.preloaders.seconds_saved(setup)
+        short = setup - saved + _SECONDS_AROUND_RUN  # it ends at an early difference, as the second run does
+        whole = max(short, seconds - saved * (1 + _TEARDOWN_SHARE) + _SECONDS_AROUND_RUN)
+        search = setup + _WHOLE_EXPERIMENTS * whole + _SHORT_EXPERIMENTS * short
         return (
             f"One run takes {duration(seconds)}. Expect {duration(seconds * (self._wanted - 1))} more if it repeats, "
             f"and about {duration(search)} if causes must be found."
