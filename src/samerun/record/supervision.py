@@ -23,7 +23,7 @@ BACKUP_WANTED, BACKUP_READY = "backup-wanted", "backup-ready"
 PRELOADER_VARIABLE = "SAMERUN_PRELOADER"
 """Makes the process a preloader. It holds the descriptor from which that gets the folder of each experiment."""
 PRELOADED_FILE = "preloaded"
-"""In a preloader's folder, once it is ready. It holds the seconds that this took."""
+"""In a preloader's folder, once it is ready."""
 
 
 @functools.cache

@@ -153,8 +153,10 @@ class _Check:
         short = setup - saved + _SECONDS_AROUND_RUN  # it ends at an early difference, as the second run does
         whole = max(short, seconds - saved * (1 + _TEARDOWN_SHARE) + _SECONDS_AROUND_RUN)
         search = setup + _WHOLE_EXPERIMENTS * whole + _SHORT_EXPERIMENTS * short
+        # Where the second run may have used the first one's files, a further run follows.
+        reruns = self._wanted - (1 if all(map(is_log, self._lab.workspace.written())) else 0.5)
         return (
-            f"One run takes {duration(seconds)}. Expect {duration(seconds * (self._wanted - 1))} more if it repeats, "
+            f"One run takes {duration(seconds)}. Expect {duration(seconds * reruns)} more if it repeats, "
             f"and about {duration(search)} if causes must be found."
         )
 

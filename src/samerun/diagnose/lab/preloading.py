@@ -12,6 +12,7 @@ import itertools
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +34,7 @@ _PLAIN_OPTIONS = ("-u", "-B", "-O", "-OO")
 class _Preloader(NamedTuple):
     folder: Path
     process: SupervisedRun
+    began: float
     end: Callable[[], None]
 
 
@@ -93,15 +95,15 @@ class Preloaders:
         with contextlib.ExitStack() as stack:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             process = stack.enter_context(Launch(self._command, folder, plan, {}).preloading(self._supervisor))
-            return _Preloader(folder, process, stack.pop_all().close)
+            return _Preloader(folder, process, time.time(), stack.pop_all().close)
 
     def seconds_saved(self, setup: float) -> float:
         """What a fork is spared of the `setup` seconds that a fresh run takes before its first step."""
         if not self._is_open or self._has_failed():
             return 0.0
         for preloader in self._running.values():
-            with contextlib.suppress(OSError, ValueError):
-                return min(setup, float((preloader.folder / PRELOADED_FILE).read_text()))
+            with contextlib.suppress(OSError):
+                return min(setup, max(0, (preloader.folder / PRELOADED_FILE).stat().st_mtime - preloader.began))
         return setup * _USUAL_SHARE_SAVED
 
     def close(self) -> None:

@@ -131,7 +131,7 @@ class _Preloader:
             raise SamerunError("A library has run a model.")
         if not any(name in sys.modules for name in frameworks.NAMES):
             raise SamerunError("The script imports no framework at its start.")
-        (session.folder / supervision.PRELOADED_FILE).write_text(str(time.monotonic() - session.began))
+        (session.folder / supervision.PRELOADED_FILE).touch()
 
     def _suits(self, plan: Plan, touched: list[Sighting], libraries: Libraries) -> bool:
         """Whether the imports would have gone the same way under this plan."""
