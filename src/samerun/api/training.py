@@ -21,9 +21,9 @@ from samerun.tasks import config_file
 from samerun.tasks.config import TaskConfig, TextData
 from samerun.tasks.paddleocr import Translation, translated
 from samerun.training import folder, setup
-from samerun.training.identity import SKIP_EMPTY
 from samerun.training.job import Result
 from samerun.training.sections import validated
+from samerun.training.settings import SKIP_EMPTY
 from samerun.training.storage import Start
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

@@ -11,9 +11,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
 
 from samerun.data.options import ReadOptions
-from samerun.training.identity import SKIP_EMPTY
 from samerun.training.sections import Section, Whole
-from samerun.training.settings import GuardSwitch, OptimizerSettings, TrainSettings
+from samerun.training.settings import SKIP_EMPTY, GuardSwitch, OptimizerSettings, TrainSettings
 
 
 def nearby(name: str, info: ValidationInfo) -> Path:

@@ -20,7 +20,6 @@ from samerun.training.feed import Feed
 from samerun.training.job import Samples
 from samerun.training.replica import type_name
 
-SKIP_EMPTY = "data.skip_empty"
 _PROBED_SAMPLES = 64
 _DEEPEST = 8
 _LIBRARIES = ("numpy", "transformers", "tokenizers")

@@ -9,6 +9,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from samerun.training.sections import Count, NotNegative, Positive, Section, Share, Whole
 
+SKIP_EMPTY = "data.skip_empty"
+"""The name under which a checkpoint stores that empty texts were left out of their pairs."""
 _SPELLINGS = {"momentum": "sgd", "cuda": "gpu", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _Word = BeforeValidator(lambda word: _SPELLINGS.get(word.lower(), word.lower()) if isinstance(word, str) else word)
 _ONLY_FOR = {

@@ -20,6 +20,7 @@ from samerun.training.history import History
 from samerun.training.live import paddle_names
 from samerun.training.loading import warm_start
 from samerun.training.replica import Replica
+from samerun.training.settings import SKIP_EMPTY
 from samerun.training.setup import Setup
 
 _LONGEST_UNSAVED_SECONDS = 900
@@ -127,7 +128,7 @@ class RunStorage:
         if environment.get("transformers") != self._environment.get("transformers"):
             settings = identity.with_our_defaults(settings, self._settings)
         if manifest.format == 1:  # it does not say, and the digest of the data shows whether it matters
-            settings = {**settings, identity.SKIP_EMPTY: self._settings.get(identity.SKIP_EMPTY)}
+            settings = {**settings, SKIP_EMPTY: self._settings.get(SKIP_EMPTY)}
         if changes := identity.changes(settings, self._settings):
             raise CheckpointError(
                 f"{path} cannot be resumed, because the run would not be the same:{changes}\n"
