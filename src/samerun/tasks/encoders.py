@@ -92,7 +92,7 @@ def _own_tokenizer(source: str, config: Any, in_paddlenlp: paddlenlp.Model | Non
 
 
 def _as_tensor(stored: Stored) -> torch.Tensor:
-    return torch.from_numpy(numpy.array(stored.read(), numpy.float32, order="C"))
+    return torch.tensor(numpy.array(stored.read(), numpy.float32, order="C"))
 
 
 def _from_pretrained(
@@ -101,7 +101,11 @@ def _from_pretrained(
     """The model, and transformers' account of the loading."""
     options |= {"config": config, "output_loading_info": True}
     if in_paddlenlp is None:
-        return auto_class.from_pretrained(source, **options)
+        model, loaded = auto_class.from_pretrained(source, **options)
+        # The weights still lie in the mapped file, at any offset, and CPU kernels round differently with the alignment.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+        return model, loaded
     with torch.device("meta"):  # only a model's own class takes weights in place of a folder
         model_class = type(auto_class.from_config(copy.deepcopy(config)))
     state = {name: _as_tensor(each) for name, each in in_paddlenlp.tensors_for(Library.TRANSFORMERS).items()}
