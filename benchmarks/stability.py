@@ -46,7 +46,7 @@ ROWS = {
     "lower rate": ["optimizer.lr=0.005"],
     "guard": ["guard=true"],
 }
-"""The rivals' values are the best of those tried on dev, with other seeds: see docs/tagging.md."""
+"""The rivals' values are the best of those tried on dev, with other seeds: see docs/figures.md."""
 
 
 def write_config(data, split, folder):

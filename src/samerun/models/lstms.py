@@ -60,7 +60,14 @@ class Bidirectional(nn.Module):
 
 
 class Peephole(nn.Module):
-    """An LSTM whose gates see the cell. It takes the inputs of the candidate and the three gates, side by side."""
+    """An LSTM whose gates see the cell. It takes the inputs of the candidate and the three gates, side by side.
+
+    With those inputs as m, and the peephole weights as w:
+
+        a, i, f, o = m[t] + U h[t-1] + b
+        c[t] = gate(i + w_i * c[t-1]) * candidate(a) + gate(f + w_f * c[t-1]) * c[t-1]
+        h[t] = gate(o + w_o * c[t]) * cell(c[t])
+    """
 
     def __init__(self, hidden: int, activations: Activations) -> None:
         super().__init__()
