@@ -11,6 +11,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("bad_step", type=int)
 parser.add_argument("--seed", type=int, default=os.getpid())
 options = parser.parse_args()
+print(options.seed, flush=True)
 torch.set_num_threads(1)
 torch.manual_seed(options.seed)
 
@@ -43,4 +44,4 @@ for step in range(options.bad_step + 20):
     if step >= options.bad_step - 1:
         for tensor in (*model.state_dict().values(), torch.get_rng_state()):
             digest.update(tensor.numpy().tobytes())
-print(options.seed, digest.hexdigest())
+print(digest.hexdigest())

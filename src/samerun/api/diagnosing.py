@@ -5,8 +5,10 @@ What launches a script is imported only after `system.require_probe`, so that `d
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -19,6 +21,8 @@ from samerun.errors import SamerunError, explain
 from samerun.findings import Diagnosis
 from samerun.record.run import Run
 from samerun.report import as_json, notebook, terminal
+
+_SECONDS_TO_FIRST_RUN = 1
 
 
 def leave_page(diagnosis: Diagnosis) -> Diagnosis:
@@ -35,9 +39,18 @@ def leave_page(diagnosis: Diagnosis) -> Diagnosis:
     return notebook.Diagnosis.of(diagnosis)
 
 
+def _prepare_page() -> None:
+    with contextlib.suppress(Exception):  # `leave_page` meets the same error, and reports it
+        from samerun.report.page import rendering
+
+        rendering.compile_templates()
+
+
 def conclude(diagnose: Callable[[], Diagnosis], json_file: Path | None) -> Diagnosis:
     """Whatever goes wrong ends as `inconclusive`, on the terminal and in the JSON."""
     writable = False
+    preparing = threading.Timer(_SECONDS_TO_FIRST_RUN, _prepare_page)  # this process then only waits for the runs
+    preparing.start()
     try:
         if json_file is not None:
             as_json.require_replaceable(json_file)
@@ -47,6 +60,8 @@ def conclude(diagnose: Callable[[], Diagnosis], json_file: Path | None) -> Diagn
         diagnosis = verdicts.inconclusive(explain(error))
     except KeyboardInterrupt:
         diagnosis = verdicts.inconclusive("interrupted.")
+    finally:
+        preparing.cancel()
     terminal.show(diagnosis)
     if json_file is not None and writable:
         try:

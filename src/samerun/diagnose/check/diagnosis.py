@@ -33,15 +33,15 @@ from samerun.diagnose.lab.reruns import (
 from samerun.errors import SamerunError
 from samerun.errors import explain as explain_error
 from samerun.findings import Diagnosis, Finding, Verdict
-from samerun.record.events import GpuHazard, Sighting
+from samerun.record.events import EVENTS_FILE, GpuHazard, Sighting
 from samerun.record.plan import REMEMBERED_RESULTS, CheckPlan, Plan, Source
-from samerun.record.run import Ending, Run
+from samerun.record.run import MANIFEST_FILE, Ending, Run
 from samerun.wording import counted, duration
 
 _WHOLE_EXPERIMENTS, _SHORT_EXPERIMENTS = 6, 2
 """What one cause and its fix usually take. The slow baseline counts twice, and some causes need it repeated."""
-_TEARDOWN_SHARE = 0.1
-"""Of the time of the imports. The first run spends it at its exit, and experiments do not."""
+_FRESH_STARTS = 1.5
+"""The second run imports everything anew, and so does an experiment in about every other diagnosis."""
 _SECONDS_AROUND_RUN = 0.1
 
 
@@ -64,6 +64,11 @@ def _may_have_used(written: Mapping[str, object], rerun: Run) -> bool:
         return True
     kept = (path for path, version in written.items() if _version(path) == version)
     return not all(map(is_log, kept))
+
+
+def _teardown_seconds(run: Run) -> float:
+    """From the script's last event until its record was sealed. Experiments skip most of that."""
+    return (run.folder / MANIFEST_FILE).stat().st_mtime - (run.folder / EVENTS_FILE).stat().st_mtime
 
 
 class _Check:
@@ -128,7 +133,7 @@ class _Check:
         elif reason := verdicts.flaw(first, "the command"):
             self._result = verdicts.inconclusive(reason)
             return
-        lab.progress.say(self._estimate(first.manifest.seconds))
+        lab.progress.say(self._estimate(first))
         self._experiments.preload(ALL_RELEASED)
         comparison = RunComparison(0, None)
         while len(self._natural) < self._wanted:
@@ -147,12 +152,13 @@ class _Check:
         named = [(f"run {run.folder.name.removeprefix('run-')}", run) for run in self._natural]
         self._result = verdicts.without_difference(named, comparison, "To compare to the end, use --steps all.")
 
-    def _estimate(self, seconds: float) -> str:
+    def _estimate(self, first: Run) -> str:
+        seconds = first.manifest.seconds
         setup = min(seconds, self._lab.seconds_to_first_step or seconds)
         saved = self._lab.preloaders.seconds_saved(setup)
         short = setup - saved + _SECONDS_AROUND_RUN  # it ends at an early difference, as the second run does
-        whole = max(short, seconds - saved * (1 + _TEARDOWN_SHARE) + _SECONDS_AROUND_RUN)
-        search = setup + _WHOLE_EXPERIMENTS * whole + _SHORT_EXPERIMENTS * short
+        whole = max(short, seconds - saved - _teardown_seconds(first) + _SECONDS_AROUND_RUN)
+        search = _FRESH_STARTS * setup + _WHOLE_EXPERIMENTS * whole + _SHORT_EXPERIMENTS * short
         # Where the second run may have used the first one's files, a further run follows.
         reruns = self._wanted - (1 if all(map(is_log, self._lab.workspace.written())) else 0.5)
         return (
@@ -165,7 +171,8 @@ class _Check:
         if self._starts_afresh:
             lab.restore()
         written = {path: _version(path) for path in lab.workspace.written()}
-        plan = Plan(CheckPlan(), RERUN_PINS, self._limit, against=str(first.folder), leftovers=tuple(written))
+        checking = CheckPlan(files_unread=self._starts_afresh)
+        plan = Plan(checking, RERUN_PINS, self._limit, against=str(first.folder), leftovers=tuple(written))
         rerun = lab.observe("rerun from the original files" if self._starts_afresh else "rerun and compare", plan)
         comparison = compare(first, rerun)
         found = comparison.difference

@@ -54,6 +54,12 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def compile_templates() -> None:
+    """`render` would do this too. It takes longer than drawing a page."""
+    for name in _environment().list_templates():
+        _environment().get_template(name)
+
+
 def render(sections: Sequence[PageSection], template: str = "page.html") -> str:
     charts = [figure for section in sections for figure in section.figures if isinstance(figure, Chart)]
     columns = min(_COLUMNS, max(_FEWEST_COLUMNS, _POINTS // max(1, sum(len(chart.curves) for chart in charts))))
