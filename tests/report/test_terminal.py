@@ -104,3 +104,12 @@ def test_a_closed_pipe_changes_neither_the_status_nor_the_json(tmp_path):
     os.close(writer)
     assert (done.returncode, done.stderr) == (0, b"")
     assert json.loads((tmp_path / "result.json").read_text())["verdict"] == "identical"
+
+
+@pytest.mark.parametrize(("options", "times"), [("--layers 2", 3), ("--layers 2 " * 9 + "--end", 1)])
+def test_a_long_command_is_shown_once(options, times):
+    command = f"python train.py {options}"
+    finding = Finding(Kind.CLOCK, "varies", "seed it", workaround=f"samerun run --pin -- {command}")
+    notes = (f"On a GPU, use: samerun run --pin -- {command}",)
+    text = terminal.as_text(Diagnosis(Verdict.DIVERGED, "diverged", findings=(finding, finding), notes=notes))
+    assert (text.count(command), text.count("--pin -- <the same command>")) == (times, 3 - times)

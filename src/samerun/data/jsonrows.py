@@ -86,7 +86,7 @@ def _malformed(file: TextFile, line: int, error: Exception) -> DataError:
     if isinstance(error, json.JSONDecodeError):
         near = error.doc[max(0, error.pos - 20) : error.pos + 20]
         cause = f"{error.msg.removesuffix(' at').removesuffix(' starting')} near {excerpt(near)}"
-    return DataError(f"{file.path}, line {line}: this is not valid JSON: {cause}. Mend the row or remove it.")
+    return DataError(f"{file.path}, line {line}: this is not valid JSON: {cause}. Fix the row or remove it.")
 
 
 def _line_values(file: TextFile, skip: int) -> _Values:
@@ -197,7 +197,7 @@ def _object_records(file: TextFile, values: Callable[[], _Values], names: tuple[
             if row is None:
                 row = {}
             elif not isinstance(row, dict):
-                raise DataError(f"{file.path}, line {line}: this row is not an object, as the first one is. Mend it.")
+                raise DataError(f"{file.path}, line {line}: this row is not an object, as the first one is. Fix it.")
             if not known.issuperset(row):
                 row = {by_spelling.get(loosely(key)): value for key, value in row.items() if key not in known} | row
             yield line, [_cell(row.get(name)) for name in names]
@@ -207,5 +207,5 @@ def _list_records(file: TextFile, values: Callable[[], _Values]) -> Records:
     with closing(values()) as rows:
         for line, row in rows:
             if isinstance(row, dict):
-                raise DataError(f"{file.path}, line {line}: this row is an object, and the first one is not. Mend it.")
+                raise DataError(f"{file.path}, line {line}: this row is an object, and the first one is not. Fix it.")
             yield line, [_cell(value) for value in (row if isinstance(row, list) else [row])]

@@ -45,7 +45,7 @@ class Checked:
     faults: list[Fault] = field(default_factory=list)
     """The lines that cannot be used."""
     remarks: list[Fault] = field(default_factory=list)
-    """Remarks on polygons that were left out or mended."""
+    """Remarks on polygons that were left out or fixed."""
 
 
 def _lines(faults: Iterable[Fault]) -> str:

@@ -119,7 +119,7 @@ def without_difference(runs: Sequence[tuple[str, Run]], comparison: RunCompariso
         return inconclusive(f"{reason}. To compare runs bit for bit, record them with `samerun run`.", steps)
     if comparison.non_finite is not None:
         reason = f"by step {comparison.non_finite} the loss or the weights are NaN or infinite in every run"
-        return inconclusive(f"{reason}, and such values agree whatever made them. Mend the overflow first.", steps)
+        return inconclusive(f"{reason}, and such values agree whatever made them. Fix the overflow first.", steps)
     if comparison.all_skipped:
         return inconclusive("the gradient scaler skipped every update, so no training was compared.", steps)
     complete = all(run.ending is Ending.FINISHED for _, run in runs)

@@ -99,6 +99,7 @@ def _finding(finding: Finding) -> Iterator[tuple[Piece, ...]]:
 
 
 def _lines(diagnosis: Diagnosis) -> Iterator[tuple[Piece, ...]]:
+    diagnosis = words.with_command_once(diagnosis)
     headline, _, rest = words.visible(diagnosis.summary).partition("\n")
     yield ((headline, f"bold {_COLOURS[diagnosis.exit_status]}"),)
     if rest:

@@ -20,6 +20,7 @@ _OUTPUT = re.compile(r"\nIts last output:(\n  .*)+")
 _COMMAND = re.compile(r"(^command: |samerun (?:run|check)(?: --[\w-]+(?: [^\s-]\S*)?)* -- )(.+)", re.DOTALL)
 """The user's command in a message. It is quoted by `shlex.join`, and always ends the message."""
 _LONGEST_TEXT, _KEPT_OF_LONGER = 5000, 4000
+_LONGEST_REPEATED_COMMAND = 60
 
 
 def decoded(text: str) -> str:
@@ -89,6 +90,21 @@ def reworded(diagnosis: Diagnosis, change: Callable[[str], str]) -> Diagnosis:
         findings=tuple(map(of_finding, diagnosis.findings)),
         notes=tuple(map(change, diagnosis.notes)),
     )
+
+
+def with_command_once(diagnosis: Diagnosis) -> Diagnosis:
+    """A long command stands in full only in the first message that names it."""
+    shown: set[str] = set()
+
+    def shortened(text: str) -> str:
+        if (found := _COMMAND.search(text)) is None or len(found[2]) <= _LONGEST_REPEATED_COMMAND:
+            return text
+        if found[2] in shown:
+            return f"{text[: found.start(2)]}<the same command>"
+        shown.add(found[2])
+        return text
+
+    return reworded(diagnosis, shortened)
 
 
 def title(finding: Finding) -> str:

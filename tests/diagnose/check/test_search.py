@@ -106,7 +106,7 @@ def test_a_timeout_while_a_line_is_sought_costs_only_that_line():
 
 def test_a_timeout_while_a_race_is_confirmed_keeps_the_other_causes():
     lines = Line(1, Source.ENTROPY, step=0), Line(2, Source.SHARED_WEIGHTS, step=2)
-    search = FakeLab(*lines, hangs_in="release shared-weights").new_search()
+    search = FakeLab(*lines, hangs_in="unpin shared-weights").new_search()
     with pytest.raises(ExperimentError, match="timed out"):
         search.run()
     assert blamed(search) == confirmed(lines[0])
@@ -115,7 +115,7 @@ def test_a_timeout_while_a_race_is_confirmed_keeps_the_other_causes():
 def test_the_likeliest_suspect_takes_three_experiments_and_one_of_them_is_short():
     lab = FakeLab(*innocents(Source.CLOCK, Source.HASH, Source.MEMORY), Line(7, Source.PYTHON_RNG, step=1))
     lab.search()
-    assert lab.purposes == ["pin everything", "release python's generator", "release all other suspects"]
+    assert lab.purposes == ["pin everything", "unpin python's generator", "unpin all other suspects"]
     assert lab.steps_taken == [STEPS, 2, STEPS]
 
 

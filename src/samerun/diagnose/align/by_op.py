@@ -230,7 +230,7 @@ class ByOp:
         self._save(outcome)
         if outcome.non_finite is not None:
             reason = f"the reference's loss or gradients are NaN or infinite at step {outcome.non_finite}"
-            return verdicts.inconclusive(f"{reason}. Mend that first: samerun watch finds the op.", outcome.steps)
+            return verdicts.inconclusive(f"{reason}. Fix that first: samerun watch finds the op.", outcome.steps)
         if mismatch := structure.other_architecture(StepGraphs(outcome)):
             return verdicts.inconclusive(mismatch)
         if outcome.misses and runs.twin.noise.get(("loss", 0), 0.0) > _UNREPEATABLE:

@@ -99,7 +99,7 @@ def align(
 ) -> Diagnosis:
     plan = AlignPlan("ref", str(folder.absolute() / "tape"), steps, mapping=mapping)
     with open_lab(ref, folder, progress, timeout) as lab:
-        progress.say(f"samerun will run both commands, each for up to {counted(steps, 'step')}. {WHAT_IS_UNDONE}")
+        progress.say(f"Comparing up to {counted(steps, 'step')} of both commands. {WHAT_IS_UNDONE}")
         diagnosis = _Comparison(lab, ref, port, folder, plan, timeout).diagnose()
     said = (*diagnosis.notes, *remarks(lab), *dict.fromkeys(lab.workspace.notes))
     return replace(diagnosis, notes=said, runs=lab.runs)

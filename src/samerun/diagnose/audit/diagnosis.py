@@ -30,8 +30,8 @@ def audit(
     accepted: Sequence[Acceptance],
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
-        reach = "to its end" if steps is None else f"for up to {counted(steps, 'step')}"
-        progress.say(f"samerun will run your command once, {reach}. {WHAT_IS_UNDONE}")
+        reach = "all steps" if steps is None else f"up to {counted(steps, 'step')}"
+        progress.say(f"Auditing {reach} of one run. {WHAT_IS_UNDONE}")
         run = lab.trial("audit", Plan(AuditPlan(), limit=steps), role=RunRole.AUDITED)
     diagnosis = judge(run, accepted)
     notes = dict.fromkeys([*diagnosis.notes, *remarks(lab), *lab.workspace.notes])

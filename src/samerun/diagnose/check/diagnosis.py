@@ -223,7 +223,7 @@ class _Check:
         finally:
             self._notes += self._experiments.notes
         if self._search.searched_to is not None:
-            self._notes.append("The unconfirmed finding hides any further cause. Check again once it is mended.")
+            self._notes.append("The unconfirmed finding hides any further cause. Check again once it is fixed.")
         elif self._natural[0].ending is not Ending.FINISHED:
             self._notes.append(f"Causes were sought in the first {counted(self._natural[0].step_count, 'step')}.")
         self.trials = Trials(
@@ -277,8 +277,8 @@ def check(
     patch: Path | None = None,
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
-        reach = "to its end" if steps is None else f"for up to {counted(steps, 'step')}"
-        progress.say(f"samerun will run your command several times, each {reach}. {WHAT_IS_UNDONE}")
+        reach = "all steps" if steps is None else f"up to {counted(steps, 'step')}"
+        progress.say(f"Comparing {reach} of several runs. {WHAT_IS_UNDONE}")
         checking = _Check(lab, progress, command, runs, steps, for_patch=patch is not None)
         try:
             diagnosis = checking.diagnose()

@@ -143,7 +143,7 @@ class Experiments:
             return compare(baseline, run).results.differing_keys
 
         if sightings(baseline, Source.CLOCK) and (
-            by_clock := differing("release the clock", Experiment((Suspect(Source.CLOCK),)))
+            by_clock := differing("unpin the clock", Experiment((Suspect(Source.CLOCK),)))
         ):
             self.timed = tuple(sorted(by_clock - differing("start the clock later", Experiment(clock_shift=61))))
 

@@ -190,7 +190,7 @@ class Races:
                 difference, trials = known[1:]
             else:
                 name = pin.value if isinstance(pin, Source) else pin if isinstance(pin, str) else pin.op
-                found, trials = self._trial(f"release {name}", Experiment(race_pins=tuple(others)))
+                found, trials = self._trial(f"unpin {name}", Experiment(race_pins=tuple(others)))
                 if found is None:
                     needed = others
                     continue
@@ -245,7 +245,7 @@ class Races:
         filled = Experiment(race_pins=(*self.pins, Source.HEAP), limit=difference.step + 1)
         other = replace(filled, released=(Suspect(Source.HEAP),))
         zeros = self._experiments.run("zero the heap", filled)
-        if found := self._experiments.difference("release heap", zeros, other):
+        if found := self._experiments.difference("unpin heap", zeros, other):
             agreed = self._experiments.difference("zero the heap again", zeros, filled) is None
             site = locate.by_values(self._experiments, found, filled, other)
             return Cause(Source.HEAP, site, difference=found, confirmed=agreed)

@@ -35,7 +35,7 @@ _LIKELIEST = 2
 def _describe(group: Sequence[Suspect]) -> str:
     source, site = group[-1]
     name = source.value.replace("-rng", "'s generator") + (f" at {place(site)}" if site and site != NOWHERE else "")
-    return f"release {name}" + (f", and {len(group) - 1} more" if len(group) > 1 else "")
+    return f"unpin {name}" + (f", and {len(group) - 1} more" if len(group) > 1 else "")
 
 
 class _UnsettledError(Exception):
@@ -126,7 +126,7 @@ class Search:
         forced = Experiment(tracing=CheckPlan(evaluation_mode_at=call.site), limit=found.step + 1)
         pinned = self._experiments.run("call eval()", forced)
         released = replace(forced, released=(Suspect(cause.source),), variant=self.variant)
-        if self._experiments.difference("call eval(), and release the generator", pinned, released):
+        if self._experiments.difference("call eval(), and unpin the generator", pinned, released):
             return cause
         return replace(cause, cured_by_eval=call)
 
@@ -194,7 +194,7 @@ class Search:
         outcomes: dict[int, tuple[Run, Difference]] = {}
 
         def differs(count: int) -> bool:
-            purpose = "release all other suspects" if count == len(remaining) > 1 else _describe(remaining[:count])
+            purpose = "unpin all other suspects" if count == len(remaining) > 1 else _describe(remaining[:count])
             experiment = self._releasing(innocent + remaining[:count])
             run = self._experiments.run(purpose, experiment, self.baseline)
             difference = self._experiments.made_by(experiment, self.baseline, run)

@@ -24,7 +24,7 @@ from samerun.record.outline import RunRole
 from samerun.record.plan import Pins, Plan
 from samerun.record.run import Ending, Run
 
-WHAT_IS_UNDONE = "Files that it changes are put back. What it sends to a database or other server is not undone."
+WHAT_IS_UNDONE = "File changes are undone; writes to servers are not."
 STANDARD_PINS = causes.pinned(Pinned.ALWAYS)
 _PATIENCE = 20, 120
 """A factor and seconds: an experiment counts as hung after the first run's time times the factor, plus the seconds."""

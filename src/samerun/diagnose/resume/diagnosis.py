@@ -305,8 +305,8 @@ def check(
     timeout: float | None,
 ) -> Diagnosis:
     with open_lab(command, folder, progress, timeout) as lab:
-        reach = "to its end" if steps is None else f"until {counted(steps, 'step')} after its first checkpoint"
-        progress.say(f"samerun will run your command {reach}, then stop and resume it several times. {WHAT_IS_UNDONE}")
+        reach = "all steps" if steps is None else f"up to {counted(steps, 'step')}"
+        progress.say(f"Comparing {reach} after a resume. {WHAT_IS_UNDONE}")
         try:
             diagnosis = _ResumeCheck(lab, command, resume, steps).diagnose()
         finally:

@@ -120,7 +120,7 @@ def _largest(blame: Blame) -> float:
 def _unmade(blame: Blame) -> Advice:
     if blame.holder is not None:
         message = f"{blame.holder} held {values(blame.result)} before this ran."
-        return Advice(message, "mend how it is initialised or computed, or load a checkpoint from before the overflow")
+        return Advice(message, "correct its initial or computed value, or load a checkpoint from before the overflow")
     if blame.untraced:
         where = "They first appear at this line." if blame.line_found else "This is the first line seen to use them."
         return Advice(
@@ -164,7 +164,7 @@ def _masked(blame: Blame) -> Advice:
 def _in_optimizer(blame: Blame, history: Sequence[Step]) -> Advice | None:
     """What the optimizer's settings explain. Otherwise its ops are ops like any other."""
     if re.search(r"lr=-?(nan|inf)", blame.settings):
-        return Advice("The learning rate is not finite.", "mend the schedule: look for 0/0 or a root of a negative")
+        return Advice("The learning rate is not finite.", "correct the schedule: look for 0/0 or a root of a negative")
     divides_by_zero = "div" in (blame.op or "") and bool(blame.operands) and blame.operands[-1].zeros > 0
     if divides_by_zero or "adam" in (blame.op or ""):
         if re.search(r"eps=0\b(?!\.)", blame.settings):
@@ -203,11 +203,11 @@ def _cause(blame: Blame, history: Sequence[Step]) -> Advice:
     if blame.result.dtype == _HALF and re.search("copy|cast", blame.op or "") and _largest(blame) > _HALF_ENDS:
         return Advice("float16 ends at 65504.", "keep this tensor in float32, or use bfloat16")
     if any(map(math.isnan, blame.constants)):
-        return Advice("It is given a plain number that is NaN.", "mend the number where it is computed")
+        return Advice("It is given a plain number that is NaN.", "correct the number where it is computed")
     if blame.constants and blame.result.nan:
         return Advice("0 times an infinite constant is NaN.", "use masked_fill or where, or a large finite number")
     if blame.constants and re.search("mul|add|sub", blame.op or ""):
-        return Advice("It is given a plain number that is infinite.", "mend the number where it is computed")
+        return Advice("It is given a plain number that is infinite.", "correct the number where it is computed")
     known = _by_op(_FORWARD, blame.op)
     if blame.stage is Stage.BACKWARD and blame.discarded:
         known = _DISCARDED

@@ -96,7 +96,7 @@ class Scan:
             raise Undecided(f"the gradients that the optimizer gets at step {step.index} cannot be seen.")
         if not step.ref.updates[0].skipped and not all(math.isfinite(each.ref) for each in step.gradients.values()):
             raise Undecided(
-                f"the reference's gradients are NaN or infinite at step {step.index}. Mend that first: samerun watch "
+                f"the reference's gradients are NaN or infinite at step {step.index}. Fix that first: samerun watch "
                 "finds the op."
             )
         for side, run in ((step.own, self.port.run), (step.ref, self.ref.run)):

@@ -165,7 +165,7 @@ class Trials:
             variants.append(1 if self._search.variant == _REVERSED_SETS else _REVERSED_SETS)
         for variant in variants:
             released = replace(pinned, released=self._released(choice), variant=variant)
-            second = self._experiments.run("try the fix, and release the causes", released, first)
+            second = self._experiments.run("try the fix, and unpin the causes", released, first)
             self._require_agreement(first, second, released)
 
     def _run_plainly(self, choice: Choice, edited: CheckPlan) -> None:
