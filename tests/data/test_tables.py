@@ -470,3 +470,8 @@ def test_json_rows_on_the_headers_own_line(save, gap):
 def test_prediction_keeps_a_column_that_only_late_rows_fill(save, name, content):
     source = open_input(save(content, name), ["text"], ReadOptions())
     assert list(source.entries())[-1].columns[source.names[-1]] == "late"
+
+
+def test_a_comma_and_a_space_within_quotes_part_no_cells(save):
+    path = save('id, text, label\n1,"clean, quiet", 1\n2,"old, loud", 0\n', "spaced-but-for-quotes.csv")
+    assert [row[0] for row in read(path, NAMES)] == ["clean, quiet", "old, loud"]

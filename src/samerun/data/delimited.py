@@ -23,7 +23,7 @@ surrogates in their place, which decoded text does not contain."""
 _QUOTED_CELL = re.compile(rf'(?<![^{_DELIMITER}])("[^"]*(?:""[^"]*)*"?)(?:\s+(?={_DELIMITER}|$))?')
 """A quoted cell (group 1), which may be left open at the end of the line, and any spaces that follow it."""
 _SPACE_AFTER_QUOTE = re.compile(r'"\s')
-_MEND = 'Close the quote, and write "" for one inside it; or set data.quoting to false if quote marks are just text.'
+_ADVICE = 'Close the quote, and write "" for one inside it; or set data.quoting to false if quote marks are just text.'
 
 
 class QuoteError(DataError):
@@ -59,12 +59,12 @@ def split_quoted(line: str, more: Iterator[tuple[int, str]], dialect: Dialect) -
     def for_csv() -> Iterator[str]:
         for text in chain([line], (text for _, text in more)):
             if len(lines) > _MOST_LINES_IN_A_CELL:
-                raise QuoteError(f"a quote is still open {_MOST_LINES_IN_A_CELL:,} lines later. {_MEND}")
+                raise QuoteError(f"a quote is still open {_MOST_LINES_IN_A_CELL:,} lines later. {_ADVICE}")
             lines.append(text)
             body = text.rstrip("\r\n")
             trimmed = _trim_after_quotes(body.replace(dialect.delimiter, _DELIMITER), in_quotes=len(lines) > 1)
             yield trimmed.replace("\r", _CR).replace("\0", _NUL) + text[len(body) :]
-        raise QuoteError(f"a quote in {excerpt(line.rstrip())} is never closed. {_MEND}")
+        raise QuoteError(f"a quote in {excerpt(line.rstrip())} is never closed. {_ADVICE}")
 
     csv.field_size_limit(2**31 - 1)  # the default is 131,072 characters, which a document exceeds
     try:
@@ -72,13 +72,13 @@ def split_quoted(line: str, more: Iterator[tuple[int, str]], dialect: Dialect) -
     except csv.Error:
         where = f"runs on for {len(lines)} lines, and there " if len(lines) > 1 else ""
         raise QuoteError(
-            f"a quoted cell {where}is followed by text, not by a delimiter: {excerpt(lines[-1])}. {_MEND}"
+            f"a quoted cell {where}is followed by text, not by a delimiter: {excerpt(lines[-1])}. {_ADVICE}"
         ) from None
     cells = [cell.replace(_DELIMITER, dialect.delimiter).replace(_CR, "\r").replace(_NUL, "\0") for cell in cells]
     if len(lines) > 1 and not dialect.trusted and _are_rows(lines, cells, dialect.delimiter):
         raise QuoteError(
             f"a quote opens here and takes in what looks like {counted(len(lines) - 1, 'more row')}. "
-            f"{_MEND} If it is one cell, set data.quoting to true."
+            f"{_ADVICE} If it is one cell, set data.quoting to true."
         )
     return cells, "".join(lines)
 

@@ -99,7 +99,9 @@ def _best(file: TextFile, trials: list[_Trial]) -> _Trial:
     tied = {trial.dialect.delimiter: trial for trial in trials if (trial.has_names, trial.agreement) == top}
     for spaced in (", ", "; "):
         if spaced in tied and spaced[0] in tied and top[1]:
-            del tied[spaced[0] if tied[spaced].width == tied[spaced[0]].width else spaced]
+            # A quote right after the bare delimiter opens a cell, in which the spaced one may be text.
+            is_spaced = tied[spaced].width == tied[spaced[0]].width and f'{spaced[0]}"' not in file.start
+            del tied[spaced[0] if is_spaced else spaced]
     if "\t" in tied and top[1]:
         return tied["\t"]
     if len(tied) > 1 and top[1] and not _COMMA_OUTSIDE_NUMBER.search(file.start):
