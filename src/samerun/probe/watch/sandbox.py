@@ -28,6 +28,7 @@ from samerun.callsite import user_file
 from samerun.frameworks import watch_replay
 from samerun.frameworks.protocols import Framework
 from samerun.frameworks.watch_replay import RELAY_NAME, NoReplay
+from samerun.probe.core.containers import contents, holds, refill
 from samerun.probe.core.variables import is_users_object
 from samerun.probe.watch.tape import Drawn, generator_access
 
@@ -71,29 +72,6 @@ class _Owner(Enum):
     UNKNOWN = auto()
 
 
-def refill(table: Any, entries: Any) -> None:
-    """Give a dict, list, set or deque the contents of a copy. None of a subclass's own code is needed."""
-    if _is_unchanged(table, entries):
-        return
-    if isinstance(table, dict) and list(table) == list(entries):
-        table.update(entries)  # another thread never finds it empty
-        return
-    table.clear()
-    (table.update if isinstance(table, dict | set) else table.extend)(entries)
-
-
-def _is_unchanged(table: Any, entries: Any) -> bool:
-    if isinstance(table, set):
-        return bool(table == entries)
-    if len(table) != len(entries) or any(one is not other for one, other in zip(table, entries, strict=True)):
-        return False
-    return not isinstance(table, dict) or all(one is entries[key] for key, one in dict.items(table))
-
-
-def _contents(table: Any) -> Any:
-    return dict(table.items()) if isinstance(table, dict) else set(table) if isinstance(table, set) else list(table)
-
-
 def _native_module(function: Any) -> str:
     owner = function.__self__
     if owner is None or isinstance(owner, ModuleType):
@@ -130,7 +108,7 @@ class Sandbox:
         """Give a table of a module what it held at an earlier time."""
         if id(table) not in self._reached:
             self._reached[id(table)] = table
-            self._undo.append(functools.partial(refill, table, _contents(table)))
+            self._undo.append(functools.partial(refill, table, contents(table)))
         refill(table, entries)
 
     def rewind_generators(self, generators: dict[int, Drawn]) -> None:
@@ -147,7 +125,7 @@ class Sandbox:
         private = [each for fields in attributes for name, each in fields.items() if name[0] == "_"]
         private = [each for each in private if isinstance(each, dict | list | set)]
         for table in private:
-            self.rewind(table, _contents(table))
+            self.rewind(table, contents(table))
         for module, fields in zip(modules, attributes, strict=True):
             self._libraries.update(base.__module__.partition(".")[0] for base in type(module).__mro__)
             self.reach([type(module), *self._follow(dict(fields))])
@@ -204,10 +182,10 @@ class Sandbox:
         return self._save_object(value)
 
     def _save_table(self, table: Any) -> Any:
-        entries = _contents(table)
+        entries = contents(table)
 
         def undo() -> None:
-            self._note_change(not _is_unchanged(table, entries))
+            self._note_change(not holds(table, entries))
             refill(table, entries)
 
         self._undo.append(undo)

@@ -1,0 +1,69 @@
+"""The replay of `watch` and the experiments of `audit` call a model once more. The script must not be able to tell."""
+
+import os
+from collections import Counter, OrderedDict, deque
+
+import pytest
+from forks import ForkServer
+
+from samerun.probe.core import containers
+from samerun.record.plan import Plan
+from samerun.record.watch import Blame, WatchPlan
+
+COUNTING = """
+import collections
+import torch
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        calls["forward"] += 1
+        return super().forward(x)
+
+torch.manual_seed(0)
+calls, model = collections.Counter(), Model(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for value in (1.0, 1.0, -1.0, 1.0):
+    x = torch.full((4, 2), value)
+    outputs = model(x)
+    (outputs * x.log()).sum().backward()
+    optimizer.step()
+print(calls["forward"])
+"""
+
+
+class ReadOnly(OrderedDict):
+    def update(self, *_):
+        raise TypeError
+
+
+@pytest.fixture(scope="module")
+def server():
+    with ForkServer("torch") as started:
+        yield started
+
+
+@pytest.mark.parametrize(
+    ("container", "change"),
+    [
+        (Counter(a=1), lambda counter: counter.update(a=1)),
+        (ReadOnly(a=1, b=2), lambda table: table.move_to_end("a")),
+        ({"a": 1}, lambda table: table.update(b=2)),
+        ([1, 2], list.reverse),
+        ({1, 2}, set.pop),
+        (deque([1, 2], 2), lambda queue: queue.append(3)),
+    ],
+)
+def test_a_container_gets_its_contents_back(container, change):
+    before, saved = repr(container), containers.contents(container)
+    change(container)
+    assert not containers.holds(container, saved)
+    containers.refill(container, saved)
+    assert repr(container) == before and containers.holds(container, saved)
+
+
+@pytest.mark.slow
+def test_a_replay_leaves_the_counts_of_the_script_alone(server, tmp_path):
+    (script := tmp_path / "train.py").write_text(COUNTING)
+    run = server.record(tmp_path, script, plan=Plan(WatchPlan(os.getpid())))
+    assert [each.op for each in run.events(Blame)] == ["aten.log"]
+    assert (tmp_path / "output.txt").read_text() == "4\n"
