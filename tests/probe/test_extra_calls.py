@@ -6,7 +6,9 @@ from collections import Counter, OrderedDict, deque
 import pytest
 from forks import ForkServer
 
+from samerun.diagnose.audit.diagnosis import judge
 from samerun.probe.core import containers
+from samerun.record.audit import AuditPlan
 from samerun.record.plan import Plan
 from samerun.record.watch import Blame, WatchPlan
 
@@ -28,6 +30,26 @@ for value in (1.0, 1.0, -1.0, 1.0):
     (outputs * x.log()).sum().backward()
     optimizer.step()
 print(calls["forward"])
+"""
+
+NOISY = """
+import sys
+import numpy
+import torch
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        x = x + torch.rand(x.shape, generator=noise) / 100 + float(jitter["scale"].random()) / 100
+        return super().forward(x * x.softmax(int(sys.argv[1])))
+
+torch.manual_seed(0)
+noise, jitter, model = torch.Generator().manual_seed(0), {"scale": numpy.random.default_rng(0)}, Model(6, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for x in torch.randn(6, 16, 6):
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+print(model.weight.tolist())
 """
 
 
@@ -67,3 +89,16 @@ def test_a_replay_leaves_the_counts_of_the_script_alone(server, tmp_path):
     run = server.record(tmp_path, script, plan=Plan(WatchPlan(os.getpid())))
     assert [each.op for each in run.events(Blame)] == ["aten.log"]
     assert (tmp_path / "output.txt").read_text() == "4\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("softmax_axis", "kinds"), [(0, ["sample-mixing"]), (1, [])])
+def test_an_experiment_repeats_the_draws_of_generators_outside_the_model(server, tmp_path, softmax_axis, kinds):
+    (script := tmp_path / "train.py").write_text(NOISY)
+    for name in ("audited", "recorded"):
+        (tmp_path / name).mkdir()
+    server.record(tmp_path / "recorded", script, softmax_axis)
+    diagnosis = judge(server.record(tmp_path / "audited", script, softmax_axis, plan=Plan(AuditPlan())))
+    assert [each.kind.value for each in diagnosis.findings] == kinds, diagnosis
+    assert diagnosis.verdict.value == ("faulty" if kinds else "clean")
+    assert (tmp_path / "audited/output.txt").read_text() == (tmp_path / "recorded/output.txt").read_text()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 import random
 import warnings
 from collections import deque
@@ -14,9 +15,11 @@ import numpy
 
 from samerun.frameworks.audit import LOSSES, Array, Op, OpSink
 from samerun.frameworks.protocols import Module, Tensor
+from samerun.generators import GeneratorAccess, global_generator
 from samerun.probe.audit.calls import Caller
 from samerun.probe.audit.context import Audit
-from samerun.probe.core import variables
+from samerun.probe.core import containers, variables
+from samerun.probe.core.generators import private_generators
 
 _MOST_VALUES = 1 << 22
 """Of one output. A larger one is thinned out along its last axis."""
@@ -52,6 +55,7 @@ class Experiment:
         inner = audit.adapter.replicated(module)
         self.module = module if inner is None else inner
         self._members = audit.models.members(self.module)
+        self._generators = self._find_generators()
         weights = audit.tensors(audit.weights(module))
         self._weights_to_copy = weights if caller.model.changes_own_weights else []
         is_half = any(map(audit.adapter.is_half, weights))
@@ -88,7 +92,7 @@ class Experiment:
         return gaps > self._noise * gaps.max(initial=0)
 
     def require_repeatable(self) -> None:
-        """Call it before reporting: a model with a generator or a cache of its own changes by itself."""
+        """Call it before reporting: a model with a cache of its own changes by itself."""
         again = self.run()
         for before, after in zip(self.unchanged.tables(), again.tables(), strict=False):
             if not numpy.array_equal(before, after, equal_nan=True):
@@ -110,7 +114,8 @@ class Experiment:
         with contextlib.ExitStack() as stack:
             stack.callback(audit.adapter.trace, audit.adapter.trace(None))
             self._keep_weights(stack, disturbed)
-            self._keep_generators(stack)
+            for generator in self._generators:
+                stack.callback(generator.write, generator.read())
             self._keep_attributes(stack)
             stack.enter_context(audit.adapter.experimenting(self._as_called))
             stack.enter_context(warnings.catch_warnings())
@@ -143,22 +148,22 @@ class Experiment:
         for weight in (each for each in self._weights_to_copy if id(each) not in noisy):
             stack.enter_context(adapter.holding(weight, adapter.copy(weight)))
 
-    def _keep_generators(self, stack: contextlib.ExitStack) -> None:
-        generators = self._audit.tracker.framework.generators
-        attributes = [value for member in self._members for value in vars(member).values()]
-        for access in filter(None, [generators.global_generator(), *map(generators.private_generator, attributes)]):
-            stack.callback(access.write, access.read())
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
+    def _find_generators(self) -> list[GeneratorAccess]:
+        """All that the call may draw from: the global ones, the modules' own, and those in the script's variables."""
+        framework = self._audit.tracker.framework
+        attributes = (variables.Variable(*each, None) for member in self._members for each in vars(member).items())
+        private = private_generators(itertools.chain(attributes, variables.walk()), [framework])
+        shared = framework.generators.global_generator(), global_generator(random), global_generator(numpy.random)
+        return [*shared, *(access for _, access in private)]
 
     def _keep_attributes(self, stack: contextlib.ExitStack) -> None:
         """The modules work on copies of their attributes and buffers."""
         for member in self._members:
             fields = member.__dict__
             buffers: Any = self._audit.state.contents(member)[2]
-            stack.callback(_refill, fields, dict(fields))
+            stack.callback(containers.refill, fields, dict(fields))
             if isinstance(buffers, dict):
-                stack.callback(_refill, buffers, dict(buffers))
+                stack.callback(containers.refill, buffers, dict(buffers))
             for name, buffer in list(buffers.items()):  # a scripted module's table can only be assigned to
                 stack.callback(buffers.__setitem__, name, buffer)
                 buffers[name] = self._copy(buffer)
@@ -172,8 +177,6 @@ class Experiment:
         if fingerprint.is_tensor(value) and fingerprint.has_shape(value) and not self._audit.adapter.is_weight(value):
             with contextlib.suppress(RuntimeError):  # it has no memory yet
                 return self._audit.adapter.copy(value)
-        if type(value) in (random.Random, numpy.random.RandomState, numpy.random.Generator):
-            return copy.deepcopy(value)
         return value.copy() if type(value) in (list, dict, set, deque) else value
 
 
@@ -182,8 +185,3 @@ def _can_be_copied(value: object) -> bool:
         return hasattr(type(value), "__deepcopy__") or bool(value.__reduce_ex__(4))
     except Exception:  # the script's own classes may raise anything
         return False
-
-
-def _refill(table: dict[str, Any], entries: dict[str, Any]) -> None:
-    table.clear()
-    table.update(entries)
