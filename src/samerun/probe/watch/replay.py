@@ -12,7 +12,9 @@ from samerun.frameworks import nesting, watch, watch_replay
 from samerun.frameworks.protocols import Tensor
 from samerun.frameworks.watch_replay import NoReplay, relay_at
 from samerun.probe.core.tracker import Tracker
-from samerun.probe.watch.sandbox import Sandbox, undisturbed
+from samerun.probe.watch.isolation import uninterrupted
+from samerun.probe.watch.sandbox import Sandbox
+from samerun.probe.watch.saved_state import SavedState
 from samerun.probe.watch.tape import Entry, ModuleState, Result, Source, Tape, rebuilt
 from samerun.probe.watch.trace import Trace
 from samerun.record.watch import Blame, Fault, Outcome, TensorStats
@@ -40,7 +42,8 @@ class Replay:
         self._framework, self._tape, self._trace = tracker.framework, tape, trace
         self._state, self._is_tensor = self._framework.state, self._framework.fingerprint.is_tensor
         self._watch, self._adapter = watch.adapter(self._framework.name), watch_replay.adapter(self._framework.name)
-        self._sandbox = Sandbox(self._framework)
+        self._saved = SavedState(self._framework)
+        self._sandbox = Sandbox(self._framework, self._saved)
         self._tensors: dict[Result, Tensor] = {}
         self._sources: dict[tuple[int, bool], Tensor] = {}
         self._has_begun = False
@@ -71,9 +74,9 @@ class Replay:
         for table, entries in state.tables:
             if isinstance(entries, dict):
                 entries = {name: copies.get(id(each), each) for name, each in entries.items()}
-            self._sandbox.rewind(table, entries)
-        self._sandbox.rewind_generators(state.generators)
-        self._sandbox.admit(state.members, [table for table, _ in state.tables])
+            self._saved.rewind(table, entries)
+        self._saved.rewind_generators(state.generators)
+        self._saved.admit(state.members, [table for table, _ in state.tables])
 
     def _play(self, entry: Entry) -> None:
         arguments = self._filled(entry.arguments)
@@ -86,7 +89,7 @@ class Replay:
             self._rewind(entry.state)
         if entry.draws is not None:
             entry.draws.access.write(entry.draws.state)
-        self._sandbox.reach([entry.function, *_objects_in(arguments)])
+        self._saved.reach([entry.function, *_objects_in(arguments)])
         # The tracing takes each op's line from the stack.
         relay = relay_at(*(entry.site or ("<no line of the script>", 1)), globals())
         with self._adapter.in_modes(entry.modes), self._sandbox.guarding():
@@ -101,7 +104,7 @@ class Replay:
         states = [entry.state for entry in self._tape.entries if entry.state is not None]
         if any(self._adapter.draws_unseen(member) for state in states for member in state.members):
             raise NoReplay("the random state of a recurrent layer's dropout cannot be put back")
-        with undisturbed():
+        with uninterrupted():
             generator = self._framework.generators.global_generator()
             state = generator.read()
             try:
@@ -123,7 +126,7 @@ class Replay:
             if (ours := self._watch.stats(self._tensors[result])) is None or not _agree(ours, theirs):
                 raise NoReplay("it gave other values than the training")
             shown_by_values = shown_by_values or (result.learns and theirs.low is not None)
-        if self._sandbox.changed_outside and not shown_by_values:
+        if self._saved.changed_outside and not shown_by_values:
             raise NoReplay("the step changes state outside its modules")
 
     def _is_finite(self, tensors: Sequence[Tensor]) -> bool:
@@ -131,9 +134,9 @@ class Replay:
 
     def _is_exact(self) -> bool:
         """Whether all that the pass could read was as it had been."""
-        tape, sandbox = self._tape, self._sandbox
+        tape, saved = self._tape, self._saved
         same_kernels = tape.kernels is not None and tape.kernels == self._adapter.kernels()
-        return same_kernels and not (tape.has_gaps or sandbox.changed_outside or sandbox.read_outside)
+        return same_kernels and not (tape.has_gaps or saved.changed_outside or saved.read_outside)
 
     def _judged(self, blame: Blame | None) -> Blame:
         if blame is None:
