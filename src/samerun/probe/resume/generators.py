@@ -19,10 +19,11 @@ from typing import Any
 from samerun.callsite import Site, user_frames, user_site
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import Framework
-from samerun.generators import GeneratorAccess, global_generator, private_generator
+from samerun.generators import GeneratorAccess, global_generator
 from samerun.patching import announce
 from samerun.probe import imports
 from samerun.probe.core import variables
+from samerun.probe.core.generators import private_generators
 from samerun.probe.session import Session
 from samerun.record.events import Restored
 from samerun.record.plan import Source
@@ -82,13 +83,7 @@ class Generators:
         return self._found
 
     def _among(self, candidates: Iterable[variables.Variable]) -> dict[str, GeneratorAccess]:
-        found, seen = {}, set()
-        for name, value, _ in candidates if self._has_private else ():
-            others = (framework.generators.private_generator(value) for framework in self.frameworks)
-            if id(value) not in seen and (generator := private_generator(value) or next(filter(None, others), None)):
-                seen.add(id(value))
-                found[name] = generator
-        return found
+        return dict(private_generators(candidates, self.frameworks)) if self._has_private else {}
 
     def is_global(self, name: str) -> bool:
         return name in self._global

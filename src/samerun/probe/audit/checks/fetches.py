@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import itertools
-import pickle
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable
 
 import numpy
-import xxhash
 
 from samerun.frameworks import hashing, nesting
 from samerun.frameworks.audit import Array, Fetch
+from samerun.generators import global_generator
 from samerun.patching import override
 from samerun.probe.audit import rows
 from samerun.probe.audit.calls import Check, dataset_name
 from samerun.probe.core import variables
+from samerun.probe.core.generators import private_generators
 from samerun.record.audit import FirstDraws, StreamRows, Subject
 
 _MOST_BATCHES = 100
 """Of one worker."""
-_Mark = Callable[[], str]
-
-
-def _pickled(read: Callable[[], object]) -> _Mark:
-    return lambda: xxhash.xxh3_64_hexdigest(pickle.dumps(read()))
 
 
 class FetchReports(Check):
@@ -39,25 +33,16 @@ class FetchReports(Check):
     def forked(self) -> None:
         self.begin()
 
-    def _generators(self, fetch: Fetch) -> dict[str, _Mark]:
-        generators = self.audit.tracker.framework.generators
-        found = {"Python's random": _pickled(random.getstate), "numpy.random": _pickled(numpy.random.get_state)}
-        accesses = {}
+    def _generator_marks(self, fetch: Fetch) -> dict[str, str]:
+        """The state of each generator that the data set may draw from, by the generator's name."""
+        framework = self.audit.tracker.framework
+        found = {"Python's random": global_generator(random), "numpy.random": global_generator(numpy.random)}
         # Paddle reads in a thread, while the model draws from the same generator.
         if threading.current_thread() is threading.main_thread():
-            accesses[f"{self.audit.tracker.framework.name}'s global generator"] = generators.global_generator()
-        seen = set()
-        for name, value, _ in itertools.chain(variables.walk_from("dataset", fetch.dataset), variables.walk_globals()):
-            if id(value) in seen:
-                continue
-            seen.add(id(value))
-            if type(value) in (random.Random, numpy.random.RandomState, numpy.random.Generator):
-                found[name] = _pickled(lambda value=value: value)  # type: ignore[misc]
-            elif (access := generators.private_generator(value)) is not None:
-                accesses[name] = access
-        for name, access in accesses.items():
-            found[name] = lambda access=access: access.mark(access.read())  # type: ignore[misc]
-        return found
+            found[f"{framework.name}'s global generator"] = framework.generators.global_generator()
+        held = itertools.chain(variables.walk_from("dataset", fetch.dataset), variables.walk_globals())
+        found.update(private_generators(held, [framework]))
+        return {name: access.mark(access.read()) for name, access in found.items()}
 
     @override
     def reading_batch(self, fetch: Fetch) -> None:
@@ -66,7 +51,7 @@ class FetchReports(Check):
         # their first batch, and ranks may go on doing so.
         has_peers = fetch.worker is not None or (self.audit.state.rank() is not None and not fetch.is_stream)
         if has_peers and self._fetches[id(fetch.dataset)] == (2 if fetch.is_stream else 1):
-            self._before = {name: mark() for name, mark in self._generators(fetch).items()}
+            self._before = self._generator_marks(fetch)
 
     def _tables(self, batch: object) -> list[Array]:
         is_tensor = self.audit.fingerprint.is_tensor
@@ -76,9 +61,9 @@ class FetchReports(Check):
     def _report_draws(self, fetch: Fetch, before: dict[str, str], samples: object) -> None:
         rank, worker = self.audit.state.rank(), None if fetch.worker is None else fetch.worker.number
         dataset, digest = dataset_name(fetch.dataset), hashing.plain_digest(samples) >> 1
-        for name, mark in self._generators(fetch).items():
+        for name, last in self._generator_marks(fetch).items():
             # A data set may make its generator only as it reads its first sample.
-            if (last := mark()) != (first := before.get(name, "")):
+            if last != (first := before.get(name, "")):
                 self.audit.session.report(
                     FirstDraws(dataset, rank, worker, digest, name, first + last, fetch.is_stream)
                 )
