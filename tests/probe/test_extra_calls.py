@@ -14,6 +14,7 @@ from samerun.record.watch import Blame, WatchPlan
 
 COUNTING = """
 import collections
+import sys
 import torch
 
 class Model(torch.nn.Linear):
@@ -22,7 +23,7 @@ class Model(torch.nn.Linear):
         return super().forward(x)
 
 torch.manual_seed(0)
-calls, model = collections.Counter(), Model(2, 1)
+calls, model = getattr(collections, sys.argv[1])({"forward": 0}), Model(2, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for value in (1.0, 1.0, -1.0, 1.0):
     x = torch.full((4, 2), value)
@@ -84,9 +85,10 @@ def test_a_container_gets_its_contents_back(container, change):
 
 
 @pytest.mark.slow
-def test_a_replay_leaves_the_counts_of_the_script_alone(server, tmp_path):
+@pytest.mark.parametrize("kind", ["Counter", "UserDict", "ChainMap"])
+def test_a_replay_leaves_the_counts_of_the_script_alone(server, tmp_path, kind):
     (script := tmp_path / "train.py").write_text(COUNTING)
-    run = server.record(tmp_path, script, plan=Plan(WatchPlan(os.getpid())))
+    run = server.record(tmp_path, script, kind, plan=Plan(WatchPlan(os.getpid())))
     assert [each.op for each in run.events(Blame)] == ["aten.log"]
     assert (tmp_path / "output.txt").read_text() == "4\n"
 

@@ -12,7 +12,7 @@ import functools
 import io
 import logging
 import sys
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from types import BuiltinFunctionType, CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
@@ -145,6 +145,9 @@ class SavedState:
             entries = self._save_table(value)
             parts += entries.values() if isinstance(entries, dict) else entries
             self.read_outside = True
+        elif issubclass(kind, UserDict | UserList | ChainMap):
+            # Only the standard library's code names the attribute that holds the contents.
+            parts += vars(value).values()
         elif issubclass(kind, tuple):
             parts += value
         elif issubclass(kind, bytearray) or (hasattr(kind, "__slots__") and kind.__slots__ and is_users_object(value)):
