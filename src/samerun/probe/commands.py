@@ -92,7 +92,7 @@ def _watch(plan: WatchPlan, variables: VariableTrace | None, tracker: Tracker) -
     from samerun.probe.watch.results import ResultScreen
     from samerun.probe.watch.rows import BatchAxis
     from samerun.probe.watch.screener import Screener
-    from samerun.probe.watch.tape import Recorder
+    from samerun.probe.watch.tape_recorder import TapeRecorder
     from samerun.probe.watch.trace import Trace
     from samerun.probe.watch.weights import WeightScreen
 
@@ -107,7 +107,7 @@ def _watch(plan: WatchPlan, variables: VariableTrace | None, tracker: Tracker) -
     evidence.keep_stack(tracker.session.folder)
     batch_axis = BatchAxis(tracker)
     if plan.first_run is None:
-        recorder = Recorder(tracker)
+        recorder = TapeRecorder(tracker)
         first_run = FirstRun(tracker, plan, weights, recorder, batch_axis)
         tracker.listen([batch_axis, *screening(first_run), first_run, recorder])
         return

@@ -20,7 +20,8 @@ from samerun.probe.watch import evidence
 from samerun.probe.watch.replay import Replay
 from samerun.probe.watch.response import Suspicion
 from samerun.probe.watch.rows import BatchAxis
-from samerun.probe.watch.tape import Recorder, Result, Tape
+from samerun.probe.watch.tape import Tape, TapedResult
+from samerun.probe.watch.tape_recorder import TapeRecorder
 from samerun.probe.watch.trace import Trace, is_harmless
 from samerun.probe.watch.weights import WeightScreen
 from samerun.record.watch import (
@@ -47,7 +48,12 @@ class FirstRun(Listener):
     """The screener's `Response`. It listens after the screener, and before the recorder lets go of its tape."""
 
     def __init__(
-        self, tracker: Tracker, watching: WatchPlan, weights: WeightScreen, recorder: Recorder, batch_axis: BatchAxis
+        self,
+        tracker: Tracker,
+        watching: WatchPlan,
+        weights: WeightScreen,
+        recorder: TapeRecorder,
+        batch_axis: BatchAxis,
     ) -> None:
         self._tracker, self._session, self._framework = tracker, tracker.session, tracker.framework
         self._watching, self._weights, self._recorder, self._batch_axis = watching, weights, recorder, batch_axis
@@ -55,7 +61,7 @@ class FirstRun(Listener):
         self._replaying = watch_replay.adapter(self._framework.name)
         self._replays: Counter[object] = Counter()
         self._traced_updates: Counter[str] = Counter()
-        self._losses: list[Result | None] = []
+        self._losses: list[TapedResult | None] = []
         """Those of the latest backward pass, as the tape knows them."""
         self._of_statistics: Blame | Replayed | None = None
         """What a replay has found of the buffers that this step's forward passes have spoilt."""

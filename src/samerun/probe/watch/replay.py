@@ -15,12 +15,12 @@ from samerun.probe.core.tracker import Tracker
 from samerun.probe.watch.isolation import uninterrupted
 from samerun.probe.watch.sandbox import Sandbox
 from samerun.probe.watch.saved_state import SavedState
-from samerun.probe.watch.tape import Entry, ModuleState, Result, Source, Tape, rebuilt
+from samerun.probe.watch.tape import ModuleState, OutsideTensor, Tape, TapedResult, TapeEntry, rebuilt
 from samerun.probe.watch.trace import Trace
 from samerun.record.watch import Blame, Fault, Outcome, TensorStats
 
-_LARGEST_SOURCE = 2**26
-"""A source with more values is not copied. The framework's ops cannot write to it all the same."""
+_LARGEST_COPY = 2**26
+"""An outside tensor with more values is not copied. The framework's ops cannot write to it all the same."""
 _ROUNDING, _ROUNDING_IN_16_BITS = 1e-3, 2e-2
 
 
@@ -44,28 +44,28 @@ class Replay:
         self._watch, self._adapter = watch.adapter(self._framework.name), watch_replay.adapter(self._framework.name)
         self._saved = SavedState(self._framework)
         self._sandbox = Sandbox(self._framework, self._saved)
-        self._tensors: dict[Result, Tensor] = {}
-        self._sources: dict[tuple[int, bool], Tensor] = {}
+        self._tensors: dict[TapedResult, Tensor] = {}
+        self._copies: dict[tuple[int, bool], Tensor] = {}
         self._has_begun = False
         self._track = frameworks.backend(self._framework.name).tensors.track
 
-    def _source(self, source: Source) -> Tensor:
-        tensor = source.tensor
-        if self._adapter.version(tensor) != source.version:
+    def _copy_of(self, outside: OutsideTensor) -> Tensor:
+        tensor = outside.tensor
+        if self._adapter.version(tensor) != outside.version:
             raise NoReplay("an input was changed in place")
-        if self._state.is_trainable(tensor) or (math.prod(tensor.shape) > _LARGEST_SOURCE and not source.computed):
+        if self._state.is_trainable(tensor) or (math.prod(tensor.shape) > _LARGEST_COPY and not outside.computed):
             return tensor
-        if (key := (id(tensor), source.computed)) not in self._sources:
-            twin = self._sources[key] = tensor.detach().clone()
-            if source.computed:
+        if (key := (id(tensor), outside.computed)) not in self._copies:
+            twin = self._copies[key] = tensor.detach().clone()
+            if outside.computed:
                 self._track(twin)
-        return self._sources[key]
+        return self._copies[key]
 
     def _filled(self, arguments: Any) -> Any:
-        def fill(placeholder: Result | Source) -> Tensor:
-            return self._source(placeholder) if isinstance(placeholder, Source) else self._tensors[placeholder]
+        def fill(placeholder: TapedResult | OutsideTensor) -> Tensor:
+            return self._copy_of(placeholder) if isinstance(placeholder, OutsideTensor) else self._tensors[placeholder]
 
-        return rebuilt(arguments, (Result, Source), fill)
+        return rebuilt(arguments, (TapedResult, OutsideTensor), fill)
 
     def _rewind(self, state: ModuleState) -> None:
         if any(self._adapter.version(each.tensor) != each.version for each in state.others):
@@ -78,7 +78,7 @@ class Replay:
         self._saved.rewind_generators(state.generators)
         self._saved.admit(state.members, [table for table, _ in state.tables])
 
-    def _play(self, entry: Entry) -> None:
+    def _play(self, entry: TapeEntry) -> None:
         arguments = self._filled(entry.arguments)
         if entry.function is None or entry.state is not None:
             self._trace.entered(arguments, leading=not self._has_begun)
@@ -155,7 +155,7 @@ class Replay:
         return self._judged(blame)
 
     def of_gradients(
-        self, fault: Fault, losses: Sequence[Result | None], parameters: Sequence[Tensor], harmed: Sequence[int]
+        self, fault: Fault, losses: Sequence[TapedResult | None], parameters: Sequence[Tensor], harmed: Sequence[int]
     ) -> Blame | Outcome:
         """`harmed` holds the indices of the parameters whose gradients were not finite.
 
@@ -184,7 +184,7 @@ class Replay:
         return self._judged(blame)
 
 
-def _known(results: Sequence[Result | None]) -> list[Result]:
+def _known(results: Sequence[TapedResult | None]) -> list[TapedResult]:
     if not results or None in results:
         raise NoReplay("the loss was computed by code that is not followed")
     return list(filter(None, results))

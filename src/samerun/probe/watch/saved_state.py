@@ -24,7 +24,7 @@ from samerun.frameworks.protocols import Framework
 from samerun.frameworks.watch_replay import NoReplay
 from samerun.probe.core.containers import contents, holds, refill
 from samerun.probe.core.variables import is_users_object
-from samerun.probe.watch.tape import Drawn, generator_access
+from samerun.probe.watch.tape import GeneratorState, generator_access
 
 _MOST_OBJECTS, _LARGEST_ARRAY = 200_000, 2**26
 VARYING_MODULES = {"time", "datetime", "os", "uuid", "secrets", "random", "numpy.random", "sys", "threading"}
@@ -49,7 +49,7 @@ class SavedState:
         """Copies of the attributes of the objects reached. Only those that the code names are followed."""
         self._names = {"forward", "backward", "__wrapped__"}
         self._found_code: set[CodeType] = set()
-        self._generators: dict[int, Drawn] = {}
+        self._generators: dict[int, GeneratorState] = {}
         self._generators_reached: set[int] = set()
 
     def rewind(self, table: Any, entries: Any) -> None:
@@ -59,7 +59,7 @@ class SavedState:
             self._undo.append(functools.partial(refill, table, contents(table)))
         refill(table, entries)
 
-    def rewind_generators(self, generators: dict[int, Drawn]) -> None:
+    def rewind_generators(self, generators: dict[int, GeneratorState]) -> None:
         """Each is left alone until the code reaches it, since a loader's thread may be drawing from it."""
         self._generators = generators
         for key in self._generators_reached.intersection(generators):
@@ -120,7 +120,7 @@ class SavedState:
         if issubclass(kind, type):
             return self._save_class(value)
         if (access := generator_access(self._framework, value)) is not None:
-            self._save_generator(id(value), Drawn(access, access.read()))
+            self._save_generator(id(value), GeneratorState(access, access.read()))
             return ()
         if numpy is not None and issubclass(kind, numpy.ndarray):
             self._save_array(value)
@@ -218,7 +218,7 @@ class SavedState:
             return self._follow({"random": fields.get("random")})
         return self._follow(dict(fields)) if name in ("random", "numpy.random") else ()
 
-    def _save_generator(self, key: int, now: Drawn) -> None:
+    def _save_generator(self, key: int, now: GeneratorState) -> None:
         is_rewound = key in self._generators
 
         def undo() -> None:
