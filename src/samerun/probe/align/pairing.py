@@ -47,10 +47,6 @@ def _shape(weight: Weight, use: WeightUse) -> tuple[int, ...]:
     return weight.shape[::-1] if use.transposed else weight.shape
 
 
-def _width(weight: Weight, use: WeightUse) -> int:
-    return math.prod(_shape(weight, use)[1:])
-
-
 def _slot(name: str) -> str:
     """Which of a recurrent layer's four weights this is, such as `bias_hh`. Empty for any other weight."""
     found = re.search(r"(weight|bias)_(ih|hh)", name.rpartition(".")[2])
