@@ -32,7 +32,7 @@ class NoExperiment(Exception):
     """The model cannot be called again, or does not give the same result twice."""
 
 
-class Outcome(NamedTuple):
+class CallResults(NamedTuple):
     outputs: list[Array | None]
     """One for each tensor that the call returned."""
     predictions: list[Array | None]
@@ -100,7 +100,7 @@ class Experiment:
 
     def run(
         self, replaced: Mapping[int, Tensor] | None = None, sink: OpSink | None = None, disturbed: Sequence[Tensor] = ()
-    ) -> Outcome:
+    ) -> CallResults:
         """`replaced` holds other values for some inputs, by the ids of those. The `disturbed` weights get noise."""
         audit = self._audit
         predictions: list[Array | None] = []
@@ -128,7 +128,7 @@ class Experiment:
                 raise NoExperiment from error
             finally:
                 audit.adapter.trace(None)
-            return Outcome([self.values(tensor) for tensor in audit.tensors(outputs)], predictions)
+            return CallResults([self.values(tensor) for tensor in audit.tensors(outputs)], predictions)
 
     def _input_copies(self) -> dict[int, Any]:
         """What `deepcopy` would refuse, also within the script's objects: a tensor with a graph, a lock or a file."""

@@ -21,7 +21,7 @@ from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.audit import rows
 from samerun.probe.audit.calls import Caller, Check
-from samerun.probe.audit.experiment import Experiment, NoExperiment, Outcome
+from samerun.probe.audit.experiment import CallResults, Experiment, NoExperiment
 from samerun.record.audit import Mistake, Subject
 
 _CHANGED = 1
@@ -30,7 +30,7 @@ _MOST_EXPERIMENTS = 16
 _MOST_KEPT_VALUES = 1 << 25
 
 
-class _Station(NamedTuple):
+class _Intermediate(NamedTuple):
     """The input of a sequence layer, or the result of a reshape, or the input of a softmax along the first axis."""
 
     values: Array
@@ -87,7 +87,7 @@ class SampleMixing(Check):
         along[_CHANGED] = next(donors, along[_CHANGED])
         return {id(tensor): self.audit.adapter.like(other, tensor)}
 
-    def _changes(self, experiment: Experiment, outcome: Outcome) -> list[Array]:
+    def _changes(self, experiment: Experiment, outcome: CallResults) -> list[Array]:
         pairs = zip(experiment.unchanged.tables(), outcome.tables(), strict=False)
         return [changed for before, after in pairs if (changed := experiment.changed(before, after)).any()]
 
@@ -109,11 +109,11 @@ class SampleMixing(Check):
         if not mixed or (cause := self._cause(experiment, replaced, count)) is None:
             return
         experiment.require_repeatable()
-        station, reason, fix = cause
+        blamed, reason, fix = cause
         message = f"Replacing one sample of a batch of {count} changed the outputs of others. {reason}"
-        name = None if station.layer is None else audit.models.name(station.layer) or None
-        mistake = Mistake(Kind.SAMPLE_MIXING, Stage.FORWARD, station.site, message, fix, 0, name, by_experiment=True)
-        if station.layer is not None and 1 in station.values.shape[:2] and not hasattr(station.layer, "hidden_size"):
+        name = None if blamed.layer is None else audit.models.name(blamed.layer) or None
+        mistake = Mistake(Kind.SAMPLE_MIXING, Stage.FORWARD, blamed.site, message, fix, 0, name, by_experiment=True)
+        if blamed.layer is not None and 1 in blamed.values.shape[:2] and not hasattr(blamed.layer, "hidden_size"):
             # One sequence of all samples is also how attention over a set or a graph is written.
             mistake = dataclasses.replace(mistake, maybe_meant=True)
         self._suspicions.append(_Suspicion(caller, mistake, self._holds_samples(experiment, tensor, values)))
@@ -138,14 +138,14 @@ class SampleMixing(Check):
         errors = [numpy.abs(shares.sum(axis) - 1).max(initial=0) for axis in range(shares.ndim)]
         return bool(errors[0] < min(errors[1:]))
 
-    def _stations(self, experiment: Experiment, replaced: dict[int, Tensor]) -> list[_Station]:
-        adapter, stations, kept = self.audit.adapter, [], 0
+    def _intermediates(self, experiment: Experiment, replaced: dict[int, Tensor]) -> list[_Intermediate]:
+        adapter, intermediates, kept = self.audit.adapter, [], 0
 
         def keep(tensor: Tensor, layer: Module | None, shape_before: list[int], is_softmax: bool = False) -> None:
             nonlocal kept
             kept += math.prod(tensor.shape)
             if kept < _MOST_KEPT_VALUES and (values := adapter.array(tensor)) is not None:
-                stations.append(_Station(values, user_site(), layer, shape_before, is_softmax))
+                intermediates.append(_Intermediate(values, user_site(), layer, shape_before, is_softmax))
 
         def see_layer(layer: Module, args: tuple[Any, ...]) -> None:
             if args and self.audit.fingerprint.is_tensor(args[0]) and len(args[0].shape) == 3:
@@ -164,12 +164,13 @@ class SampleMixing(Check):
                 if adapter.time_axis(member) is not None:
                     stack.callback(member.register_forward_pre_hook(see_layer).remove)
             experiment.run(replaced, see_op)
-        return stations
+        return intermediates
 
     def _cause(
         self, experiment: Experiment, replaced: dict[int, Tensor], count: int
-    ) -> tuple[_Station, str, str] | None:
-        for before, after in zip(self._stations(experiment, {}), self._stations(experiment, replaced), strict=False):
+    ) -> tuple[_Intermediate, str, str] | None:
+        runs = self._intermediates(experiment, {}), self._intermediates(experiment, replaced)
+        for before, after in zip(*runs, strict=False):
             if not (changed := experiment.changed(before.values, after.values)).any():
                 continue
             shape = list(changed.shape)
@@ -199,14 +200,15 @@ class SampleMixing(Check):
         return None
 
     def _regroups(self, caller: Caller) -> bool:
-        """Whether the rows of the input come again in other company, as shuffled samples do and time steps do not."""
-        company: dict[int, frozenset[int]] = {}
+        """Whether the input's rows come again beside other rows, as shuffled samples do and time steps do not."""
+        first_batches: dict[int, frozenset[int]] = {}
         regrouped = 0
         for batch in caller.batches if caller.varied else ():
             together = frozenset(batch.rows)
             for row in together:
-                regrouped += 2 * len(company.setdefault(row, together) & together) < len(together)
-        return 4 * regrouped > len(company)
+                if 2 * len(first_batches.setdefault(row, together) & together) < len(together):
+                    regrouped += 1
+        return 4 * regrouped > len(first_batches)
 
     @override
     def run_ended(self) -> None:
