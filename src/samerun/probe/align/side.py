@@ -13,12 +13,12 @@ import numpy
 
 from samerun.callsite import user_site
 from samerun.frameworks import align, nesting
-from samerun.frameworks.align import AlignAdapter, Op, mark, mark_built, marked
+from samerun.frameworks.align import AlignAdapter, Op, mark, mark_built
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
 from samerun.probe.align.graph import Graph, Tag, ancestry
-from samerun.probe.align.weights import LiveWeight, Weights, is_librarys
+from samerun.probe.align.weights import LiveWeight, Weights, layer_built_at
 from samerun.probe.core.events import Listener, Update
 from samerun.probe.core.tracker import Tracker
 from samerun.record.align.batches import is_mask
@@ -321,7 +321,8 @@ class Side(Listener):
     @override
     def call_begins(self, module: Module, inputs: object) -> None:
         self._require_one_process()
-        self._calls_without_optimizer += not self.objects.optimizers
+        if not self.objects.optimizers:
+            self._calls_without_optimizer += 1
         if not self._in_forward_pass():
             return
         if not self._frozen:  # else the graph's many objects make the collector go through all imports often
@@ -360,8 +361,7 @@ class Side(Listener):
 
     def dropped(self, setting: str) -> None:
         if self.step.index == 0 and self.active():
-            modules = running.modules
-            built = marked(modules[-1], "built") if modules and is_librarys(modules[-1]) else None
+            built = layer_built_at(running.modules[-1]) if running.modules else None
             self.step.dropouts.append(DropoutCall(setting, built or user_site()))
 
     @override

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from samerun.callsite import user_file
+from samerun.callsite import Site, user_file
 from samerun.frameworks.align import AlignAdapter, Memory, Operand, marked
 from samerun.frameworks.protocols import Framework, Module, Tensor
 from samerun.probe.core.models import Models
@@ -40,6 +40,11 @@ class WeightView(NamedTuple):
 def is_librarys(module: Module) -> bool:
     code = getattr(getattr(type(module), "forward", None), "__code__", None)
     return code is None or user_file(code.co_filename) is None
+
+
+def layer_built_at(module: Module | None) -> Site | None:
+    """The line that builds a library's layer. None for a module of the user's, whose own lines say more."""
+    return marked(module, "built") if is_librarys(module) else None
 
 
 class Weights:
@@ -96,7 +101,7 @@ class Weights:
 
     def describe(self, held: LiveWeight) -> Weight:
         trainable = self._state.is_trainable(held.tensor)
-        built = marked(held.owner, "built") if is_librarys(held.owner) else None
+        built = layer_built_at(held.owner)
         frozen = marked(held.tensor, "frozen")
         return Weight(held.number, held.name, tuple(held.tensor.shape), trainable, held.statistic, built, frozen)
 

@@ -12,13 +12,13 @@ import xxhash
 
 from samerun.callsite import Site, Stack, libraries_between, user_stack
 from samerun.frameworks import align, align_by_sample, nesting
-from samerun.frameworks.align import Op, marked
+from samerun.frameworks.align import Op
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import ByIdentity, override
 from samerun.probe.align.by_sample.updates import Updates
 from samerun.probe.align.by_sample.weights import Weights
-from samerun.probe.align.weights import is_librarys
+from samerun.probe.align.weights import layer_built_at
 from samerun.probe.core.events import Listener
 from samerun.probe.core.lines import LineWatcher
 from samerun.probe.core.tracker import Tracker
@@ -94,7 +94,7 @@ class StepTracer(Listener):
         if running.modules:
             module = running.modules[-1]
             traced.module = (self._weights.path(module) or "").rstrip(".")
-            traced.built = marked(module, "built") if is_librarys(module) else None
+            traced.built = layer_built_at(module)
         if not name or not self._from_inputs.isdisjoint(parents):
             self._from_inputs.add(number)
             kept = True
