@@ -86,7 +86,7 @@ def _batch_shape(step: AlignStep) -> tuple[int, ...]:
     return next((node.sketch.shape for node in step.nodes.values() if node.entered), (0,))
 
 
-class Result(NamedTuple):
+class ByOpResult(NamedTuple):
     diagnosis: Diagnosis
     try_by_sample: bool
     """A comparison by sample would tell more, if the two sides have the same model."""
@@ -190,29 +190,31 @@ class ByOp:
         diagnosis = Diagnosis(Verdict.ALIGNED, summary, steps, complete, evaluations=evaluated.calls)
         return verdicts.passing(diagnosis, filter(None, (runs.ref_run(), attempt.run)))
 
-    def diagnose(self) -> Result:
+    def diagnose(self) -> ByOpResult:
         try:
             diagnosis = self._diagnose()
         except SamerunError as error:
             diagnosis = verdicts.inconclusive(str(error))
         diagnosis, files = replace(diagnosis, notes=tuple(self.notes)), self._runs.step_files
         if files.several_processes.exists():
-            return Result(diagnosis, True, "one side runs on several processes", {})
+            return ByOpResult(diagnosis, True, "one side runs on several processes", {})
         if self._chosen is None or self._chosen.outcome.first is None:
-            return Result(diagnosis, not files.steps(), "", {})
+            return ByOpResult(diagnosis, not files.steps(), "", {})
         own, ref = self._chosen.outcome.first
         same_framework, shapes = own.framework == ref.framework, (_batch_shape(own), _batch_shape(ref))
         if diagnosis.verdict is not Verdict.ALIGNED:
             is_split = own.passes != ref.passes and own.passes * shapes[0][0] == ref.passes * shapes[1][0]
             obstacle = "the two divide the batch into other micro-batches" if is_split else ""
-            return Result(
+            return ByOpResult(
                 diagnosis, same_framework and (own.passes, shapes[0]) != (ref.passes, shapes[1]), obstacle, {}
             )
         sides = {"port": SideStep(self._chosen.calls, 0), "ref": SideStep(Tape(files.calls("ref")), 0)}
         compiled = [side.compiles for side in sides.values()]
-        obstacle = "one side is compiled, and its ops can be seen only in an eager run" if sum(compiled) == 1 else ""
+        obstacle = (
+            "one side is compiled, and its ops can be seen only in an eager run" if compiled.count(True) == 1 else ""
+        )
         recomputes = {name: 0 for name, side in sides.items() if any(each.recomputed_dropout for each in side.ranks)}
-        return Result(diagnosis, same_framework and any(compiled), obstacle, recomputes)
+        return ByOpResult(diagnosis, same_framework and any(compiled), obstacle, recomputes)
 
     def _diagnose(self) -> Diagnosis:
         runs = self._runs
