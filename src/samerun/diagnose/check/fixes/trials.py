@@ -38,7 +38,7 @@ _REVERSED_SETS = 2
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FixOutcome:
     """What became of the fix for one cause."""
 
     evidence: str
@@ -54,7 +54,7 @@ class Trials:
         """Unless `thorough`, it takes two runs at most. With `starts_afresh`, no run finds an earlier one's files."""
         self._experiments, self._search, self._causes = experiments, search, search.causes
         self._thorough, self._starts_afresh = thorough, starts_afresh
-        self.outcomes: dict[int, Outcome] = {}
+        self.outcomes: dict[int, FixOutcome] = {}
         self.whole_cure: list[Edit] = []
         """Edits that, together and with nothing else held fixed, were shown to cure all causes."""
         self._tried: dict[frozenset[tuple[int, Edit]], tuple[bool, str]] = {}
@@ -64,7 +64,7 @@ class Trials:
             if cause.site is not None and all(each.confirmed for each in self._causes):
                 found = edits.candidates(Facts.of(cause, cause.site, sources, number, search.baseline))
                 if found and not thorough and self._takes_more_runs(number):
-                    self.outcomes[number] = Outcome("not tried: that takes more than two runs, which --patch allows")
+                    self.outcomes[number] = FixOutcome("not tried: that takes more than two runs, which --patch allows")
                 elif found:
                     self._candidates[number] = found
 
@@ -99,7 +99,7 @@ class Trials:
         if (key := frozenset(choice.items())) not in self._tried:
             self._tried[key] = self._try(choice)
         cures, evidence = self._tried[key]
-        self.outcomes |= {number: Outcome(evidence, edit if cures else None) for number, edit in choice.items()}
+        self.outcomes |= {number: FixOutcome(evidence, edit if cures else None) for number, edit in choice.items()}
         if cures and len(choice) == len(self._causes):
             self.whole_cure = list(choice.values())
         return cures
