@@ -149,7 +149,8 @@ class WeightScreen:
                 self._found_when_freed += self._screen(group, self._tensors(group))[0]
         except Exception:
             self._groups[id(group), "freed"] = group  # `everything` tries again
-        self._freed_kept += group.symptom is Symptom.KEPT
+        if group.symptom is Symptom.KEPT:
+            self._freed_kept += 1
 
     def built(self, module: Module) -> None:
         self._built.append(weakref.ref(module))

@@ -134,7 +134,8 @@ class BySample:
         is_result = cause.stage in (Stage.EVALUATION, Stage.SAVE) or any(
             each.what in ("state", "evaluation") for each in worst
         )
-        index = max(step.index - is_result, 0) if step.trains else None
+        blamed_step = max(step.index - 1, 0) if is_result else step.index
+        index = blamed_step if step.trains else None
         what = (
             "the batch"
             if cause.stage is Stage.DATA
