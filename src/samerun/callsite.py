@@ -36,6 +36,11 @@ def place(site: Site) -> str:
     return f"{short_path(site.file)}:{site.line}"
 
 
+def at_place(site: Site | None) -> str:
+    """For the middle of a sentence: " at train.py:20", or nothing if the line is not known."""
+    return f" at {place(site)}" if site else ""
+
+
 @functools.cache
 def _library_roots() -> tuple[str, ...]:
     folders = [os.path.dirname(os.__file__), os.path.dirname(__file__), os.path.join(sys.prefix, "bin")]

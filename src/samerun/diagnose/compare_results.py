@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
-from samerun.callsite import Site, place
+from samerun.callsite import Site, at_place
 from samerun.findings import Stage
 from samerun.record.results import UNORDERED, Evaluation, ModelSave, Result, Score
 from samerun.record.run import Ending, Run
@@ -62,7 +62,7 @@ class ResultDifference:
     def describe(self) -> str:
         ours, theirs = self.ours, self.theirs
         subject = "the model that is saved" if self.stage is Stage.SAVE else "an evaluation"
-        where = f" at {place(ours.site)}" if ours.site else ""
+        where = at_place(ours.site)
         when = f" after {counted(self.step, 'step')}" if self.has_trained else ""
         process = f" in {name}" if (name := self.stream.partition("-inference")[0]) not in ("main", UNORDERED) else ""
         text = self.aspect.value

@@ -6,7 +6,7 @@ import dataclasses
 import signal
 from collections.abc import Iterable, Sequence
 
-from samerun.callsite import place
+from samerun.callsite import at_place, place
 from samerun.diagnose.compare import Difference, RunComparison
 from samerun.diagnose.compare_results import ResultComparison
 from samerun.findings import Diagnosis, Verdict
@@ -157,7 +157,7 @@ def _reach(run: Run, comparison: RunComparison) -> str:
 
 def picture_notes(comparison: RunComparison) -> list[str]:
     return [
-        f"The sample that is drawn for a picture{f' at {place(site)}' if site else ''} differs between the runs. "
+        f"The sample that is drawn for a picture{at_place(site)} differs between the runs. "
         "The steps, the other evaluations, the reported scores and the saved models agree."
         for site in comparison.results.pictures
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from samerun.callsite import place
+from samerun.callsite import at_place, place
 from samerun.diagnose.align.blame import listed
 from samerun.record.align.outcome import Outcome
 from samerun.record.align.sketches import SAME
@@ -27,7 +27,7 @@ _EQUIVALENCES = {
 
 def dropouts(step: AlignStep) -> str:
     rates = Counter(each.setting for each in step.dropouts)
-    sites = {each.setting: f" at {place(each.site)}" if each.site else "" for each in reversed(step.dropouts)}
+    sites = {each.setting: at_place(each.site) for each in reversed(step.dropouts)}
     described = [rate + sites[rate] + (f" ({times} times)" if times > 1 else "") for rate, times in rates.items()]
     return listed(described) or "none"
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from samerun.callsite import place
+from samerun.callsite import at_place
 from samerun.diagnose import verdicts
 from samerun.diagnose.audit import accepting, ranks, workers
 from samerun.diagnose.audit.accepting import Acceptance
@@ -60,7 +60,7 @@ def _finding(mistake: Mistake) -> Finding:
 
 
 def _label(mistake: Mistake) -> str:
-    return mistake.kind.value + (f" at {place(mistake.site)}" if mistake.site else "")
+    return mistake.kind.value + at_place(mistake.site)
 
 
 def _coverage(run: Run) -> str:

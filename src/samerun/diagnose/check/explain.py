@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samerun import causes
-from samerun.callsite import place
+from samerun.callsite import at_place
 from samerun.causes.base import Evidence, Explanation
 from samerun.diagnose.check.experiments import Pin
 from samerun.diagnose.compare import Difference
@@ -30,7 +30,7 @@ class Cause(Evidence):
 
 
 def _forgotten_eval(call: Evaluation) -> Explanation:
-    where = f" at {place(call.site)}" if call.site else ""
+    where = at_place(call.site)
     message = (
         f"`{call.model}` is evaluated in training mode{where}, so its dropout or other random layers still draw, "
         "from a generator that has not been seeded. In evaluation mode the runs agree."

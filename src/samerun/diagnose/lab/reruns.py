@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from samerun import causes, signals
-from samerun.callsite import place
+from samerun.callsite import at_place
 from samerun.causes.base import Pinned
 from samerun.diagnose.lab.files.supervised import NotForkedError, Supervisor
 from samerun.diagnose.lab.files.workspace import Changes, Workspace, protecting
@@ -166,7 +166,7 @@ def remarks(lab: Lab) -> list[str]:
     """What the runs did that the user should know of, whatever the verdict."""
     notes = list(lab.wrong_loads)
     for effect in list(lab.side_effects.values())[:5]:
-        where = f" at {place(effect.site)}" if effect.site else ""
+        where = at_place(effect.site)
         notes.append(f"The script {effect.what}{where}. Whatever it did there was not undone.")
     return notes
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from samerun.callsite import place, short_path
+from samerun.callsite import at_place, place, short_path
 from samerun.diagnose.compare import Difference
 from samerun.diagnose.compare_results import Aspect, ResultDifference
 from samerun.diagnose.quoting import quote
@@ -49,7 +49,7 @@ def _effect_on_results(cause: LossCause) -> str:
     difference = cause.difference
     if not isinstance(difference, ResultDifference):
         return ""
-    where = f" at {place(difference.ours.site)}" if difference.ours.site else ""
+    where = at_place(difference.ours.site)
     if difference.aspect is Aspect.SAVED_ONCE:
         effect = f"the last model that is saved{where} is not the one that the unbroken run keeps"
         if all(piece.role is StateRole.VARIABLE and piece.is_fresh for piece in cause.loss.pieces):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from samerun.callsite import place
+from samerun.callsite import at_place
 from samerun.diagnose import verdicts
 from samerun.diagnose.lab import folders
 from samerun.diagnose.lab.launch import Launch
@@ -49,7 +49,7 @@ OpenProgress = Callable[[], AbstractContextManager[LabProgress]]
 def _notes(run: Run, *, finite: bool) -> list[str]:
     notes = [load.message for load in run.events(WrongOptimizer)] + verdicts.unwatched(run)
     for each in run.events(Excused) if finite else ():
-        notes.append(_EXCUSES[each.excuse].format(step=each.step, at=f" at {place(each.site)}" if each.site else ""))
+        notes.append(_EXCUSES[each.excuse].format(step=each.step, at=at_place(each.site)))
     return notes
 
 
@@ -124,7 +124,7 @@ def _to_trace(run: Run) -> list[Fault]:
 
 
 def _cleared_note(cleared: Cleared) -> str:
-    at = f" at {place(cleared.site)}" if cleared.site else ""
+    at = at_place(cleared.site)
     if cleared.is_constant:
         return f"The infinities in {', '.join(cleared.names)} are no fault: they are a constant{at}."
     return f"The NaN in {', '.join(cleared.names)} is no fault: it is a placeholder, or a ratio of no samples{at}."

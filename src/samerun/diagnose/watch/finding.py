@@ -9,7 +9,7 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from samerun.callsite import Site, place
+from samerun.callsite import Site, at_place
 from samerun.diagnose import verdicts
 from samerun.diagnose.quoting import quote
 from samerun.diagnose.watch import messages
@@ -63,7 +63,7 @@ def _evidence_of_rerun(fault: Fault, rerun: RerunResult | None) -> str:
 def _circumstances(fault: Fault) -> list[str]:
     if fault.skips:
         return [f"The gradient scaler skipped {counted(fault.skips, 'update')} in a row, and it did not help."]
-    where = f" at {place(fault.site)}" if fault.site else ""
+    where = at_place(fault.site)
     if fault.symptom is Symptom.CRASH:
         return [f"The script failed on it{where}."]
     return [f"The script made no update from it, having seen it{where}."] if fault.dropped else []

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from samerun.callsite import place
+from samerun.callsite import at_place
 from samerun.frameworks import nesting, watch, watch_replay
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.frameworks.watch_replay import NoReplay
@@ -212,7 +212,7 @@ class FirstRun(Listener):
 
     def _what_is_known(self, found: Blame | Replayed | None) -> str:
         if isinstance(found, Blame):
-            at = f" at {place(found.site)}" if found.site else ""
+            at = at_place(found.site)
             return f". It comes from {'the gradient of ' if found.is_gradient else ''}{found.op}{at}."
         if found is not None and found.outcome is Outcome.TRANSIENT:
             return ". The same step is finite when it is computed again, so the fault was transient."

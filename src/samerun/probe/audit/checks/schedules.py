@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from samerun.callsite import Site, place, user_site
+from samerun.callsite import Site, at_place, user_site
 from samerun.findings import Kind, Stage
 from samerun.patching import ByIdentity, override
 from samerun.probe.audit.calls import Check
@@ -150,7 +150,7 @@ class Schedules(Check):
                 fix = "call its step() after each update, or after each epoch"
                 self._report(last.site, own.first_step, message, fix, maybe_meant=may_come)
             elif own.is_constant and not driving and (stray := self._misdirected(own)) is not None:
-                built = f" at {place(own.site)}" if own.site else ""
+                built = at_place(own.site)
                 message = (
                     f"{stayed} of the optimizer built{built}. This {stray.name} is stepped, but does not drive it."
                 )
