@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from ruamel.yaml import YAML
-from ruamel.yaml.composer import Composer, MaxDepthExceededError
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError
 
 from samerun.patching import override
@@ -22,6 +22,8 @@ def compose(text: str, most_values: float = math.inf, longest_list: float = math
     count = itertools.count(1)
 
     class LimitedComposer(Composer):
+        nesting = 0
+
         @override
         def compose_node(self, parent: Any, index: Any) -> Any:
             if next(count) > most_values:
@@ -29,18 +31,23 @@ def compose(text: str, most_values: float = math.inf, longest_list: float = math
             if isinstance(index, int) and index >= longest_list:
                 problem = f"this list has over {longest_list:,} items"
                 raise MarkedYAMLError(problem=problem, problem_mark=parent.start_mark)
-            return super().compose_node(parent, index)
+            # ruamel.yaml has a limit of its own only from 0.19, which SpeechBrain's HyperPyYAML does not allow.
+            if self.nesting == _DEEPEST:
+                raise MarkedYAMLError(problem=f"it is nested over {_DEEPEST} deep", problem_mark=parent.start_mark)
+            self.nesting += 1
+            node = super().compose_node(parent, index)
+            self.nesting -= 1
+            return node
 
     yaml = YAML(typ="safe", pure=True)
-    yaml.Composer, yaml.max_depth = LimitedComposer, _DEEPEST
+    yaml.Composer = LimitedComposer
     return yaml.compose(text)
 
 
 def explain(error: MarkedYAMLError, source: str, text: str) -> str:
     line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-    problem = f"it is nested over {_DEEPEST} deep" if isinstance(error, MaxDepthExceededError) else error.problem
-    tabs = " Indent with spaces, not tabs." if "'\\t'" in str(problem) else ""
-    return f"{source}{line}: {problem}.{tabs}{hint(text)}"
+    tabs = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+    return f"{source}{line}: {error.problem}.{tabs}{hint(text)}"
 
 
 def hint(text: str) -> str:
