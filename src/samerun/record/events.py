@@ -251,6 +251,8 @@ class EpochBegan:
 
     steps: int
     loader: int
+    site: Site | None = None
+    """The user's line that began it. None where gradients are off, as in an evaluation."""
 
 
 class Held(NamedTuple):
@@ -285,6 +287,8 @@ class Holding:
     stack: tuple[Site, ...] = ()
     iterators: tuple[str, ...] = ()
     """The names of the script's iterators, whose state cannot be read."""
+    backward_passes: int = 0
+    """How many the step before took."""
 
 
 @dataclass(frozen=True)

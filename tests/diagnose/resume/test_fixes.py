@@ -155,6 +155,82 @@ def test_the_words_hold_all_that_the_trial_did(torch_server, folder):
     assert len(set(re.findall(r"`(checkpoint\S*) = ", fixes))) == 3, fixes
 
 
+ACCUMULATED_STREAM = """
+    import itertools, sys
+    import torch
+    torch.manual_seed(0)
+    width, accumulation, done = 3, 3, 0
+    net = torch.nn.Sequential(torch.nn.Linear(width, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    if "--resume" in sys.argv:
+        saved = torch.load("last.pt")
+        net.load_state_dict(saved["net"])
+        done = saved["done"]
+    stream = (torch.full((2, width), index / 50) for index in itertools.count())
+    batch = next(stream)
+    while done < 8:
+        if done == 4:
+            print("a sample:", torch.rand(1))
+            torch.save({"net": net.state_dict(), "done": done}, "last.pt")
+        for _ in range(accumulation):
+            loss = net(batch).square().mean()
+            batch = next(stream)
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        done += 1
+"""
+
+
+@slow
+def test_a_stream_is_advanced_by_every_micro_batch_and_the_generator_restored_after_it(torch_server, folder):
+    (folder / "train.py").write_text(textwrap.dedent(ACCUMULATED_STREAM))
+    diagnosis = diagnose(torch_server, folder)
+    assert [finding.fix_verified for finding in diagnosis.findings] == [True, True], diagnosis
+    assert "`for _ in range(done * accumulation): next(stream)` after train.py:12" in words_of(diagnosis)
+    follow(diagnosis.findings, folder, load='torch.load("last.pt")')
+    linecache.checkcache()
+    assert diagnose(torch_server, folder).verdict is Verdict.IDENTICAL
+
+
+SECOND_LOADER = """
+    import sys
+    import torch
+    from torch.utils.data import DataLoader
+    torch.manual_seed(0)
+    net, first = torch.nn.Linear(3, 1), 0
+    optimizer = torch.optim.SGD(net.parameters(), 0.01)
+    speech, noises = DataLoader(torch.rand(8, 3), 2), DataLoader(torch.rand(6, 3), 2)
+    def endless():
+        while True:
+            yield from noises
+    noise = endless()
+    if "--resume" in sys.argv:
+        saved = torch.load("last.pt")
+        net.load_state_dict(saved["net"])
+        first = saved["done"]
+    for epoch in range(first, 3):
+        # start of the epoch
+        for batch in speech:
+            optimizer.zero_grad()
+            net(batch + next(noise)).square().mean().backward()
+            optimizer.step()
+        torch.save({"net": net.state_dict(), "done": epoch + 1}, "last.pt")
+"""
+
+
+@slow
+def test_a_second_loader_whose_pass_outlasts_the_epoch_is_named(torch_server, folder):
+    script = textwrap.dedent(SECOND_LOADER)
+    (folder / "train.py").write_text(script)
+    (finding,) = diagnose(torch_server, folder).findings
+    assert finding.line == 11 and "start a new pass over the loader that train.py:11 reads" in finding.fix
+    mended = script.replace("# start of the epoch", "torch.manual_seed(epoch); noise = endless()")
+    (folder / "train.py").write_text(mended)
+    linecache.checkcache()
+    assert diagnose(torch_server, folder).verdict is Verdict.IDENTICAL
+
+
 @slow
 @pytest.mark.parametrize(("fault", "words"), [("reshuffle", "was tried, and is not enough"), ("assign", "assign=True")])
 def test_a_fix_that_no_run_has_shown_to_work_is_not_called_verified(torch_server, folder, fault, words):

@@ -35,6 +35,8 @@ class ResumePoint:
     """The lines that write its files, be they read or not, and those that write other files after the same step."""
     within_epoch: bool | None = None
     """None if the script uses no loader that would tell."""
+    unfinished_pass: Site | None = None
+    """The line that reads a second loader, whose pass goes on into the epoch that begins at the checkpoint."""
 
 
 def saves(run: Run) -> list[Saved]:
@@ -61,6 +63,17 @@ def _within_epoch(run: Run, steps: int) -> bool:
         passes[began.loader].append(began.steps)
     # Take the loader that training began with as the training loader.
     return any(starts[0] == 0 and steps not in starts for starts in passes.values())
+
+
+def _unfinished_pass(unbroken: Run, steps: int, resumed: Run) -> Site | None:
+    """Noise, negatives or unlabelled samples often come from a loader that starts again whenever it runs out."""
+    starts: dict[Site, set[int]] = defaultdict(set)
+    for began in unbroken.events(EpochBegan):
+        if began.site is not None:
+            starts[began.site].add(began.steps)
+    at_resume = [each.site for each in resumed.events(EpochBegan) if each.site and not each.steps]
+    epochs = {step for site in at_resume if steps in starts[site] for step in starts[site]}
+    return next((site for site in at_resume if epochs and starts[site] - epochs), None)
 
 
 def cuts(unbroken: Run, like: str | None = None) -> list[int]:
@@ -100,7 +113,8 @@ def taken_up(unbroken: Run, stopped: Run, cut: int, resumed: Run) -> ResumePoint
     if same and same[-1] and checkpoint.steps not in same:
         checkpoint = dataclasses.replace(checkpoint, steps=same[-1])
     within_epoch = _within_epoch(unbroken, checkpoint.steps) if unbroken.events(EpochBegan) else None
-    return dataclasses.replace(checkpoint, within_epoch=within_epoch)
+    unfinished = _unfinished_pass(unbroken, checkpoint.steps, resumed)
+    return dataclasses.replace(checkpoint, within_epoch=within_epoch, unfinished_pass=unfinished)
 
 
 def same_steps_so_far(unbroken: Run, resumed: Run, cut: int) -> list[int]:

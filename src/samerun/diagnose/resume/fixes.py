@@ -31,6 +31,7 @@ _MOST_OF_A_KIND = 3
 """Of the offsets, iterators or loop starts that are tried one by one."""
 _MOST_VARIABLES = 32
 _RANGE_START = re.compile(r"^\s*for\b.*\brange\(\s*([A-Za-z_][\w.]*)\s*(?:\+\s*(\d+)\s*)?,", re.DOTALL)
+_RANGE_LENGTH = re.compile(r"^\s*for\b.*\brange\(\s*([A-Za-z_][\w.]*)\s*\)", re.DOTALL)
 _LOAD_WITHOUT_CAST = (
     '{name}.state.update({{[p for group in {name}.param_groups for p in group["params"]][i]: state '
     'for i, state in {saved}["state"].items()}})'
@@ -312,7 +313,7 @@ class FixSearch:
         if likely:
             yield likely + companions
         if in_data and not is_ahead:
-            yield from ([skip, *(_after(skip, edit) for edit in companions)] for skip in self._skips())
+            yield from ([skip, *(self._after(skip, edit) for edit in companions)] for skip in self._skips())
         yield (likely + [edit for edit in variables if edit not in likely])[:_MOST_VARIABLES] + companions
         if in_data and position.first_batch_of is None:
             yield from ([reset, *companions] for reset in self._resets())
@@ -346,22 +347,55 @@ class FixSearch:
         return edits[:_MOST_OF_A_KIND]
 
     def _skips(self) -> list[Edit]:
-        edits, counters, done = [], self._step_counters(), str(self._evidence.start)
+        """With several backward passes, a step usually takes a batch for each. A GAN's may share one."""
+        counter, places = self._places_to_skip()
+        before = lost_state.opening(self._evidence.donor, self._evidence.start)
+        passes = before.backward_passes if before else 1
+        counts = [(site, name, counter) for site, name in places]
+        if passes > 1:
+            counts[:0] = [(site, name, f"{counter} * {self._name_of_count(passes, site)}") for site, name in places]
+        return [
+            Edit(
+                Action.SKIP, _insertion(site, self._opening.stack, f"for _ in range({count}): next({name})"), name=name
+            )
+            for site, name, count in counts
+        ]
+
+    def _places_to_skip(self) -> tuple[str, list[tuple[Site, str]]]:
+        """The variable that counts the steps, and each iterator with the line after which it can be advanced."""
+        places, counters, done = [], self._step_counters(), str(self._evidence.start)
         counter = ""
         for each in self._trail.snapshots:
             if each.followed in counters and each.parts and each.parts[""].value == done:
                 counter = counter or each.name
             elif each.followed.name in self._opening.iterators and each.parts and each.changed and counter:
-                insertion = _insertion(each.place, self._opening.stack, f"for _ in range({counter}): next({each.name})")
-                edits.append(Edit(Action.SKIP, insertion, name=each.name))
+                places.append((each.place, each.name))
         # An iterator that was made before the counter was loaded is advanced where the counter gets its value.
         loaded = [each for each in self._trail.snapshots if each.followed in counters and each.name == counter]
-        for name in self._opening.iterators if loaded and not edits else ():
-            code = f"for _ in range({counter}): next({name.rpartition(':')[2]})"
-            edits.append(
-                Edit(Action.SKIP, _insertion(loaded[-1].place, self._opening.stack, code), name=name.rpartition(":")[2])
-            )
-        return edits[:_MOST_OF_A_KIND]
+        if loaded and not places:
+            places = [(loaded[-1].place, name.rpartition(":")[2]) for name in self._opening.iterators]
+        return counter, places[:_MOST_OF_A_KIND]
+
+    def _name_of_count(self, passes: int, site: Site) -> str:
+        """The variable in the `range` of the loop over micro-batches, if `site` can read it. Otherwise the number."""
+        equal = {each.name.rpartition(":")[2] for each in self._opening.pieces if each.entries == {"": str(passes)}}
+        for line in self._opening.stack:
+            statement = statement_at(line)
+            if (line.file, statement.function) == (site.file, statement_at(site).function):
+                for first, _ in reversed(statement.loops):
+                    if (length := _RANGE_LENGTH.match(source_of(Site(line.file, first)))) and length[1] in equal:
+                        return length[1]
+        return str(passes)
+
+    def _after(self, skip: Edit, edit: Edit) -> Edit:
+        """Skipping may draw from a generator, so that is put back afterwards, unless its own place is later still."""
+        statements = self._trail.statements
+        skipped_at, own = skip.insertion.place, edit.insertion.place
+        is_later = skipped_at in statements and own in statements[statements.index(skipped_at) + 1 :]
+        if not is_generator(edit) or is_later:
+            return edit
+        insertion = skip.insertion._replace(code=edit.insertion.code, snapshot=edit.insertion.snapshot)
+        return dataclasses.replace(edit, insertion=insertion)
 
 
 def is_named_in(name: str, code: str) -> bool:
@@ -370,12 +404,3 @@ def is_named_in(name: str, code: str) -> bool:
 
 def is_generator(edit: Edit) -> bool:
     return edit.piece is not None and edit.piece.role is StateRole.GENERATOR
-
-
-def _after(skip: Edit, edit: Edit) -> Edit:
-    """Skipping may draw from a generator, so that is put back afterwards."""
-    if not is_generator(edit):
-        return edit
-    return dataclasses.replace(
-        edit, insertion=skip.insertion._replace(code=edit.insertion.code, snapshot=edit.insertion.snapshot)
-    )

@@ -275,6 +275,16 @@ def position_message(facts: ResumeFacts) -> str:
 def _data_position(_loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
     position, start = facts.position, facts.checkpoint.steps
     first = position.first_batch_of
+    if (second := facts.checkpoint.unfinished_pass) and position.batches_differ and not position.surplus:
+        message = (
+            f"{position_message(facts)} This line reads a second loader. The unbroken run goes on with its pass over "
+            "that loader, and the resumed run starts a new one."
+        )
+        fix = (
+            "as each epoch begins, seed the random generators from its number, and then start a new pass over the "
+            f"loader that {place(second)} reads"
+        )
+        return LossExplanation(message, fix, second)
     if not position.batches_differ or (position.surplus and facts.checkpoint.within_epoch is False):
         fix = 'go on with the first step or epoch that is not done, as in `start = checkpoint["last_done"] + 1`'
     elif first is not None and first > start:

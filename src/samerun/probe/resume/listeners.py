@@ -76,6 +76,7 @@ class StepOpenings(Listener):
         self._opened = self._has_called = self._has_restored_early = False
         self._opened_at: Site | None = None
         self._saves_at_backward: int | None = None
+        self._backward_passes = self._passes_of_last_step = 0
         self._generators.attach(framework)
         process.trail.values = self._values
         self._watch_generators()
@@ -110,7 +111,8 @@ class StepOpenings(Listener):
 
     @override
     def epoch_begins(self, loader: Any) -> None:
-        self._session.report_once(EpochBegan(self._tracker.steps, id(loader)))
+        site = user_site() if self._state.records_gradients() else None
+        self._session.report_once(EpochBegan(self._tracker.steps, id(loader), site))
         size = None
         with contextlib.suppress(Exception):  # a stream has no length, and says so in its own way
             size = len(loader.dataset)
@@ -153,6 +155,7 @@ class StepOpenings(Listener):
         if not (self._opened or self._has_called):  # a script without modules
             self._open()
         self._opened, self._saves_at_backward = True, self._process.saves.count
+        self._backward_passes += 1
         self._process.trail.backward_begins()
 
     def _open(self) -> None:
@@ -167,7 +170,8 @@ class StepOpenings(Listener):
             pieces = self._inventory.take(gradients=accumulating or plan.describe_at == 0)
             held = self._inventory.describe(pieces)
             stream, iterators = lineage.role(self._state.rank()), self._inventory.iterators()
-            self._session.report(Holding(stream, self._tracker.steps, held, user_stack(), iterators))
+            passes = self._passes_of_last_step
+            self._session.report(Holding(stream, self._tracker.steps, held, user_stack(), iterators, passes))
             if plan.capture and self._tracker.steps == 0:
                 self._capture.note_first(pieces)
             elif plan.capture:
@@ -220,5 +224,6 @@ class StepOpenings(Listener):
             self._capture.end_step(self._file(f"step{self._tracker.steps - (self._plan.describe_at or 0)}"))
         self._feed.end_step()
         self._opened, self._has_called, self._saves_at_backward = False, False, None
+        self._passes_of_last_step, self._backward_passes = self._backward_passes or self._passes_of_last_step, 0
         self._generators.next_step()
         self._process.lines.visits.clear()
