@@ -186,8 +186,8 @@ class Hooks(Protocol):
 
     def follow_reads(self, receiver: HookReceiver) -> None: ...
 
-    def keep_process_groups(self) -> None:
-        """For a rerun: keep a process group that the script destroys until the exit, if freeing it can hang."""
+    def prevent_hangs(self, receiver: HookReceiver) -> None:
+        """For a rerun, whose output nobody sees: patch the places where the framework is known to wait for ever."""
 
 
 class Graphs(Protocol):

@@ -103,7 +103,7 @@ def _install(session: Session) -> None:
         tracker = trackers[name] = Tracker(session, framework)
         tracker.install()  # before the pins, which import torch's compiler: it notes what `Module.__call__` is
         if session.plan.is_rerun:
-            framework.hooks.keep_process_groups()
+            framework.hooks.prevent_hangs(tracker)
         if guard is not None:
             tracker.before_write = guard.before_write
         pins(framework)

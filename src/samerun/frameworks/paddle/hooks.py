@@ -10,7 +10,7 @@ import paddle
 
 import samerun
 from samerun.frameworks import nesting, reads
-from samerun.frameworks.paddle import graphs, threads
+from samerun.frameworks.paddle import graphs, loader_errors, threads
 from samerun.frameworks.paddle.fingerprint import all_finite, is_tensor
 from samerun.frameworks.position import own_work, running
 from samerun.frameworks.protocols import HookReceiver, Module, Tensor
@@ -182,8 +182,8 @@ def follow_objects(receiver: HookReceiver) -> None:
             before(cls, name, lambda thing, /, *_, **__: receiver.loading(thing))
 
 
-def keep_process_groups() -> None:
-    """Paddle's groups are not known to hang as they are freed."""
+def prevent_hangs(receiver: HookReceiver) -> None:
+    loader_errors.raise_in_script(receiver)
 
 
 def follow_fetches(receiver: HookReceiver) -> None:

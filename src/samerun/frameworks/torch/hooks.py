@@ -150,7 +150,7 @@ def _ignore_dummy_steps(receiver: HookReceiver) -> None:
     receiver.after_import("torch.distributed.optim.named_optimizer", patch_named_optimizer)
 
 
-def keep_process_groups() -> None:
+def prevent_hangs(receiver: HookReceiver) -> None:
     """Freeing a gloo group holds the GIL and waits for a thread that may need the GIL, and the run never ends.
 
     A script frees its group as its `main` returns, just after the last step. So the group is kept until the exit.
