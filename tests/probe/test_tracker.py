@@ -48,6 +48,7 @@ class Script:
         self.hooks_asked = []
         hooks = ("follow_grad", "follow_objects", "follow_fetches", "follow_values", "follow_reads")
         framework = SimpleNamespace(
+            name="fake",
             hooks=SimpleNamespace(**{name: lambda _, name=name: self.hooks_asked.append(name) for name in hooks}),
             graphs=SimpleNamespace(leaves=lambda loss: loss.leaves, saved_targets=lambda _: None),
             fingerprint=SimpleNamespace(
@@ -297,3 +298,27 @@ def test_the_listener_of_the_contributors_guide_works(script, capfd):
     with script.tracker.scaler_updating(script.optimizer()):
         pass
     assert capfd.readouterr().err == "samerun: step 1 was skipped\n"
+
+
+class StockOptimizer(Optimizer):
+    __module__ = "fake.optim"
+
+
+def test_an_update_without_gradients_before_training_is_no_step(tmp_path):
+    script = Script(tmp_path)
+    script.tracker.optimizer_created(optimizer := StockOptimizer(script.model))
+    script.update(optimizer, change=0)
+    assert script.tracker.steps == 0
+    script.backward()
+    script.model.weight.grad = None  # cleared too early, which is a step with a fault
+    script.update(optimizer, change=0)
+    assert script.tracker.steps == 1
+
+
+@pytest.mark.parametrize(("kind", "gradient"), [(Optimizer, None), (StockOptimizer, Tensor(0.25))])
+def test_a_first_update_that_may_change_the_weights_is_a_step(tmp_path, kind, gradient):
+    script = Script(tmp_path)
+    script.tracker.optimizer_created(optimizer := kind(script.model))
+    script.model.weight.grad = gradient
+    script.update(optimizer)
+    assert script.tracker.steps == 1

@@ -49,6 +49,8 @@ class Tracker:
         """For each method of `Listener`: the methods that override it, and whether their listener is essential."""
         self._updates = _Updates()
         self._by_hand: HandUpdates | None = None
+        self._is_setting_up = False
+        """An optimizer has been built or loaded, and no call of a model or backward pass has come since."""
         self.before_write: Callable[[Any], None] = lambda _path: None
         """Told of each file that a framework writes without Python's audit hook."""
         self._begin_process()
@@ -154,6 +156,7 @@ class Tracker:
 
     def optimizer_created(self, optimizer: Any) -> None:
         self.session.optimizers.add(id(optimizer))
+        self._is_setting_up = not self.steps
         if self._by_hand is not None:
             self._by_hand.leave_to_optimizers()
 
@@ -168,6 +171,7 @@ class Tracker:
         self.emit(Listener.loading, thing)
 
     def optimizer_loading(self, optimizer: Any, state: object) -> None:
+        self._is_setting_up = not self.steps
         self.emit(Listener.loading, optimizer)
         self.emit(Listener.optimizer_loading, optimizer, state)
 
@@ -183,6 +187,7 @@ class Tracker:
             self.emit(Listener.fetch_ended)
 
     def call_begins(self, module: Module, inputs: object) -> None:
+        self._is_setting_up = False
         if self._by_hand is not None:
             self._by_hand.before_call(module)
         self.emit(Listener.call_begins, module, inputs)
@@ -221,6 +226,7 @@ class Tracker:
     def backward_begins(self, losses: object) -> None:
         if own_work.active:
             return
+        self._is_setting_up = False
         if self._by_hand is not None:
             self._by_hand.before_pass(losses, None)
         if (targets := self.saved_targets(losses)) is not None:
@@ -251,11 +257,22 @@ class Tracker:
     def updating(self, optimizer: Any, *, with_closure: bool) -> Iterator[None]:
         updates = self._updates
         updates.count += 1
-        if updates.preparing or updates.running is not None:  # subclasses and wrappers call `step` within `step`
+        is_nested = updates.running is not None  # subclasses and wrappers call `step` within `step`
+        if updates.preparing or is_nested or (not with_closure and self._is_idle(optimizer)):
             yield
             return
         with self._running(Update(optimizer, with_closure, scaled=updates.within_scaler)):
             yield
+
+    def _is_idle(self, optimizer: Any) -> bool:
+        """Whether its `step` will do nothing. Scripts call one before training, so that a scheduler does not warn.
+
+        Only the framework's own optimizers are known to change nothing without gradients.
+        """
+        if not self._is_setting_up or not type(optimizer).__module__.startswith(f"{self.framework.name}."):
+            return False
+        state = self.framework.state
+        return all(state.gradient(parameter) is None for parameter in state.optimized(optimizer))
 
     @contextmanager
     def engine_updating(self, optimizer: Any, *, scaled: bool, skipped: Callable[[], bool]) -> Iterator[None]:
