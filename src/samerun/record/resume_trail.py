@@ -45,6 +45,8 @@ class Snapshot(NamedTuple):
     """The statement writes the checkpoint's file, or reads it."""
     from_numpy: bool = False
     """The value holds an array or a number of numpy's."""
+    thread_from: Site | None = None
+    """The statement that started the newest thread that ran beside this one, and may have made the change."""
 
 
 class Stored(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from samerun.callsite import Site
@@ -78,6 +78,26 @@ def _stored(followed: Followed, unbroken: Trail, checkpoint: ResumePoint) -> Sto
     return found or (seen[0] if seen and writers <= {each.statement for each in seen} else None)
 
 
+def _without_reading_ahead(
+    ours: list[Snapshot], theirs: list[Snapshot], common: Collection[Site]
+) -> tuple[list[Snapshot], list[Snapshot]]:
+    """Drop the last changes, as far as both runs make them beside a thread that the same statement has started.
+
+    Paddle's loader draws in such a thread, so its changes show at other statements in each run. `common` holds the
+    statements that both runs execute.
+    """
+
+    def origin(snapshot: Snapshot) -> Site:
+        return snapshot.thread_from or snapshot.statement
+
+    starts = {each.thread_from for each in (*ours, *theirs)} & set(map(origin, ours)) & set(map(origin, theirs))
+    ours, theirs = list(ours), list(theirs)
+    for side in (ours, theirs):
+        while not side[-1].at_checkpoint and origin(side[-1]) in starts and side[-1].statement in common:
+            side.pop()
+    return ours, theirs
+
+
 def _without_common_end(ours: list[Snapshot], theirs: list[Snapshot]) -> tuple[list[Snapshot], list[Snapshot]]:
     """Drop the last changes, as far as both runs make them by the same statements."""
     ours, theirs = list(ours), list(theirs)
@@ -94,7 +114,8 @@ def course_of(piece: LostPiece, unbroken: Trail, resumed: Trail, checkpoint: Res
         return None
     load = piece.found.loaded_at and start_of(piece.found.loaded_at)
     theirs = theirs[:1] + [each for each in theirs[1:] if each.changed or each.at_checkpoint or each.statement == load]
-    unmatched, until_point = _without_common_end(ours, theirs)
+    common = set(unbroken.statements) & set(resumed.statements)
+    unmatched, until_point = _without_common_end(*_without_reading_ahead(ours, theirs, common))
     left_out = [each for each in unmatched[1:] if each.statement not in resumed.statements]
     kept = left_out[-1] if left_out else ours[0]
     if not kept.parts:

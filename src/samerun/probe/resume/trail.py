@@ -12,6 +12,7 @@ import functools
 import json
 import pickle
 import sys
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -114,6 +115,8 @@ class TrailFollower:
         self._latest: dict[Followed, tuple[dict[str, Part], object]] = {}
         self._counts: Counter[Followed] = Counter()
         self._waiting: list[Insertion] = []
+        self._threads: dict[threading.Thread, Site | None] = {}
+        """Those that were alive at the last look, oldest first, each with the statement that started it."""
         if plan.follows or plan.insertions:
             lines.leaving.append(self._at_line)
             lines.returning.append(self._returning)
@@ -143,6 +146,8 @@ class TrailFollower:
                     self._waiting = list(self._plan.insertions)
 
     def _begin(self) -> None:
+        if not self._active:
+            self._threads = dict.fromkeys(threading.enumerate())
         self._active = True
         self._frames = {frame: _statement(frame) for frame in user_frames()}
         self._functions |= {frame.f_code: True for frame in self._frames}
@@ -200,6 +205,8 @@ class TrailFollower:
     def _look(self, frames: list[FrameType], *, at_checkpoint: bool = False, always: bool = False) -> None:
         statement = self._frames[frames[-1]]
         assigned = statement_at(statement).assigns if statement in self._trail.statements else ()
+        thread_from = next(filter(None, reversed(self._threads.values())), None)
+        self._threads = {thread: self._threads.get(thread, statement) for thread in threading.enumerate()}
         for followed in self._plan.followed:
             value, owner, frame, name, parts = None, None, frames[-1], "", {}
             with contextlib.suppress(Exception):  # it does not exist yet, or is half built
@@ -217,7 +224,7 @@ class TrailFollower:
                         values.store(_kept(self._session.folder, len(self._trail.snapshots)), self.values.freeze(value))
                 place, is_numpy = self._frames[frame], values.is_from_numpy(value)
                 snapshot = Snapshot(followed, statement, place, name, parts, changed, replaced, at_checkpoint, is_numpy)
-                self._trail.snapshots.append(snapshot)
+                self._trail.snapshots.append(snapshot._replace(thread_from=thread_from))
 
     def _dumping(self, thing: object) -> None:
         if self._is_at_checkpoint() and is_users(sys._getframe(2)):  # past the function that announces the call

@@ -99,10 +99,17 @@ class Feed:
                 self._adapter.rebind(tensor, value)
         for piece in list(self._pieces.of_variables(depth=1)):
             if piece.key in call.variables:
-                piece.write({"": self._values.thaw(call.variables[piece.key])})
+                self._set(piece, self._values.thaw(call.variables[piece.key]))
         for name, generator in self._generators.find().items():
             if name in call.generators and name not in left_out:
                 generator.write(call.generators[name])
+
+    def _set(self, variable: Piece, value: object) -> None:
+        """An equal container stays. In `terms.append(loss(x))`, the script already holds the list that it adds to."""
+        present = variable.entries[""]
+        is_container = isinstance(value, list | dict) and type(value) is type(present)
+        if not is_container or self._values.parts(value) != self._values.parts(present):
+            variable.write({"": value})
 
     def update(self, optimizer: Any) -> None:
         self._adapter.put_settings(optimizer, self._values.thaw(self._current().settings))
