@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import Function, Wrap
+from samerun.record.align.by_sample import Line
 from samerun.record.align.sketches import Array
 
 AfterImport = Callable[[str, Callable[[], None]], None]
@@ -103,6 +104,15 @@ def exporting(switches: Switches) -> Wrap:
         return export
 
     return wrap
+
+
+def loader_built(switches: Switches, iterable_dataset: type) -> Callable[[Any], None]:
+    def built(loader: Any) -> None:
+        switches.did(Line.LOADER)
+        if isinstance(loader.dataset, iterable_dataset) and loader.num_workers > 1:
+            switches.did(Line.STREAM_WORKERS)
+
+    return built
 
 
 def clipping(switches: Switches) -> Wrap:

@@ -22,6 +22,8 @@ class Sorter(nn.Module):
 
     def forward(self, ids):
         x, real = self.drop(self.words(ids)), (ids != 0).unsqueeze(-1)
+        if ON("convolved"):
+            x = torch.conv1d(x.mT, torch.ones(8, 8, 3) / 8).relu().mT
         if not self.masks:
             return self.head(x.mean(1))  # blame: unmasked
         return self.head((x * real).sum(1) / real.sum(1))
@@ -45,6 +47,8 @@ class Tokens(torch.Tensor):
 torch.manual_seed(0)
 trained = Sorter(3).state_dict()
 texts = [torch.randint(1, 30, (length,)) for length in (3, 9, 5, 4, 7, 6, 8, 3, 5, 10)]
+if ON("convolved"):
+    texts = [text.repeat(2) for text in texts]
 if ON("many"):
     texts = list(torch.randint(1, 30, (5002, 6)))
 model = (Labeller if ON("labels") else Spectrum if ON("complex") else Sorter)(4 if ON("more-classes") else 3)

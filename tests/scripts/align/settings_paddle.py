@@ -24,6 +24,19 @@ class Net(nn.Layer):
         return self.last(x)
 
 
+class Stream(paddle.io.IterableDataset):
+    def __iter__(self):
+        worker, samples = paddle.io.get_worker_info(), rows.numpy().reshape(-1, SIZE, 6)
+        if ON("shares"):
+            samples = samples[worker.id :: worker.num_workers]
+        yield from samples.reshape(-1, 6)
+
+
+def streamed():
+    loader = paddle.io.DataLoader(Stream(), batch_size=SIZE, num_workers=2 * ON("workers"))  # blame: workers
+    return paddle.concat(list(iter(loader))).reshape([-1, 8, 6])
+
+
 paddle.seed(0)
 model, rows = Net(), paddle.randn([3, 8, 6])
 if ON("other-draws"):
@@ -32,7 +45,7 @@ if ON("other-draws"):
 optimizer = paddle.optimizer.Adam(0.01, parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(0.1))
 if ON("static"):
     model = paddle.jit.to_static(model, full_graph=True, backend=None)
-for batch in rows:
+for batch in streamed() if ON("stream") else rows:
     for part in batch.split(8 // SIZE):
         loss = nn.functional.mse_loss(model(part[:, :5]), part[:, 5:])  # blame: undivided
         (loss if ON("undivided") else loss * (SIZE / 8)).backward()

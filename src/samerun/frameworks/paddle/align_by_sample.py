@@ -33,7 +33,7 @@ def follow_switches(switches: Switches, after_import: AfterImport) -> None:
     before(paddle.nn.Layer, "eval", lambda *_: switches.did(Line.EVAL))
     for name in ("set_state_dict", "set_dict", "load_dict"):
         before(paddle.nn.Layer, name, lambda _, /, state_dict=None, *__, **___: switches.loading(state_dict))
-    after_init(io.DataLoader, lambda _: switches.did(Line.LOADER))
+    after_init(io.DataLoader, align_by_sample.loader_built(switches, io.IterableDataset))
     after_init(io.RandomSampler, lambda _: switches.did(Line.RANDOM_SAMPLER))
     after_init(io.DistributedBatchSampler, lambda _: switches.deals_samples(0))
     replace(paddle.jit, "save", align_by_sample.exporting(switches))

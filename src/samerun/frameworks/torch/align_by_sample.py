@@ -71,7 +71,7 @@ def follow_switches(switches: Switches, after_import: AfterImport) -> None:
     before(torch, "compile", compiling)
     before(torch.nn.Module, "load_state_dict", lambda _, /, state_dict=None, *__, **___: switches.loading(state_dict))
     before(torch.nn.Module, "eval", lambda *_: switches.did(Line.EVAL))
-    after_init(data.DataLoader, lambda _: switches.did(Line.LOADER))
+    after_init(data.DataLoader, align_by_sample.loader_built(switches, data.IterableDataset))
     after_init(data.RandomSampler, lambda _: switches.did(Line.RANDOM_SAMPLER))
     after_init(data.DistributedSampler, lambda sampler: switches.deals_samples(sampler.seed))
     for owner, name in ((torch.jit, "trace"), (torch.jit, "trace_module"), (torch.export, "export")):

@@ -180,6 +180,8 @@ class RankStep:
     """An engine such as DeepSpeed keeps the gradients out of sight until it updates."""
     shuffle_seed: int | None = None
     """Of the sampler that deals the samples out to the ranks."""
+    epochs: int = 0
+    """How many passes over a loader the run has begun so far."""
 
 
 class Line:
@@ -198,6 +200,8 @@ class Line:
     RANK_SAMPLER = "rank sampler"
     SAVE = "save"
     STEP = "step"
+    STREAM_WORKERS = "stream workers"
+    """Builds a loader in which several workers read an iterable data set."""
 
 
 @dataclass

@@ -64,6 +64,26 @@ def _earlier_step(step: StepComparison, pairing: Pairing) -> int | None:
     return None
 
 
+def _repeated_by_workers(evidence: Evidence, pairing: Pairing, earlier: int | None) -> PortCause | None:
+    """The cause, if samples come twice in one pass over an iterable data set that several workers read."""
+    port = evidence.step.own
+    if (site := evidence.line(Line.STREAM_WORKERS)) is None:
+        return None
+    if earlier is not None and SideStep(port.tape, earlier).first.epochs == port.first.epochs:
+        repeat = f"The port trains on the samples of its step {earlier} again, within the same epoch."
+    elif pairing.repeats and pairing.ref_only:
+        repeat = f"The port has {counted(len(pairing.repeats), 'sample')} twice in this update, in place of others."
+    else:
+        return None
+    return PortCause(
+        Stage.DATA,
+        f"{repeat} Its loader has several workers, and each goes through its own copy of the iterable data set.",
+        "let each worker yield only its own share: see get_worker_info(). Or use at most one worker",
+        site,
+        evidence.ref_line(Line.LOADER),
+    )
+
+
 def in_training(evidence: Evidence, pairing: Pairing) -> PortCause:
     step, own, ref = evidence.step, len(pairing.own), len(pairing.ref)
     ref_site = evidence.ref_line(*_LOADING) or innermost(pairing.ref[0].call.call.stack)
@@ -88,6 +108,9 @@ def in_training(evidence: Evidence, pairing: Pairing) -> PortCause:
             site, ref_site = evidence.line(Line.STEP), evidence.ref_line(Line.STEP)
             fix += "; update after the last micro-batch of each group, and at the end of an epoch"
         return PortCause(Stage.DATA, message.strip(), fix, site or _source(evidence, pairing.own[0]), ref_site)
+    earlier = _earlier_step(step, pairing)
+    if cause := _repeated_by_workers(evidence, pairing, earlier):
+        return cause
     if not pairing.own_only:
         message = f"The port has {counted(len(pairing.repeats), 'sample')} twice in this update, in place of others."
         return PortCause(
@@ -99,7 +122,7 @@ def in_training(evidence: Evidence, pairing: Pairing) -> PortCause:
         "each draw by the step or the sample, so that it does not depend on how many were made before"
     )
     details = _inputs(pairing, Pair(pairing.own_only[0], (pairing.ref_only or pairing.ref)[0]))
-    if (earlier := _earlier_step(step, pairing)) is not None:
+    if earlier is not None:
         message += (
             f" They are the samples of its own step {earlier}, so it goes through its data in the same order again."
         )

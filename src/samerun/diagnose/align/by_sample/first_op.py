@@ -57,6 +57,14 @@ def _near(own: Array, ref: Array, within: float) -> bool:
     return own.shape == ref.shape and root_mean_square(samples.difference(own, ref)) <= within * scale
 
 
+def _begin_alike(own: Array, ref: Array, within: float) -> bool:
+    """Whether they differ in length along one axis, and agree as far as the shorter one goes."""
+    if own.ndim != ref.ndim or sum(ours != theirs for ours, theirs in zip(own.shape, ref.shape, strict=True)) != 1:
+        return False
+    common = tuple(slice(size) for size in map(min, own.shape, ref.shape))
+    return _near(own[common], ref[common], within)
+
+
 def _ancestors(trace: Trace, starts: list[int], goes_on: Callable[[int], bool]) -> list[int]:
     """The ops that are reached from `starts` without passing one that `goes_on` refuses, in their order."""
     found: set[int] = set()
@@ -119,11 +127,22 @@ class Search:
         ours, theirs = numpy.sum(own, axis=0), numpy.sum(ref, axis=0)
         return _near(ours, theirs, self._within) or _near(ours / len(own), theirs / len(ref), self._within)
 
+    def _agrees_before_padding(self, op: TracedOp, views: list[Array]) -> bool:
+        """A convolution or a pooling changes the number of positions, so no size tells where their padding begins."""
+        own, ref = self._pair
+        if own.call.width == ref.call.width:
+            return False
+        same = (op.name, op.module, ref.call.number)
+        counterparts = (each for each in self.ref_trace.ops if (each.name, each.module, each.call) == same)
+        others = [view for each in counterparts for view in self._views(self._ref, self.ref_trace, each, ref)]
+        return any(_begin_alike(view, other, self._within) for view in views for other in others)
+
     def _agrees(self, number: int, *, in_loss: bool) -> bool:
-        views = self._views(self.own, self.trace, self.trace.ops[number], self._pair.own)
+        op = self.trace.ops[number]
+        views = self._views(self.own, self.trace, op, self._pair.own)
         if any(_near(view, other, self._within) for view in views for other in self._ref_views.get(view.shape, ())):
             return True
-        return in_loss and self._adds_up(number)
+        return self._agrees_before_padding(op, views) or (in_loss and self._adds_up(number))
 
     def _differing(self, starts: list[int], *, in_loss: bool) -> list[TracedOp]:
         def differs(number: int) -> bool:

@@ -134,6 +134,10 @@ class Calls(Listener):
         self._log.trains |= role is StateRole.OPTIMIZER
 
     @override
+    def epoch_begins(self, loader: Any) -> None:
+        self._log.step.epochs += 1
+
+    @override
     def call_begins(self, module: Module, inputs: object) -> None:
         log, step, is_export = self._log, self._log.step, self._sampling.is_export(module)
         self._running.pop(threading.get_ident(), None)

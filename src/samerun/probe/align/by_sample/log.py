@@ -62,6 +62,7 @@ class StepLog:
             lines=dict(last.lines),
             optimizers=last.optimizers,
             shuffle_seed=last.shuffle_seed,
+            epochs=last.epochs,
         )
         self.arrays = self.tape.arrays(self.step.arrays)
 
