@@ -82,3 +82,8 @@ def test_a_mended_script_is_clean(audit, framework, case, kind, line):
 def test_what_only_looks_like_a_mistake_is_clean(audit, case):
     diagnosis = audit("torch", case)
     assert diagnosis.verdict is Verdict.CLEAN, diagnosis
+
+
+def test_a_worker_started_after_training_does_not_blame_the_optimizer(audit):
+    diagnosis = audit("torch", "workers_started_after_training")
+    assert (diagnosis.verdict, diagnosis.notes) == (Verdict.CLEAN, ())

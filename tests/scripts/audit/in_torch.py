@@ -866,5 +866,11 @@ def closures():
         optimizer.step(closure)
 
 
+def workers_started_after_training():
+    train(model := network())
+    for x in data.DataLoader(HELD_OUT, 12, num_workers=1):
+        evaluate(model.eval(), x)
+
+
 for case in sys.argv[1].split(","):
     globals()[case](*[word == "wrong" for word in sys.argv[2:]])

@@ -129,3 +129,8 @@ class Audit(Listener, AuditEvents):
     @override
     def script_ended(self) -> None:
         self.finished = not hasattr(sys, "last_value")  # Python sets it for an exception that nothing caught
+
+    @override
+    def forked(self) -> None:
+        # A fork counts its steps from 0. With its parent's passes, a loader's worker would seem never to update.
+        self.passes = 0
