@@ -119,17 +119,18 @@ def install() -> None:
 
         return call
 
-    original_apply = vars(torch.autograd.Function)["apply"].__func__
+    # A classmethod, written in Python up to torch 2.13 and in C++ after it. Both kinds can be bound to a subclass.
+    original_apply = vars(torch.autograd.Function)["apply"]
 
-    @functools.wraps(original_apply)
+    @functools.wraps(getattr(original_apply, "__func__", original_apply))
     @uncompiled
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         """A mode sees only the ops within a differentiable function, which would lose its `backward`."""
         if torch.compiler.is_compiling() or _following.in_op or (receiver := _following.receiver) is None:
-            return original_apply(cls, *args, **kwargs)
+            return original_apply.__get__(None, cls)(*args, **kwargs)
         follow(None)
         receiver.before_op(APPLY)
-        result = original_apply(cls, *args, **kwargs)
+        result = original_apply.__get__(None, cls)(*args, **kwargs)
         follow(None)  # a module that it has called may have resumed the following
         receiver.after_op(Op(APPLY, cls.apply, args, kwargs), result)
         follow(receiver)
