@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import os
 import sys
+import traceback
+import warnings
 from pathlib import Path
 from types import TracebackType
 
@@ -75,21 +78,36 @@ def _last_added_frame(entry: TracebackType) -> TracebackType | None:
 def _without_our_frames(original: Function) -> Function:
     """A crash prints the traceback that it would have printed unrecorded."""
 
-    def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        entry = traceback
+    def excepthook(kind: type[BaseException], error: BaseException, first: TracebackType | None) -> None:
+        entry = first
         while entry is not None and entry.tb_next is not None:
             if (last := _last_added_frame(entry.tb_next)) is not None:
                 entry.tb_next = last.tb_next
             else:
                 entry = entry.tb_next
-        original(kind, error, traceback)
+        original(kind, error, first)
 
     return excepthook
+
+
+def _at_callers_line(original: Function) -> Function:
+    """A warning that is meant for a function's caller names that caller, and not our wrapper between the two."""
+
+    def show(message: warnings.WarningMessage) -> None:
+        if message.filename.startswith(_OUR_FOLDER):
+            lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+            outwards = itertools.dropwhile((message.filename, message.lineno).__ne__, lines)
+            callers = (line for line in outwards if not line[0].startswith(_OUR_FOLDER))
+            message.filename, message.lineno = next(callers, (message.filename, message.lineno))
+        original(message)
+
+    return show
 
 
 def _install(session: Session) -> None:
     """What must be in place before the first import. It is the same for all experiments that share a preloader."""
     replace(sys, "excepthook", _without_our_frames)
+    replace(warnings, "_showwarnmsg", _at_callers_line)  # the public `showwarning` is the script's to replace
     collector.install(session)
     lines = LineWatcher()
     session.on_new_plan.append(lines.reset)

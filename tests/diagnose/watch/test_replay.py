@@ -121,3 +121,12 @@ def test_a_crash_between_the_model_and_the_backward_pass_keeps_its_traceback(ser
         servers("torch").record(folder, script, plan=plan)
         printed.append((folder / "errors.txt").read_text())
     assert printed[0] == printed[1] and "in cross_entropy" in printed[0]
+
+
+def test_a_warning_from_a_wrapped_constructor_names_the_scripts_line(servers, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import torch\ntorch.amp.GradScaler()\ntorch.cuda.amp.GradScaler()\n")
+    (folder := tmp_path / "watched").mkdir()
+    servers("torch").record(folder, script, plan=Plan(WatchPlan(os.getpid())))
+    printed = (folder / "errors.txt").read_text()
+    assert "train.py:3: FutureWarning" in printed and "patching.py" not in printed

@@ -200,11 +200,18 @@ def are_left_out(step: StepComparison, model: ModelComparison) -> bool:
 
 def not_evaluated(evidence: Lines, model: ModelComparison) -> PortCause:
     pairing = model.pairing
+    own, ref = ({id(sample.call): sample.call.rows for sample in side} for side in (pairing.own, pairing.ref))
+    fix = "evaluate every sample: keep the last, short batch, and the share of every rank"
+    if len(own) == len(ref) and max(own.values()) < max(ref.values()):
+        fix = (
+            f"both evaluate {counted(len(own), 'batch', 'batches')}, and the port's are smaller: evaluate more of "
+            "them, or keep the reference's batch size there"
+        )
     return PortCause(
         Stage.EVALUATION,
         f"The reference evaluates {counted(len(pairing.ref), 'sample')}, and the port never sees "
         f"{max(len(pairing.ref_only), len(pairing.ref) - len(pairing.own))} of them.",
-        "evaluate every sample: keep the last, short batch, and the share of every rank",
+        fix,
         evidence.line(Line.LOADER) or evidence.own(pairing.own[0].call.call.stack),
         innermost(pairing.ref_only[0].call.call.stack),
     )
