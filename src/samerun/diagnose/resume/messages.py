@@ -299,7 +299,7 @@ def _data_position(_loss: StateLoss, facts: ResumeFacts) -> LossExplanation:
     else:
         fix = (
             "make each epoch's order and augmentation depend on its number alone: seed them from it as the epoch "
-            "begins, in a loader's workers too"
+            "begins, in a loader's workers too, which must then not be persistent (`persistent_workers=False`)"
         )
     return LossExplanation(position_message(facts), fix, facts.checkpoint.loaded_at)
 

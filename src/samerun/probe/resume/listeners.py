@@ -74,6 +74,9 @@ class StepOpenings(Listener):
         parts = framework, self._pieces, self._generators
         self._inventory, self._capture, self._feed = Inventory(*parts), Capture(*parts), Feed(*parts, self._donors_step)
         self._opened = self._has_called = self._has_restored_early = False
+        self._calls_models = False
+        """False in a loader's worker. Its transforms are modules too, but it has no step to take a batch from."""
+        self._saves_at_opening = 0
         self._opened_at: Site | None = None
         self._saves_at_backward: int | None = None
         self._backward_passes = self._passes_of_last_step = 0
@@ -133,10 +136,17 @@ class StepOpenings(Listener):
         # A call in evaluation mode may be an evaluation without `no_grad`, so a later one opens the step again.
         training, site = bool(getattr(module, "training", True)), user_site()
         is_new = training or not self._has_called or site != self._opened_at
-        if is_model and (self._saved_within_step() or (is_new and not self._opened)):
+        if is_model and (self._saved_within_step() or self._saved_before_backward() or (is_new and not self._opened)):
             self._open()
+            self._saves_at_opening = self._process.saves.count
             self._opened, self._has_called, self._opened_at = training, True, site
-        self._pass_batch(inputs, (type(module).__name__, training))
+        self._calls_models |= is_model
+        if self._calls_models:
+            self._pass_batch(inputs, (type(module).__name__, training))
+
+    @override
+    def forked(self) -> None:
+        self._calls_models = False
 
     def _pass_batch(self, inputs: object, callee: object) -> None:
         tensors = nesting.find(inputs, self._fingerprint.is_tensor)
@@ -145,6 +155,11 @@ class StepOpenings(Listener):
             self._capture.call(callee, batch)
         elif self._plan.follow_batches:
             self._feed.call(callee, batch, self._plan.left_out)
+
+    def _saved_before_backward(self) -> bool:
+        """Then the calls so far were an evaluation that lacks both `eval()` and `no_grad`. The step opens after it."""
+        has_saved = self._saves_at_opening != self._process.saves.count
+        return has_saved and self._has_called and self._saves_at_backward is None
 
     def _saved_within_step(self) -> bool:
         """A checkpoint amid the micro-batches of a step is taken up there, so the step opens again."""

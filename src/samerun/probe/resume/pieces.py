@@ -165,9 +165,13 @@ class Pieces:
         )
 
     def of_variables(self, depth: int = 5, largest: int = _LARGEST_VARIABLE) -> Iterator[Piece]:
-        """The script's own counters, flags and arrays."""
+        """The script's own counters, flags and arrays. What a scheduler saves belongs to the scheduler's piece."""
+        schedulers = set(map(id, self._living(StateRole.SCHEDULER)))
+        of_schedulers: set[str] = set()
         for name, value, assign in variables.walk(depth):
-            if assign is not None and type(value) is not str:
+            if id(value) in schedulers:
+                of_schedulers.update(f"{name}.{key}" for key in value.state_dict())
+            elif assign is not None and type(value) is not str and name not in of_schedulers:
                 size = self._values.size(value)
                 if size is not None and size <= largest:
                     write = functools.partial(_assign_entry, assign)
