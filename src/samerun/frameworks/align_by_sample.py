@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from samerun.frameworks.align import mark
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import Function, Wrap
 from samerun.record.align.by_sample import Line
@@ -109,6 +110,7 @@ def exporting(switches: Switches) -> Wrap:
 def loader_built(switches: Switches, iterable_dataset: type) -> Callable[[Any], None]:
     def built(loader: Any) -> None:
         switches.did(Line.LOADER)
+        mark(loader, "built")
         if isinstance(loader.dataset, iterable_dataset) and loader.num_workers > 1:
             switches.did(Line.STREAM_WORKERS)
 

@@ -168,6 +168,7 @@ sampler = None
 if WORLD > 1 and not ON("no-sampler"):
     sampler = DistributedSampler(data, shuffle=ON("shuffle"), seed=3)  # blame: no-set-epoch large-batch
 loader = DataLoader(data, BATCH, ON("shuffle") and not sampler, sampler, collate_fn=collate)  # blame: no-sampler
+unused_loader = DataLoader(data, BATCH)  # the one that is built last need not be the one that trains
 if not ON("same-noise"):
     torch.manual_seed(1 + RANK)
 for epoch in range(2):

@@ -202,6 +202,8 @@ class Line:
     STEP = "step"
     STREAM_WORKERS = "stream workers"
     """Builds a loader in which several workers read an iterable data set."""
+    TRAINING_LOADER = "training loader"
+    """Builds the loader whose pass began last before the first backward pass. `LOADER` may be an evaluation's."""
 
 
 @dataclass

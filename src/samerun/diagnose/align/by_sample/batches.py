@@ -17,7 +17,7 @@ from samerun.record.align.by_sample import Line
 from samerun.record.align.sketches import Array, sketch
 from samerun.wording import counted
 
-_LOADING = Line.RANK_SAMPLER, Line.LOADER
+_LOADING = Line.RANK_SAMPLER, Line.TRAINING_LOADER, Line.LOADER
 
 
 def differing(step: StepComparison) -> Pairing | None:

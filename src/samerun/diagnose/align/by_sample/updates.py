@@ -314,7 +314,7 @@ def other_length(evidence: Lines) -> PortCause:
     ended, name, other = (step.ref, "reference", "port") if step.own.updates else (step.own, "port", "reference")
     message = f"The {name} ends after {counted(step.index, 'update')}, and the {other} makes more."
     fix = "count the length of the training in updates, and keep the last, short batch on both sides or on neither"
-    site = evidence.line(Line.LOADER, Line.STEP)
+    site = evidence.line(Line.TRAINING_LOADER, Line.LOADER, Line.STEP)
     if ended.first.passes:
         message += (
             f" Its last {counted(len(ended.first.passes), 'micro-batch', 'micro-batches')} never reached an update."

@@ -135,7 +135,10 @@ class Calls(Listener):
 
     @override
     def epoch_begins(self, loader: Any) -> None:
-        self._log.step.epochs += 1
+        step = self._log.step
+        step.epochs += 1
+        if not (step.index or step.passes) and (built := marked(loader, "built")):
+            step.lines[Line.TRAINING_LOADER] = (built,)
 
     @override
     def call_begins(self, module: Module, inputs: object) -> None:
