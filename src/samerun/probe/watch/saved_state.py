@@ -12,6 +12,7 @@ import functools
 import io
 import logging
 import sys
+from array import ArrayType
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
@@ -30,6 +31,7 @@ _MOST_OBJECTS, _LARGEST_ARRAY = 200_000, 2**26
 VARYING_MODULES = {"time", "datetime", "os", "uuid", "secrets", "random", "numpy.random", "sys", "threading"}
 """Modules whose functions may answer differently at each call."""
 _CONSTANTS = (str, bytes, int, float, complex, type(None), range, slice, Enum, logging.Logger)
+_RAW_MEMORY = (bytearray, memoryview, ArrayType)
 _ABSENT = object()
 
 
@@ -150,7 +152,7 @@ class SavedState:
             parts += vars(value).values()
         elif issubclass(kind, tuple):
             parts += value
-        elif issubclass(kind, bytearray) or (hasattr(kind, "__slots__") and kind.__slots__ and is_users_object(value)):
+        elif issubclass(kind, _RAW_MEMORY) or (getattr(kind, "__slots__", None) and is_users_object(value)):
             raise NoReplay(f"the step reaches a {kind.__name__}, whose state cannot be saved")
         with contextlib.suppress(AttributeError):
             if type(fields := object.__getattribute__(value, "__dict__")) is dict and id(fields) not in self._reached:

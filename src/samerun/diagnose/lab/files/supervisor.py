@@ -298,6 +298,8 @@ class _Supervisor:
 
     def _end(self, run: _Run) -> None:
         self._kill(run)
+        if run.orders is not None and run.leader is not None and not run.has_exited:
+            os.waitpid(run.leader, 0)  # a preloader's memory and scratch files are free only once it is gone
         is_last = self._is_only_run(run)
         self._runs.remove(run)
         supervision.end_run(run.folder)
