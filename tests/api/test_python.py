@@ -153,6 +153,8 @@ def test_the_plugin_imports_nothing_until_it_is_used(project):
     assert "1 passed" in done.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_fixture_compares_with_a_record_that_the_flag_stores(project):
     def run_pytest(*options):
         done = project.call(sys.executable, "-m", "pytest", "-q", "--show-capture=no", *options)

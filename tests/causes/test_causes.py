@@ -200,6 +200,8 @@ def test_workers_that_mostly_finish_in_order_are_found(project, start):
     assert [(each["kind"], each["confirmed"]) for each in result["findings"]] == [("data-order", True)], result["text"]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_workers_whose_results_are_taken_in_order_are_no_fault(project):
     project.script(f"""{IN_STEP}
     def square(index):

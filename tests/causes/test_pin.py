@@ -70,6 +70,8 @@ def test_each_rank_gets_its_own_stream_in_any_order_of_start(project, ranks):
     assert len(set(first)) == len(ranks)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_pin_sets_torchs_switches_and_says_what_they_miss(project):
     project.script("""
         from warnings import simplefilter

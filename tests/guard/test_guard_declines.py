@@ -1,5 +1,7 @@
 """`run --guard` says what it cannot guard, and does not harm it."""
 
+import pytest
+
 SCRIPT = """
     import torch
     from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -26,6 +28,8 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_each_update_that_it_cannot_stop_is_named_and_left_alone(project):
     project.script(SCRIPT)
     guarded = project.record("record", "--guard")

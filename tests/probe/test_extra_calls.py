@@ -104,3 +104,11 @@ def test_an_experiment_repeats_the_draws_of_generators_outside_the_model(server,
     assert [each.kind.value for each in diagnosis.findings] == kinds, diagnosis
     assert diagnosis.verdict.value == ("faulty" if kinds else "clean")
     assert (tmp_path / "audited/output.txt").read_text() == (tmp_path / "recorded/output.txt").read_text()
+
+
+@pytest.mark.slow
+def test_a_step_that_writes_to_raw_memory_is_not_replayed(server, tmp_path):
+    counting = COUNTING.replace('getattr(collections, sys.argv[1])({"forward": 0})', 'array.array("i", [0])')
+    (script := tmp_path / "train.py").write_text("import array" + counting.replace('["forward"]', "[0]"))
+    run = server.record(tmp_path, script, plan=Plan(WatchPlan(os.getpid())))
+    assert not run.events(Blame) and (tmp_path / "output.txt").read_text() == "4\n"

@@ -199,6 +199,8 @@ def test_ordinary_code_and_findings_stay_as_they_are(text):
     assert credentials.in_source(text) == text == secrets.redact(text)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_check_shows_the_command_on_the_terminal_and_in_no_file(project):
     project.script(f"import random, tiny\nstr('{TOKEN}')\ntiny.train([random.random()])")
     arguments = ("--cfg", '{"x": "swordfish"}')
@@ -217,6 +219,8 @@ def test_the_scripts_output_is_on_the_terminal_and_in_no_file(project):
     assert "swordfish" not in files and "hunter2" not in files
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_notebook_and_a_test_report_keep_no_argument(project, capsys):
     project.script("import random, tiny\ntiny.train([random.random()])")
     found = samerun.check("python train.py --password swordfish", cwd=project.folder)

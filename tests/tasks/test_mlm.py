@@ -28,6 +28,8 @@ def pieces(sample):
     return [texts.VOCABULARY[number] for number in sample["ids"]]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_command_survives_a_kill_and_leaves_a_folder_that_transformers_loads(project):
     settings = ("architecture.model_type=nezha", "train.steps=60", "train.save_every=5", "optimizer.lr=5e-3")
     command = ("samerun", "train", "config.yaml", "--out", "out", *(f"--set={setting}" for setting in settings))

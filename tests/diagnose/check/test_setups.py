@@ -15,7 +15,7 @@ SLOW = {"accumulation", "compiled", "two_optimizers_and_scaler", "with_accelerat
 
 def each_setup(in_ci=()):
     def setup(name):
-        marks = [pytest.mark.slow] if name in SLOW else []
+        marks = [pytest.mark.slow] if name in SLOW or name in in_ci else []
         if name in in_ci:
             marks.append(pytest.mark.ci)
         return pytest.param(name, marks=marks)
@@ -33,7 +33,7 @@ def final(done):
     return line
 
 
-@each_setup(in_ci={"two_optimizers_and_scaler"})
+@each_setup(in_ci={"two_optimizers_and_scaler", "hugging_face", "two_ranks", "workers"})
 def test_checking_sees_every_step_and_changes_no_bit(project, name):
     project.adopt(SETUPS / f"{name}.py")
     # Each run of the check appends its last line to a file that the journal does not cover.
@@ -64,6 +64,8 @@ def test_a_planted_fault_is_found(project, name):
     assert result["findings"][0]["confirmed"]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_module_started_by_a_shell_script_that_replaces_pythonpath(project):
     project.script("")
     project.write("src/job/train.py", "import random, tiny\ntiny.train([random.random()])\n")

@@ -112,6 +112,8 @@ def test_exactly_the_state_that_matters_is_named(project, script, faults, expect
         assert expected[finding["kind"]] in finding["message"] + finding["fix"]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_sound_resume_is_identical_and_rotates_no_checkpoint_away(project):
     for name in ("step-001", "step-002"):
         project.write(f"out/{name}/net.pdparams", "a week of training")

@@ -18,11 +18,11 @@ class Sorter(nn.Module):
         self.words = nn.Embedding(30, 8)
         self.drop = nn.Dropout(0.3)
         self.head = nn.Linear(8, classes)
-        self.masks = not ON("unmasked")
+        self.masks, self.convolves = not ON("unmasked"), ON("convolved")
 
     def forward(self, ids):
         x, real = self.drop(self.words(ids)), (ids != 0).unsqueeze(-1)
-        if ON("convolved"):
+        if self.convolves:
             x = torch.conv1d(x.mT, torch.ones(8, 8, 3) / 8).relu().mT
         if not self.masks:
             return self.head(x.mean(1))  # blame: unmasked

@@ -69,6 +69,8 @@ def cut_the_power(check, pids):
 
 
 @pytest.mark.parametrize("has_kernel", [True, False])
+@pytest.mark.slow
+@pytest.mark.ci
 def test_every_kind_of_write_is_undone(project, has_kernel):
     project.environment["SAMERUN_NO_SECCOMP"] = "" if has_kernel else "1"
     names = "best.pt a.npy log.txt gone.txt old.txt swap.txt cut.txt linked.txt 模型.pt native.bin"
@@ -200,6 +202,8 @@ def test_a_run_is_stopped_without_unwinding(project, reports):
     assert all(gone(int(pid)) for pid in reports())
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_script_that_refuses_an_existing_folder_is_still_compared(project):
     project.script("import os, tiny\nos.mkdir('out')\nopen('out/log', 'w').close()\ntiny.train()")
     result = project.check()
