@@ -13,6 +13,7 @@ from samerun.probe import imports
 from samerun.probe.check.fingerprints import StepFingerprints
 from samerun.probe.check.outlets import Outlets
 from samerun.probe.check.results import ForcedEvaluationMode, ResultFingerprints
+from samerun.probe.check.shared_weights import SharedWeights
 from samerun.probe.core.events import Listener
 from samerun.probe.core.lines import Leaving, LineWatcher
 from samerun.probe.core.listeners import LiveOptimizers, StepLimit, WrongOptimizerLoads
@@ -56,7 +57,9 @@ def _recording(tracker: Tracker) -> list[Listener]:
 
 
 def _check(outlets: Outlets, tracker: Tracker) -> None:
-    plan, listeners = tracker.session.plan.command, [*_recording(tracker), ResultFingerprints(tracker, outlets)]
+    plan = tracker.session.plan.command
+    # A step that differs ends the run as it is recorded, so shared weights must have been seen by then.
+    listeners = [SharedWeights(tracker), *_recording(tracker), ResultFingerprints(tracker, outlets)]
     if isinstance(plan, CheckPlan) and plan.evaluation_mode_at is not None:
         listeners.append(ForcedEvaluationMode(tracker, plan.evaluation_mode_at))
     tracker.listen(listeners)

@@ -1,9 +1,12 @@
-"""Two processes that update one model, each with a seed of its own."""
+"""Two processes that update one model, each with a seed of its own. The first usually ends before the second begins."""
+
+import time
 
 import torch
 
 
 def work(rank):
+    time.sleep(rank)
     torch.manual_seed(rank)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     for _ in range(60):

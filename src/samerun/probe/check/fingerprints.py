@@ -8,15 +8,12 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from samerun.callsite import user_site
 from samerun.frameworks import nesting
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import override
-from samerun.probe.core import lineage
 from samerun.probe.core.events import ByHand, Listener, Update
 from samerun.probe.core.tracker import Tracker
 from samerun.record.events import GpuHazard, Landmark, Passed
-from samerun.record.plan import Source
 from samerun.record.resume import ResumePlan
 from samerun.record.steps import Layout, Part, Step, combine, summarize, tag
 
@@ -138,15 +135,10 @@ class StepFingerprints(Listener):
         digests = self._fingerprint.digests([self._state.gradient(parameter) for parameter in parameters])
         return dict(zip(map(id, parameters), digests, strict=True))
 
-    def _see_shared(self, parameters: list[Tensor]) -> None:
-        if self._session.plan.is_rerun and lineage.worker_number() and any(map(self._state.is_shared, parameters)):
-            self._session.sight(Source.SHARED_WEIGHTS, user_site(), "an update of shared weights")
-
     @override
     def update_begins(self, update: Update) -> None:
         pending, parameters = self._thread.pending, self._state.optimized(update.optimizer)
         if self._tracker.steps == 0 and not isinstance(self._session.plan.command, ResumePlan):
-            self._see_shared(parameters)
             named, buffers = self._named_tensors(parameters)
             # The forward pass has already changed the buffers, and Paddle keeps its own among frozen parameters.
             learning = {id(parameter) for parameter in parameters if self._state.is_trainable(parameter)} - buffers
@@ -175,7 +167,6 @@ class StepFingerprints(Listener):
         named, _ = self._named_tensors(update.parameters)
         origins = dict(zip(map(id, update.parameters), update.origins(), strict=True))
         if self._tracker.steps == 0 and not isinstance(self._session.plan.command, ResumePlan):
-            self._see_shared(update.parameters)
             pending.initial = [update.before.get(origins.get(id(tensor), 0), 0) for tensor in named.values()]
         pending.finite &= not self._fingerprint.has_nan(update.parameters)
         gradients = {key: (pending.gradients or {}).get(origin, 0) for key, origin in origins.items()}
