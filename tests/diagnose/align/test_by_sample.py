@@ -159,7 +159,7 @@ FAULTY = [
     served("warm-up shifted", "given other values", "data"),
     served("drops-last", "never sees 2", "evaluation"),
     served("drops-last", "evaluates 5,002 samples, and the port never sees 2", "evaluation", both="many"),
-    served("singly", "both evaluate 2 batches", "evaluation", both="two-batches", blame="two-batches"),
+    Case("accumulate", "both evaluate 1 batch,", "evaluation", "one-batch", step=1, blame="eval-drops"),
     served("other-labels", "output 1", "evaluation", both="labels"),
     Case("other-entry", "other values of tags.weight", "update", "entry"),
     Case("channels", "", "forward", "compile", blame="channels"),

@@ -81,8 +81,6 @@ if ON("other-texts"):
     texts = [text % 7 + 1 for text in texts[:3]]
 others = [Sorter(3).eval()] if ON("ensemble") else [torch.jit.script(model)] if ON("checks-export") else []
 size = 1 if ON("singly") else 500 if ON("many") else 4
-if ON("two-batches"):
-    texts = texts[: 2 * size]
 with torch.inference_mode():
     if ON("warm-up"):
         model(example)
@@ -91,6 +89,6 @@ with torch.inference_mode():
             text[: 6 if ON("cut") else None] + ON("shifted") * (text[0] % 2) for text in texts[start : start + size]
         ]
         ids = pad_sequence(rows, batch_first=True, padding_side="left" if ON("left") else "right").clamp(max=29)
-        model(ids.as_subclass(Tokens) if ON("subclass") else ids)  # blame: no-eval cut shifted drops-last two-batches
+        model(ids.as_subclass(Tokens) if ON("subclass") else ids)  # blame: no-eval cut shifted drops-last
         for other in others:
             other(ids)

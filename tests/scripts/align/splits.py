@@ -119,6 +119,8 @@ def by_hand(model):
 def evaluate(model):
     model.train(ON("no-eval"))
     rows = sentences(10, 1)[RANK::WORLD] if ON("sharded-eval") else sentences(10, 1)
+    if ON("one-batch"):
+        rows = rows[:BATCH]
     for ids in DataLoader(rows, BATCH, collate_fn=collate, drop_last=ON("eval-drops")):  # blame: eval-drops
         model(ids)  # blame: no-eval raw-weights
     model.train(not ON("stays-in-eval"))
