@@ -22,8 +22,8 @@ from samerun.frameworks.torch.ops import OpKind
 from samerun.frameworks.watch import STAND_IN, Call, Declare, Slot, Value, non_finite_constants
 from samerun.record.watch import TensorStats
 
-_WORTH_A_CALL = 4096
-"""From so many values, `dot` gains more on the CPU than a call of its own costs."""
+_WIDE_RANGE = (torch.float32, torch.bfloat16)
+"""The types whose norms are taken as they are. That of float16 would overflow for healthy values."""
 
 
 def size(tensor: Tensor) -> int:
@@ -39,24 +39,33 @@ def _any_norm(tensor: Tensor) -> float:
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
+    """This runs several times in every step, on cold caches. So the usual case touches as little code as it can."""
+    recorded_gradients = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)  # the public `no_grad` takes as long as the norms of a small model do
+    try:
+        return _norms(tensors)
+    finally:
+        torch._C._set_grad_enabled(recorded_gradients)
+
+
+def _norms(tensors: Sequence[Tensor]) -> list[float]:
     results = [0.0] * len(tensors)
     together: dict[torch.device, dict[int, Tensor]] = {}
-    with torch.no_grad():
-        for at, tensor in enumerate(tensors):
-            plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_meta
-            if not plain or tensor.dtype not in (torch.float32, torch.bfloat16) or not tensor.data_ptr():
-                results[at] = _any_norm(tensor)
-            elif tensor.numel() >= _WORTH_A_CALL and tensor.is_cpu and tensor.dtype is torch.float32:
-                flat = tensor.reshape(-1)
-                results[at] = math.sqrt(torch.dot(flat, flat).tolist())
-            else:
-                together.setdefault(tensor.device, {})[at] = tensor
-        for group in together.values():
-            refuse_capture(next(iter(group.values())))
-            # One call and one transfer per device. The public `get_total_norm` gives only the total.
-            values = torch.stack(torch._foreach_norm(list(group.values()))).tolist()
-            for at, value in zip(group, values, strict=True):
-                results[at] = value
+    for at, tensor in enumerate(tensors):
+        plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_meta
+        if not plain or (dtype := tensor.dtype) not in _WIDE_RANGE or not tensor.data_ptr():
+            results[at] = _any_norm(tensor)
+        elif dtype is torch.float32 and tensor.is_cpu:
+            flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)
+            results[at] = math.sqrt(torch.dot(flat, flat).tolist())
+        else:
+            together.setdefault(tensor.device, {})[at] = tensor
+    for group in together.values():
+        refuse_capture(next(iter(group.values())))
+        # One call and one transfer per device. The public `get_total_norm` gives only the total.
+        values = torch.stack(torch._foreach_norm(list(group.values()))).tolist()
+        for at, value in zip(group, values, strict=True):
+            results[at] = value
     return results
 
 

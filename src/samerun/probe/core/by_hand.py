@@ -57,9 +57,12 @@ class _PerThread(threading.local):
 def _guarded(method: Callable[Concatenate[HandUpdates, P], None]) -> Callable[Concatenate[HandUpdates, P], None]:
     @functools.wraps(method)
     def call(steps: HandUpdates, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        if not (steps.session.broken or own_work.active):
-            with steps.session.guarded():
-                method(steps, *args, **kwargs)
+        if steps.session.broken or own_work.active:
+            return
+        try:
+            method(steps, *args, **kwargs)
+        except Exception as error:
+            steps.session.fail(error)
 
     return call
 

@@ -40,7 +40,7 @@ class LiveOptimizers(Listener):
 
     def __init__(self, framework: Framework) -> None:
         self._state = framework.state
-        self._alive: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._references: list[weakref.ref[Any]] = []
 
     @override
     def object_built(self, role: StateRole, thing: Any) -> None:
@@ -49,12 +49,14 @@ class LiveOptimizers(Listener):
 
     def add(self, optimizer: Any) -> bool:
         """True if it is new, as one that was unpickled is at its first update."""
-        new = id(optimizer) not in self._alive
-        self._alive[id(optimizer)] = optimizer
-        return new
+        for reference in self._references:
+            if reference() is optimizer:
+                return False
+        self._references = [*map(weakref.ref, self.alive()), weakref.ref(optimizer)]
+        return True
 
     def alive(self) -> list[Any]:
-        return list(self._alive.values())
+        return [optimizer for reference in self._references if (optimizer := reference()) is not None]
 
     def parameters(self) -> list[Tensor]:
         return list({id(each): each for one in self.alive() for each in self._state.optimized(one)}.values())
