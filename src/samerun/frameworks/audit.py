@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import importlib
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol
@@ -88,6 +89,7 @@ class Fetch:
     indices: object
     is_stream: bool
     worker: Worker | None
+    ended: threading.Event = field(default_factory=threading.Event)
 
 
 class AuditEvents:
@@ -319,7 +321,10 @@ def follow_fetchers(fetchers: Any, worker: Callable[[], Worker | None], emit: Em
             def fetch(fetcher: Any, indices: object, *args: Any, **kwargs: Any) -> Any:
                 reading = Fetch(fetcher.dataset, indices, is_stream, worker())
                 emit(AuditEvents.reading_batch, reading)
-                batch = original(fetcher, indices, *args, **kwargs)
+                try:
+                    batch = original(fetcher, indices, *args, **kwargs)
+                finally:
+                    reading.ended.set()
                 emit(AuditEvents.batch_read, reading, batch)
                 return batch
 

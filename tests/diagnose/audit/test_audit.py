@@ -151,6 +151,36 @@ def test_the_experiments_leave_the_training_as_it_was(server, tmp_path, argument
     assert (comparison.steps, comparison.difference) == (steps, None)
 
 
+READ_IN_A_THREAD = """
+import queue, random, threading, time, torch
+class Noise(torch.utils.data.Dataset):
+    def __len__(self):
+        return 64
+    def __getitem__(self, index):
+        time.sleep(0.005)
+        return torch.tensor([random.random() for _ in range(4)])
+class Slow(torch.nn.Linear):
+    def forward(self, inputs):
+        time.sleep(0.01)
+        return super().forward(inputs)
+random.seed(0)
+model, batches, seen = Slow(4, 2), queue.Queue(), set()
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+threading.Thread(target=lambda: [batches.put(each) for each in torch.utils.data.DataLoader(Noise(), 8)]).start()
+for _ in range(8):
+    seen.update((batch := batches.get())[:, 0].tolist())
+    model(batch).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+assert len(seen) == 64
+"""
+
+
+def test_an_experiment_takes_back_no_draws_of_a_thread_that_reads_ahead(audited):
+    diagnosis = judge(audited(READ_IN_A_THREAD))
+    assert diagnosis.verdict is Verdict.CLEAN, diagnosis
+
+
 SHARDED = """
 import torch
 from torch.distributed.fsdp import fully_shard

@@ -59,8 +59,8 @@ class Tagger(nn.Module):
             self.tags = nn.LazyLinear(5)
         self.register_buffer("centre", torch.zeros(12))
 
-    def forward(self, ids):
-        x, real = self.words(ids), (ids != 0)[..., None]
+    def forward(self, ids, noise=0):
+        x, real = self.words(ids) + noise, (ids != 0)[..., None]
         if ON("checkpoint"):
             options = {"use_reentrant": ON("reentrant"), "preserve_rng_state": not ON("redrawn")}
             x = checkpoint(self.block, x, **options)  # blame: reentrant inner-noise
@@ -106,6 +106,16 @@ def loss_of(scores, ids, count):
     if ON("undivided"):
         return total / (ids != 0).sum()  # blame: undivided
     return total if ON("divide-later") else total / count
+
+
+def noise_for(ids):
+    noise = torch.randn(len(ids), 1, 12)  # blame: noisy-inputs
+    return noise * torch.randint(1, 3, (len(ids), 1, 1))
+
+
+def other_words(ids):
+    shift = (torch.rand(len(ids), 1) * 20).long()  # blame: noisy-words
+    return ((ids + shift + torch.randint(9, (len(ids), 1))) % 29 + 1) * (ids != 0)
 
 
 def by_hand(model):
@@ -166,10 +176,13 @@ optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=decay)  # b
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 scaler = torch.amp.GradScaler("cpu", enabled=ON("scaler"))
 data = sentences(20 if ON("short-end") else 16, 0)
+if ON("backwards"):
+    data.reverse()
 sampler = None
 if WORLD > 1 and not ON("no-sampler"):
     sampler = DistributedSampler(data, shuffle=ON("shuffle"), seed=3)  # blame: no-set-epoch large-batch
-loader = DataLoader(data, BATCH, ON("shuffle") and not sampler, sampler, collate_fn=collate)  # blame: no-sampler
+shuffle = ON("shuffle") and not sampler
+loader = DataLoader(data, BATCH, shuffle, sampler, collate_fn=collate)  # blame: no-sampler backwards
 unused_loader = DataLoader(data, BATCH)  # the one that is built last need not be the one that trains
 if not ON("same-noise"):
     torch.manual_seed(1 + RANK)
@@ -182,7 +195,8 @@ for epoch in range(2):
         for ids in group:
             with model.no_sync() if ON("no-sync") else contextlib.nullcontext():
                 with torch.autocast("cpu", torch.bfloat16, enabled=ON("bf16")):
-                    scores = model(ids)
+                    words = other_words(ids) if ON("noisy-words") else ids
+                    scores = model(words, noise_for(ids)) if ON("noisy-inputs") else model(words)
                 if ON("clear-each"):
                     optimizer.zero_grad()  # blame: clear-each
                 scaler.scale(loss_of(scores.float(), ids, count)).backward()  # blame: no-sync

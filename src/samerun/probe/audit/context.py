@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy
 
 from samerun.callsite import Site, user_site
 from samerun.frameworks import audit, nesting
-from samerun.frameworks.audit import Array, AuditEvents, Emit
+from samerun.frameworks.audit import Array, AuditEvents, Emit, Fetch
 from samerun.frameworks.protocols import Module, Tensor
 from samerun.patching import ByIdentity, override
 from samerun.probe.core.events import Listener, Update
@@ -22,6 +23,8 @@ from samerun.wording import enumerated
 ENOUGH = 3
 """How often something must happen to count as the script's habit."""
 _NAMES_SHOWN = 3
+_READER_SECONDS = 2.0
+"""The wait has a limit, since a data set that calls a module is held up in the middle of its batch."""
 _SIMILAR = 0.6
 """A cosine. Casting, pruning and added noise stay above it, and a new initialisation falls far below."""
 
@@ -62,6 +65,8 @@ class Audit(Listener, AuditEvents):
         self.finished = False
         """The script has run to its end, so what it has not done by now it never does."""
         self._examined: set[Subject] = set()
+        self._latest_fetches: dict[int, threading.Event] = {}
+        """For each thread that reads batches: whether its latest read has ended."""
 
     @property
     def step(self) -> int:
@@ -95,6 +100,19 @@ class Audit(Listener, AuditEvents):
 
     def is_sharded(self, model: Module) -> bool:
         return any(map(self.adapter.is_sharded, self.models.members(model)))
+
+    def wait_for_readers(self) -> None:
+        """Let other threads finish the batches that they are reading. Paddle's loaders always read in a thread.
+
+        Call it within an event. Their next reads begin with an event too, so they wait until this one is over.
+        """
+        for thread, ended in self._latest_fetches.items():
+            if thread != threading.get_ident():
+                ended.wait(_READER_SECONDS)
+
+    @override
+    def reading_batch(self, fetch: Fetch) -> None:
+        self._latest_fetches[threading.get_ident()] = fetch.ended
 
     @override
     def object_built(self, role: StateRole, thing: Any) -> None:
@@ -134,3 +152,4 @@ class Audit(Listener, AuditEvents):
     def forked(self) -> None:
         # A fork counts its steps from 0. With its parent's passes, a loader's worker would seem never to update.
         self.passes = 0
+        self._latest_fetches = {}

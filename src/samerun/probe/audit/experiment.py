@@ -51,6 +51,7 @@ class Experiment:
     def __init__(self, audit: Audit, caller: Caller, module: Module, inputs: object) -> None:
         if audit.is_sharded(audit.models.root(module)):
             raise NoExperiment  # `Audit` has reported that
+        audit.wait_for_readers()  # their draws would be taken back with those of the model
         self._audit, self._inputs = audit, inputs
         inner = audit.adapter.replicated(module)
         self.module = module if inner is None else inner

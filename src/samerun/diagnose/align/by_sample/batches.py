@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from typing import NoReturn
+
 import numpy
 
 from samerun.callsite import Site
 from samerun.diagnose.align.blame import PortCause
 from samerun.diagnose.align.by_sample import first_op, samples
 from samerun.diagnose.align.by_sample.comparison import SideStep, StepComparison
-from samerun.diagnose.align.by_sample.evidence import Evidence, Lines, innermost
+from samerun.diagnose.align.by_sample.evidence import Evidence, Lines, OtherDraws, innermost
+from samerun.diagnose.align.by_sample.first_op import Traced
 from samerun.diagnose.align.by_sample.outputs import ModelComparison, factor
 from samerun.diagnose.align.by_sample.pairing import Pairing, pair_samples
 from samerun.diagnose.align.by_sample.samples import Pair, Sample
 from samerun.findings import Stage
-from samerun.record.align.by_sample import Line
+from samerun.record.align.by_sample import Line, TracedOp
 from samerun.record.align.sketches import Array, sketch
 from samerun.wording import counted
 
@@ -84,6 +87,42 @@ def _repeated_by_workers(evidence: Evidence, pairing: Pairing, earlier: int | No
     )
 
 
+def same_noise(evidence: Evidence, port: Traced, draw: TracedOp, stage: Stage) -> PortCause | None:
+    """The cause, if several of the port's ranks or micro-batches get the same numbers from a draw."""
+    results = [each.tobytes() for each in port.alike(draw, 0)]
+    if len(set(results)) == len(results):
+        return None
+    who = "ranks" if len(port.ranks) > 1 else "micro-batches"
+    message = f"The port's {who} draw the same random numbers here, so different samples get the same noise."
+    fix = "seed the generator once, and differently on each rank"
+    return PortCause(stage, message, fix, evidence.own(draw.stack), None, draw.name, draw.module)
+
+
+def share(evidence: Evidence, draw: TracedOp) -> NoReturn:
+    """Have both sides run again with equal numbers from a draw."""
+    # That needs the ops of an eager run, and the compiler may be what is under test.
+    raise OtherDraws(draw, can_be_shared=not (evidence.step.own.compiles or evidence.step.ref.compiles))
+
+
+def _all_numbers(traced: Traced, draw: TracedOp) -> Array:
+    return numpy.sort(numpy.concatenate([numpy.empty(0), *(each.ravel() for each in traced.alike(draw, 0))]))
+
+
+def _altered_at_random(evidence: Evidence, sample: Sample) -> PortCause | None:
+    """The step may put random numbers into what its loader has read. Each split draws others, which is no fault."""
+    if evidence.line(Line.TRAINING_LOADER) is None:  # the draws may be what picks the samples
+        return None
+    port = evidence.traced("port")
+    trace = port.ranks.get(sample.call.rank)
+    for draw in first_op.draws_into(trace, sample.call.number) if trace else ():
+        ours, theirs = _all_numbers(port, draw), _all_numbers(evidence.traced("ref"), draw)
+        if theirs.size and not numpy.array_equal(ours, theirs):
+            may_repeat_by_chance = not (ours % 1).any()
+            cause = None if may_repeat_by_chance else same_noise(evidence, port, draw, Stage.DATA)
+            return cause or share(evidence, draw)
+    return None
+
+
 def in_training(evidence: Evidence, pairing: Pairing) -> PortCause:
     step, own, ref = evidence.step, len(pairing.own), len(pairing.ref)
     ref_site = evidence.ref_line(*_LOADING) or innermost(pairing.ref[0].call.call.stack)
@@ -116,6 +155,8 @@ def in_training(evidence: Evidence, pairing: Pairing) -> PortCause:
         return PortCause(
             Stage.DATA, message, "give each micro-batch its own rows", _source(evidence, pairing.own[0]), ref_site
         )
+    if earlier is None and (cause := _altered_at_random(evidence, pairing.own_only[0])):
+        return cause
     message = f"The two train on other samples: the reference's update lacks {len(pairing.own_only)} of these {own}."
     fix = (
         "take the samples in the same order, and prepare them alike. If they are drawn or augmented at random, seed "

@@ -172,16 +172,28 @@ class Search:
         return self._differing([each for each in self.trace.losses if self.trace.ops[each].call in calls], in_loss=True)
 
     def draws_behind(self, op: TracedOp) -> Iterator[TracedOp]:
-        """The random draws that an op uses, or is itself."""
-        start = next(number for number, each in enumerate(self.trace.ops) if each is op)
-        behind = _ancestors(self.trace, [start], lambda number: number == start or number not in self._flowing)
-        return (self.trace.ops[number] for number in behind if self.trace.ops[number].draws)
+        """The random draws that an op uses, or is itself. They may reach it through an input that differs."""
+        ops = self.trace.ops
+        start = next(number for number, each in enumerate(ops) if each is op)
+
+        def may_bring_draws(number: int) -> bool:
+            if number == start or number not in self._flowing:
+                return True
+            return not ops[number].name and not self.agrees(number, in_loss=False)
+
+        return (ops[number] for number in _ancestors(self.trace, [start], may_bring_draws) if ops[number].draws)
 
 
 def first_use(ops: list[TracedOp], weight: str) -> int | None:
     """The number of the first op that reads a weight, or runs in its layer."""
     layer = weight.rpartition(".")[0]
     return next((at for at, op in enumerate(ops) if weight in op.weights or (layer and op.module == layer)), None)
+
+
+def draws_into(trace: Trace, call: int) -> list[TracedOp]:
+    """The random draws that the step makes on the way to a call's inputs, such as a diffusion model's noise."""
+    inputs = [number for number, op in enumerate(trace.ops) if not op.name and op.call == call]
+    return [trace.ops[number] for number in _ancestors(trace, inputs, lambda _: True) if trace.ops[number].draws]
 
 
 def batch_origin(trace: Trace, call: int, rows: int) -> TracedOp | None:

@@ -10,7 +10,7 @@ from samerun.callsite import Stack
 from samerun.diagnose.align.blame import PortCause, listed
 from samerun.diagnose.align.by_sample import batches, samples
 from samerun.diagnose.align.by_sample.comparison import SINGLE, SideStep, without_model
-from samerun.diagnose.align.by_sample.evidence import Evidence, Lines, OtherDraws, innermost
+from samerun.diagnose.align.by_sample.evidence import Evidence, Lines, innermost
 from samerun.diagnose.align.by_sample.first_op import Search
 from samerun.diagnose.align.by_sample.outputs import ModelComparison, OutputError
 from samerun.diagnose.align.by_sample.samples import Pair, Sample
@@ -151,17 +151,9 @@ def _shapes(pair: Pair) -> str:
 
 def drawn(evidence: Evidence, search: Search, op: TracedOp, stage: Stage) -> PortCause | None:
     """The cause, if the first differing op uses a random draw."""
-    own = search.own
     if (draw := next(search.draws_behind(op), None)) is None:
         return None
-    results = [each.tobytes() for each in own.alike(draw, 0)]
-    if len(set(results)) < len(results):
-        who = "ranks" if len(own.ranks) > 1 else "micro-batches"
-        message = f"The port's {who} draw the same random numbers here, so different samples get the same noise."
-        fix = "seed the generator once, and differently on each rank"
-        return PortCause(stage, message, fix, evidence.own(draw.stack), None, draw.name, draw.module)
-    # Sharing a draw needs the ops of an eager run, and the compiler may be what is under test.
-    raise OtherDraws(draw, can_be_shared=not (evidence.step.own.compiles or evidence.step.ref.compiles))
+    return batches.same_noise(evidence, search.own, draw, stage) or batches.share(evidence, draw)
 
 
 def _factor(evidence: Evidence, model: ModelComparison, output: OutputError, op: TracedOp) -> tuple[str, str]:

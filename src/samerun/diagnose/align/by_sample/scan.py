@@ -185,9 +185,9 @@ class Scan:
         elif own > 0 or ref > 0:
             self.notes.append("Some samples are evaluated by only one side, and were not compared.")
         if pairing.is_partial:
-            self.notes.append(
-                f"Of the {len(pairing.own):,} samples that the port evaluates, {len(pairing.pairs):,} were compared."
-            )
+            name = pairing.own[0].call.call.model.rstrip(".")
+            what = f"rows that the port gives to {name} in an evaluation" if name else "samples that the port evaluates"
+            self.notes.append(f"Of the {len(pairing.own):,} {what}, {len(pairing.pairs):,} were compared.")
         if pairing.repeats and len(pairing.own) % len(pairing.ref):
             self.notes.append(
                 "The port evaluates some samples twice, as when a sampler fills up the ranks. See that its metric "
