@@ -47,6 +47,12 @@ def test_users_text_stays_text(tmp_path):
         assert not re.search(r"url\(|@import|\x1b|\u202e", page.html)
 
 
+def test_code_in_a_message_is_shown_as_code_and_stays_text():
+    html = str(rendering._with_code("call `f(a < b, '<i>')` at once, and not `"))
+    assert [name for name, _ in Page(html).tags] == ["code", "i", "i"]
+    assert Page(html).text == "call `f(a < b, '<i>')` at once, and not `"
+
+
 def test_neither_secrets_nor_output_are_kept(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HF_TOKEN", "hf_<very>secret")
     run = Run.load(record(tmp_path / "c/run-1", [1.0], command=["t.py", "--password", "hunter2"], environment={
@@ -101,7 +107,7 @@ def test_two_runs_show_where_and_how_they_part(tmp_path):
     assert page.spread["编码器.bias"][:6] == ["same"] * 5 + ["both"]
     assert page.spread["the loss"][:6] == ["same"] * 5 + ["value"]
     assert set(page.spread["the batch"]) == {"same"} and "to 299" in page.text
-    assert "torch2.02.1" in page.text and "Distance from the loss of a/run" in page.text
+    assert "torch2.02.1" in page.text and "Distance in loss from the first run (a/run)" in page.text
     assert "1<mark>.0000001</mark>" in page.html
 
 

@@ -88,7 +88,7 @@ def test_the_page_of_a_run_against_its_stored_record(project):
         testing.assert_same_run("train.py", record, cwd=project.folder, env={"THIRD": 5})
     (copy,) = project.folder.glob(".samerun/*/stored")
     page = Page(copy.with_name("report.html").read_text("utf-8"))
-    assert "Distance from the loss of stored" in page.text
+    assert "Distance in loss from the first run (stored)" in page.text
     assert page.spread["the batch"][-3:] == ["same", "value", "same"]
 
 

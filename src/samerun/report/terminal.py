@@ -80,7 +80,7 @@ def _cause(finding: Finding) -> Iterator[tuple[Piece, ...]]:
     yield ((words.title(finding), "bold"),)
     if finding.file is not None:
         yield _place(finding.file, finding.line, finding.code)
-    if finding.ref_file is not None:
+    if finding.ref_file is not None and (finding.ref_file, finding.ref_line) != (finding.file, finding.line):
         yield *_place(finding.ref_file, finding.ref_line, finding.ref_code), ("   (reference)", "dim")
     for text in (finding.message, *finding.details):
         yield (f"  {_indented(text)}",)

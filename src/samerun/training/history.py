@@ -29,6 +29,11 @@ def step_entry(
     return Step(index, digests, layout, tags, loss, skipped=skipped)
 
 
+def _is_samerun(program: Path) -> bool:
+    """As its own command, or as `python -m samerun`."""
+    return program.stem == "samerun" or program.parts[-2:] == ("samerun", "__main__.py")
+
+
 class History:
     def __init__(self, folder: Path, environment: Mapping[str, str], keep: int | None) -> None:
         """`keep` is the size in bytes that the file of steps had when the checkpoint was saved.
@@ -38,7 +43,8 @@ class History:
         self._folder, self._began = folder, time.monotonic()
         self.written = 0
         started = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
-        self._manifest = RunManifest(secrets.redact_command(sys.argv), started, host.facts())
+        command = ["samerun", *sys.argv[1:]] if _is_samerun(Path(sys.argv[0])) else sys.argv
+        self._manifest = RunManifest(secrets.redact_command(command), started, host.facts())
         self._manifest.write(folder)
         path = stream_path(folder, _STREAM)
         self._writer: StreamWriter | None = None

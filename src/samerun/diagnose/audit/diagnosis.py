@@ -107,7 +107,7 @@ def judge(run: Run, accepted: Sequence[Acceptance] = ()) -> Diagnosis:
     if findings:
         notes += [f"There may be more: {obstacle}"] if obstacle else []
         first = min((each.step for each in findings if each.step is not None), default=None)
-        summary = f"faulty: {counted(len(findings), 'mistake')} in {reach}"
+        summary = f"faulty: {counted(len(findings), 'mistake')}, after examining {reach}"
         return Diagnosis(Verdict.FAULTY, summary, steps, complete, first, findings=tuple(findings), notes=tuple(notes))
     if obstacle:
         return dataclasses.replace(verdicts.inconclusive(obstacle, steps), notes=tuple(notes))

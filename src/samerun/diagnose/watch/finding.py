@@ -38,24 +38,24 @@ def _saved(runs: Sequence[Run], stream: str) -> list[str]:
 
 def _evidence_of_first_run(fault: Fault) -> str:
     if fault.symptom.follows_update:
-        return "Confirmed: the training's own update was traced op by op."
-    return "Confirmed: the step was computed again in the running process, had the same fault, and was traced op by op."
+        return "confirmed: the training's own update was traced op by op."
+    return "confirmed: the step was computed again in the running process, had the same fault, and was traced op by op."
 
 
 def _evidence_of_rerun(fault: Fault, rerun: RerunResult | None) -> str:
     if rerun is None:
-        return "Not confirmed: there was no rerun."
+        return "not confirmed: there was no rerun."
     if rerun.repeats(fault) and rerun.blame is not None:
         which = "a rerun" if rerun.resumed_at is None else f"a rerun from the checkpoint of step {rerun.resumed_at}"
-        return f"Confirmed: {which} took the same path to the same fault, and was traced op by op."
+        return f"confirmed: {which} took the same path to the same fault, and was traced op by op."
     path = "" if rerun.parted_at is None else f" It had left the first run's path at step {rerun.parted_at}."
     if rerun.fault is not None:
         traced = "This is the cause of that one." if rerun.blame else "That one could not be traced."
-        return f"Not confirmed: the rerun was {rerun.fault.describe()}.{path} {traced}"
+        return f"not confirmed: the rerun was {rerun.fault.describe()}.{path} {traced}"
     if rerun.run.ending not in (Ending.FINISHED, Ending.STOPPED):
-        return f"Not confirmed: {verdicts.flaw(rerun.run, 'the rerun')}"
+        return f"not confirmed: {verdicts.flaw(rerun.run, 'the rerun')}"
     return (
-        f"Not confirmed: a rerun with the same entropy stayed finite for {counted(rerun.run.step_count, 'step')}"
+        f"not confirmed: a rerun with the same entropy stayed finite for {counted(rerun.run.step_count, 'step')}"
         f".{path} Something that samerun cannot replay takes part, such as a race or a failing device."
     )
 
@@ -124,7 +124,7 @@ def of_transient(first: Run, fault: Fault) -> Finding:
         Kind.NON_FINITE,
         messages.TRANSIENT.message,
         messages.TRANSIENT.fix,
-        evidence="Not confirmed: the fault did not come back, so no op could be named.",
+        evidence="not confirmed: the fault did not come back, so no op could be named.",
         step=fault.step,
         stage=Stage.FORWARD,
         details=(*_circumstances(fault), *messages.growth(history), *_saved([first], fault.stream)),
@@ -170,7 +170,7 @@ def of_signal(first: Run, fatal: FatalSignal) -> Finding:
         "Native code below this line trapped an overflow or an invalid operation, or divided an integer by zero.",
         "look for an empty tensor or a divisor of 0; if floating-point traps are on (feenableexcept), switch them "
         "off and watch again to have the op named",
-        evidence="Not confirmed: the process died, so no value could be traced.",
+        evidence="not confirmed: the process died, so no value could be traced.",
         step=fatal.step,
         details=(*fatal.stack, *messages.growth(history)),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ LARGEST_BYTES = 4_900_000
 _COLUMNS, _FEWEST_COLUMNS = 800, 50
 _POINTS = 100_000
 """The columns of all curves together, so that a page of many runs still opens at once."""
+_CODE = re.compile(r"`([^`\n]+)`")
 
 
 @functools.cache
@@ -31,6 +33,11 @@ def _as_text(value: str) -> str:
 def _as_source(line: str) -> Markup:
     """Source loses its secrets by rules that spare the code."""
     return escape(text.visible(credentials.in_source(line)))
+
+
+def _with_code(words: str) -> Markup:
+    """Messages put code between backticks. Those stay in the page's text, but are not shown."""
+    return Markup(_CODE.sub(r"<code><i hidden>`</i>\1<i hidden>`</i></code>", str(escape(_as_text(words)))))
 
 
 @functools.cache
@@ -50,7 +57,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals.update(draw=drawing.draw, size=drawing.SIZE, title_of=text.title, version=__version__)
     environment.filters.update(percent=lambda share: Markup(f"{share:.2%}"), without_secrets=text.without_secrets)
-    environment.filters.update(as_source=_as_source)
+    environment.filters.update(as_source=_as_source, with_code=_with_code)
     return environment
 
 

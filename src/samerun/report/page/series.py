@@ -183,7 +183,7 @@ def losses(
     # A single step is better read from the table, as is a distance that only the last step has.
     figures: list[Figure] = [whole] if any(len(curve.steps) > (step is not None) for curve in curves) else []
     gaps = [gap for curve in curves[1:] if any((gap := _gap(curves[0], curve)).values[:-1])]
-    figures += charts(Chart(f"Distance from the loss of {curves[0].label}", gaps, parting, half=True))
+    figures += charts(Chart(f"Distance in loss from the first run ({curves[0].label})", gaps, parting, half=True))
     if step is not None:
         figures += [*closer(whole, step), *listing("The losses in full", curves[:3], step, compared=True)]
     return figures
