@@ -64,10 +64,14 @@ class _Comparison:
             except OtherModel as error:
                 other_model = error
         if result.obstacle:
+            advice = (
+                "The script must build the same weights under both settings, and the whole model on every rank."
+                if self._same_script
+                else "First compare the two scripts without this setting, and then one script with and without it."
+            )
             return verdicts.inconclusive(
                 f"{result.obstacle}. That is followed only where both sides have the same model"
-                f"{f', but {other_model}' if other_model else ', in the same framework'}. Compare the two models "
-                "without it, and then that side with itself."
+                f"{f', but {other_model}' if other_model else ', in the same framework'}. {advice}"
             )
         if result.diagnosis.verdict is Verdict.ALIGNED:
             return redrawn_mask(self._runs, result.recomputes, self._kind) or result.diagnosis
