@@ -53,7 +53,9 @@ def _norms(tensors: Sequence[Tensor]) -> list[float]:
     together: dict[torch.device, dict[int, Tensor]] = {}
     for at, tensor in enumerate(tensors):
         plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_meta
-        if not plain or (dtype := tensor.dtype) not in _WIDE_RANGE or not tensor.data_ptr():
+        if (dtype := tensor.dtype) is torch.int64 and plain:  # such as batch norm's count of batches
+            continue
+        if not plain or dtype not in _WIDE_RANGE or not tensor.data_ptr():
             results[at] = _any_norm(tensor)
         elif dtype is torch.float32 and tensor.is_cpu:
             flat = tensor if tensor.ndim == 1 else tensor.reshape(-1)

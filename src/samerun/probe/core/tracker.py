@@ -328,15 +328,22 @@ class Tracker:
         if self._by_hand is not None:
             self._by_hand.after_optimizer()
         self.end_step(Listener.update_ended, update)
-        # A script's `main` frees its weights before the process ends. This keeps them as long as their optimizer does.
         try:
-            if self._finalizer is not None:
-                self._finalizer.detach()
-            parameters = self.framework.state.optimized(update.optimizer)
-            self._finalizer = weakref.finalize(update.optimizer, self._optimizer_freed, os.getpid(), parameters)
-            self._finalizer.atexit = False
+            self._keep_weights(update.optimizer)
         except Exception as error:
             self.session.fail(error)
+
+    def _keep_weights(self, optimizer: Any) -> None:
+        """A script's `main` frees its weights before the process ends. This keeps them as long as their optimizer."""
+        parameters = self.framework.state.optimized(optimizer)
+        if self._finalizer is not None and (waiting := self._finalizer.peek()):
+            owner, _, (_, kept), _ = waiting
+            if owner is optimizer:
+                kept[:] = parameters
+                return
+            self._finalizer.detach()
+        self._finalizer = weakref.finalize(optimizer, self._optimizer_freed, os.getpid(), list(parameters))
+        self._finalizer.atexit = False
 
     # The end of a process.
 

@@ -158,15 +158,16 @@ class FirstRun(Listener):
         self._tracing_update.enter_context(self._adapter.tracing(trace.ran, None))
 
     def _end_tracing(self) -> None:
-        self._tracing_update.close()
+        self.after_update()
         self._update_trace, self._weights_before_update, self._weights.always_whole = None, None, False
 
     def after_update(self) -> None:
-        self._tracing_update.close()
+        if self._update_trace is not None:
+            self._tracing_update.close()
 
     @override
     def call_begins(self, module: Module, inputs: object) -> None:
-        self._tracing_update.close()  # the update has raised
+        self.after_update()  # one that has raised is still being traced
 
     @override
     def step_ended(self) -> None:

@@ -245,7 +245,8 @@ class Screener(Listener):
             found += self._weights.everything(step)
         elif self._is_time_for_copies(step + 1):
             found = faults.spoilt_copies()
-        faults.report(faults.among(found, step))
+        if found:
+            faults.report(faults.among(found, step))
 
     def _is_time_for_copies(self, steps: int) -> bool:
         """Searching the script's variables is slow, so the real training does it ever more rarely."""

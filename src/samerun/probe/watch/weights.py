@@ -157,6 +157,8 @@ class WeightScreen:
 
     def meet_new_models(self, step: int, *, just_built: bool = False) -> None:
         """`just_built` says that the script is still setting up, so that a NaN in a buffer is a constant too."""
+        if not self._built:
+            return
         built, self._built = self._built, []
         modules = (module for reference in built if (module := reference()) is not None)
         holders = (module for module in modules if any(map(_holds_tensors, self._state.contents(module)[1:])))
@@ -289,7 +291,9 @@ class WeightScreen:
             if not (self._is_due(group) or self._statistics_spoilt(group)):
                 all_whole = all_whole and not trained
                 continue
-            named = self._tensors(group, renamed=True)
+            # A small model is read after every update, but searched for new members only as often as a large one.
+            is_routine = trained and group.pause == 1 and self._is_between_searches(group)
+            named = group.read() if is_routine and group.read else self._tensors(group, renamed=True)
             spoilt, norms = self._screen(group, named)
             if trained:
                 learnt = [(each, norm) for each, norm in zip(named.values(), norms, strict=True) if self._learns(each)]
@@ -298,10 +302,14 @@ class WeightScreen:
                     self.trained_shapes.add(tuple(tuple(each.shape) for each, _ in learnt))
             if not spoilt:
                 group.unscreened_from = step + 1
-            self._schedule(group, named, norms)
+            if not is_routine:
+                self._schedule(group, named, norms)
             found += spoilt
         self.norm = math.sqrt(squares) if all_whole and not found else None
         return found
+
+    def _is_between_searches(self, group: _Group) -> bool:
+        return not self.always_whole and group.turns > _WHOLE_AT_FIRST and group.turns % WHOLE_EVERY != 0
 
     def _is_due(self, group: _Group) -> bool:
         return self.always_whole or group.read is None or group.turns <= _WHOLE_AT_FIRST or group.turns >= group.due
