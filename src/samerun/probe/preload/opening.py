@@ -1,8 +1,9 @@
 """Read the opening of a script: the statements before the first that might change how a later import goes.
 
 The opening holds imports, definitions, constants, and changes to `sys.path` and to environment variables. It goes on
-through the user's own modules as they are imported. Its libraries can therefore be imported before the script starts,
-in the script's order and under the script's variables.
+through the user's own modules as they are imported, and ends with the first imports of a function that the script then
+calls, such as `main`. Its libraries can therefore be imported before the script starts, in the script's order and under
+the script's variables.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import ast
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import re
 import sys
@@ -123,10 +125,30 @@ def _action(node: ast.stmt) -> Action | None:
     raise _EndOfOpeningError
 
 
+def _first_imports(function: ast.FunctionDef) -> list[ast.stmt]:
+    """Those that a call is sure to begin with."""
+    if function.decorator_list or any(isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(function)):
+        return []
+    body = function.body[1:] if ast.get_docstring(function) is not None else function.body
+    return list(itertools.takewhile(lambda node: isinstance(node, ast.Import | ast.ImportFrom), body))
+
+
+def _called_name(node: ast.stmt) -> str | None:
+    """For `f(...)`, `x = f(...)` and `sys.exit(f(...))`, if nothing happens before that call."""
+    call = node.value if isinstance(node, ast.Expr | ast.Assign) else None
+    if isinstance(call, ast.Call) and ast.unparse(call.func) == "sys.exit" and call.args:
+        call = call.args[0]
+    if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and _is_harmless(*call.args, *call.keywords):
+        return call.func.id
+    return None
+
+
 class _Reader:
     def __init__(self, edited: Mapping[str, str]) -> None:
         self._edited = edited
         self._imported: dict[str, _Module] = {}
+        self._functions: dict[tuple[str, str | None], ast.FunctionDef] = {}
+        """By their file and name."""
 
     def file(self, path: str, package: str, *, is_main: bool = False) -> Iterator[Statement]:
         if not path.endswith(".py") or user_file(path) is None:
@@ -158,6 +180,11 @@ class _Reader:
                 if (is_true := known.get(ast.unparse(node.test))) is None:
                     raise _EndOfOpeningError
                 yield from self._block(node.body if is_true else node.orelse, path, package, is_main)
+            elif isinstance(node, ast.FunctionDef):
+                self._functions[path, node.name] = node
+            elif (function := self._functions.get((path, _called_name(node)))) is not None:
+                yield from self._block(_first_imports(function), path, package, is_main)
+                raise _EndOfOpeningError
             elif (action := _action(node)) is not None:
                 yield Statement(action, site, ast.unparse(node))
 
