@@ -68,6 +68,35 @@ def test_the_opening_ends_at_what_might_change_a_later_import(project, opening, 
     assert opening(f"import first\n{statement}\nimport second") == ["import first"]
 
 
+@pytest.mark.parametrize("call", ["main()", "status = main(sys.argv)", "sys.exit(main())"])
+def test_the_opening_ends_with_the_first_imports_of_a_called_function(opening, call):
+    script = f"""
+        def main(arguments=None):
+            'A docstring.'
+            import first
+            from second import part
+            first.configure(arguments)
+            import third
+        if __name__ == "__main__":
+            {call}
+            import fourth
+        """
+    assert opening(script) == ["import first", "from second import part"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "@configured\ndef main(): import first\nmain()",
+        "def main():\n import first\n yield\nmain()",
+        "def main(settings): import first\nmain(set_variables())",
+        "def main(): import first\nmain = print\nmain()",
+    ],
+)
+def test_a_function_is_not_read_if_other_code_may_run_first(opening, script):
+    assert opening(script) == []
+
+
 def test_a_module_is_read_after_its_package(project, opening):
     project.write("app/__init__.py", "import first")
     project.write("app/__main__.py", "from .data import rows\nif __name__ == '__main__':\n    import third")

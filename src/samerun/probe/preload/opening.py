@@ -186,6 +186,8 @@ class _Reader:
                 yield from self._block(_first_imports(function), path, package, is_main)
                 raise _EndOfOpeningError
             elif (action := _action(node)) is not None:
+                for target in node.targets if isinstance(node, ast.Assign) else ():
+                    self._functions.pop((path, ast.unparse(target)), None)
                 yield Statement(action, site, ast.unparse(node))
 
     def _import(self, name: str, members: Sequence[str], site: Site, node: ast.stmt) -> Iterator[Statement]:
