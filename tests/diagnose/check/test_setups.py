@@ -45,7 +45,7 @@ def test_checking_sees_every_step_and_changes_no_bit(project, name):
     assert result["steps"] == STEPS.get(name, 4)
     assert project.files() == before
     checked = [line for line in outputs.read_text().splitlines() if line.startswith("final")]
-    assert checked == [final(project.call(*command_of(name)))] * 2
+    assert checked == [final(project.call(*command_of(name)))] * result["runs"]
     run = Run.load(project / result["folder"] / "run-1")
     assert set(run.manifest.steps) == ({"main", "rank1"} if name == "two_ranks" else {"main"})
     steps = list(run.steps("main"))
