@@ -73,7 +73,7 @@ def test_a_recomputed_op_is_blamed_at_its_own_line(project):
 def test_can_fork_tells_when_autograd_refuses_a_fork(project):
     shutil.copy(SCRIPTS / "other_device.py", project.folder)
     project.script("""
-        import os, torch, other_device
+        import os, time, torch, other_device
         from samerun.frameworks.torch.runtime import can_fork
         for _ in range(2):
             if not os.fork():
@@ -81,6 +81,7 @@ def test_can_fork_tells_when_autograd_refuses_a_fork(project):
                 os._exit(0)
             print(can_fork(), os.wait()[1] == 0, flush=True)
             torch.ones(1, requires_grad=True).backward()
+            time.sleep(1)  # the device's thread takes its name only once it has been scheduled
     """)
     done = project.call("python", "train.py")
     assert done.stdout == "True True\nFalse False\n", done.stderr
