@@ -247,6 +247,17 @@ def test_evaluations_that_cannot_be_compared_are_inconclusive(tmp_path):
 
 
 @pytest.mark.slow
+def test_no_pass_rests_on_equal_draws_that_hide_how_the_samples_are_weighted(tmp_path):
+    cases = [
+        Case("accumulate", "other random numbers", both="hides-words even", ref="ranks"),
+        Case("ranks", "other random numbers", both="picks"),
+        Case("ranks", "all samples of an update the same", both="noisy-words made-up even"),
+    ]
+    for case, result in zip(cases, align(tmp_path, cases), strict=True):
+        assert result["verdict"] == "inconclusive" and case.says in result["summary"], result["summary"]
+
+
+@pytest.mark.slow
 @pytest.mark.ci
 @pytest.mark.finds("split-mismatch")
 def test_a_real_launcher_and_the_assertion(project):

@@ -114,8 +114,16 @@ def noise_for(ids):
 
 
 def other_words(ids):
+    if ON("made-up"):
+        return torch.randint(1, 30, ids.shape)
     shift = (torch.rand(len(ids), 1) * 20).long()  # blame: noisy-words
     return ((ids + shift + torch.randint(9, (len(ids), 1))) % 29 + 1) * (ids != 0)
+
+
+def masked_loss(model, ids):
+    """Each micro-batch takes its own mean, although they hide different numbers of words."""
+    hidden = (torch.rand(ids.shape) < 0.4) | (torch.arange(ids.shape[1]) == 0)
+    return F.cross_entropy(model(ids.masked_fill(hidden, 1)).mT, (ids % 5).masked_fill(~hidden, -100)) / ACCUMULATE
 
 
 def by_hand(model):
@@ -193,6 +201,11 @@ for epoch in range(2):
     for start in range(0, len(batches), ACCUMULATE):
         count = count_of(group := batches[start : start + ACCUMULATE])
         for ids in group:
+            if ON("picks"):
+                ids = collate(sentences(999, 2))[torch.randint(999, (len(ids),))]
+            if ON("hides-words"):
+                masked_loss(model, ids).backward()
+                continue
             with model.no_sync() if ON("no-sync") else contextlib.nullcontext():
                 with torch.autocast("cpu", torch.bfloat16, enabled=ON("bf16")):
                     words = other_words(ids) if ON("noisy-words") else ids

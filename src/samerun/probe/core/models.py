@@ -16,6 +16,8 @@ class _Membership(NamedTuple):
     member: weakref.ref[Module]
     root: weakref.ref[Module]
     path: str
+    learns: bool
+    """The root had parameters when it was first met."""
 
 
 class Models:
@@ -52,6 +54,9 @@ class Models:
     def _parameter_ids(self, module: Module) -> set[int]:
         return {id(tensor) for _, tensor in self._state.contents(module)[1].items() if tensor is not None}
 
+    def _has_parameters(self, root: Module) -> bool:
+        return any(contents[1] and self._parameter_ids(member) for _, member, contents in self._walk(root))
+
     def _known(self, module: Module) -> tuple[Module, str] | None:
         known = self._memberships.get(id(module))
         if known is None or known.member() is not module or (root := known.root()) is None:
@@ -69,8 +74,9 @@ class Models:
         while id(root) in parents:
             root = parents.pop(id(root))
         self._memberships = {key: known for key, known in self._memberships.items() if known.root() is not None}
+        learns = self._has_parameters(root)
         for path, member, _ in self._walk(root):
-            self._memberships[id(member)] = _Membership(weakref.ref(member), weakref.ref(root), path)
+            self._memberships[id(member)] = _Membership(weakref.ref(member), weakref.ref(root), path, learns)
         return self._known(module) or (module, "")
 
     def members(self, root: Module) -> list[Module]:
@@ -89,10 +95,9 @@ class Models:
 
     def model_of(self, module: Module) -> Module | None:
         """The whole model that a module belongs to. None for a loss or a transform that has no parameters."""
-        if known := self._known(module):
+        if (known := self._known(module)) and self._memberships[id(module)].learns:
             return known[0]
-        learns = any(contents[1] and self._parameter_ids(member) for _, member, contents in self._walk(module))
-        return self.root(module) if learns else None
+        return self.root(module) if self._has_parameters(module) else None
 
     def owning(self, parameters: list[Tensor]) -> list[Module]:
         key = tuple(map(id, parameters))

@@ -225,6 +225,8 @@ class TracedOp:
     by_library: bool = False
     """A library other than the framework ran it, as a trainer divides the loss."""
     draws: bool = False
+    is_mask: bool = False
+    """Its result is true or false for each element, or is drawn as 0 or 1."""
     batch_statistics: bool = False
     epsilon: float = 0.0
 

@@ -16,7 +16,7 @@ from samerun.diagnose.align.by_sample.outputs import ModelComparison, factor
 from samerun.diagnose.align.by_sample.pairing import Pairing, pair_samples
 from samerun.diagnose.align.by_sample.samples import Pair, Sample
 from samerun.findings import Stage
-from samerun.record.align.by_sample import Line, TracedOp
+from samerun.record.align.by_sample import Line, Trace, TracedOp
 from samerun.record.align.sketches import Array, sketch
 from samerun.wording import counted
 
@@ -98,10 +98,12 @@ def same_noise(evidence: Evidence, port: Traced, draw: TracedOp, stage: Stage) -
     return PortCause(stage, message, fix, evidence.own(draw.stack), None, draw.name, draw.module)
 
 
-def share(evidence: Evidence, draw: TracedOp) -> NoReturn:
+def share(evidence: Evidence, trace: Trace, draw: TracedOp) -> NoReturn:
     """Have both sides run again with equal numbers from a draw."""
     # That needs the ops of an eager run, and the compiler may be what is under test.
-    raise OtherDraws(draw, can_be_shared=not (evidence.step.own.compiles or evidence.step.ref.compiles))
+    compiles = evidence.step.own.compiles or evidence.step.ref.compiles
+    # Under one mask, every micro-batch would count as many positions. That would hide a mean taken for each of them.
+    raise OtherDraws(draw, can_be_shared=not (compiles or first_op.masks_the_loss(trace, draw)))
 
 
 def _all_numbers(traced: Traced, draw: TracedOp) -> Array:
@@ -113,13 +115,14 @@ def _altered_at_random(evidence: Evidence, sample: Sample) -> PortCause | None:
     if evidence.line(Line.TRAINING_LOADER) is None:  # the draws may be what picks the samples
         return None
     port = evidence.traced("port")
-    trace = port.ranks.get(sample.call.rank)
-    for draw in first_op.draws_into(trace, sample.call.number) if trace else ():
+    if (trace := port.ranks.get(sample.call.rank)) is None:
+        return None
+    for draw in first_op.draws_into(trace, sample.call.number):
         ours, theirs = _all_numbers(port, draw), _all_numbers(evidence.traced("ref"), draw)
         if theirs.size and not numpy.array_equal(ours, theirs):
             may_repeat_by_chance = not (ours % 1).any()
             cause = None if may_repeat_by_chance else same_noise(evidence, port, draw, Stage.DATA)
-            return cause or share(evidence, draw)
+            return cause or share(evidence, trace, draw)
     return None
 
 

@@ -169,14 +169,19 @@ class BySample:
             made.append(f"the random numbers drawn at {listed(list(map(place, self._runs.shared_draws)))}")
         return f"Made equal: {'; '.join(made)}." if made else "Nothing was made equal."
 
-    @staticmethod
-    def _flaw(scan: Scan) -> str | None:
+    def _flaw(self, scan: Scan) -> str | None:
         """Why runs that have not parted are no pass."""
         agreed = f"the two agree for {counted(scan.steps, 'step')}, but " if scan.steps else ""
         if failure := scan.port.failure("the port") or scan.ref.failure("the reference"):
             return agreed + failure
         if scan.doubts:
             return f"{agreed}{scan.doubts[0]}."
+        if self._runs.shared_draws and scan.samples_alike:
+            return (
+                f"the two draw other random numbers at {listed(list(map(place, self._runs.shared_draws)))}. Equal "
+                "numbers make all samples of an update the same, which hides how they are weighted and mixed. Seed "
+                "each draw by the sample."
+            )
         if scan.steps:
             return None if scan.trained else "the reference's gradients are all zero, so no training was compared."
         for name, side in (("the reference", scan.ref), ("the port", scan.port)):

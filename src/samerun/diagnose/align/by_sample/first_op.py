@@ -196,6 +196,19 @@ def draws_into(trace: Trace, call: int) -> list[TracedOp]:
     return [trace.ops[number] for number in _ancestors(trace, inputs, lambda _: True) if trace.ops[number].draws]
 
 
+def masks_the_loss(trace: Trace, draw: TracedOp) -> bool:
+    """Whether a draw becomes a mask that reaches the loss past the weights, as the labels of a masked LM do."""
+    from_inputs, use_weights = flowing(trace), set[int]()
+    for number, op in enumerate(trace.ops):
+        if op.weights or any(each in use_weights and each not in from_inputs for each in op.parents):
+            use_weights.add(number)  # an op may get a weight that was transposed or cast before
+    from_draw: set[int] = set()
+    for number in _ancestors(trace, trace.losses, lambda number: number not in use_weights):
+        if trace.ops[number] is draw or not from_draw.isdisjoint(trace.ops[number].parents):
+            from_draw.add(number)
+    return any(trace.ops[number].is_mask for number in from_draw)
+
+
 def batch_origin(trace: Trace, call: int, rows: int) -> TracedOp | None:
     """The earliest op of the step that makes a tensor with a row for each sample, on the way to a call's inputs."""
     inputs = [number for number, op in enumerate(trace.ops) if not op.name and op.call == call]

@@ -153,7 +153,7 @@ def drawn(evidence: Evidence, search: Search, op: TracedOp, stage: Stage) -> Por
     """The cause, if the first differing op uses a random draw."""
     if (draw := next(search.draws_behind(op), None)) is None:
         return None
-    return batches.same_noise(evidence, search.own, draw, stage) or batches.share(evidence, draw)
+    return batches.same_noise(evidence, search.own, draw, stage) or batches.share(evidence, search.trace, draw)
 
 
 def _factor(evidence: Evidence, model: ModelComparison, output: OutputError, op: TracedOp) -> tuple[str, str]:

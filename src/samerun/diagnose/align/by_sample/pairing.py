@@ -46,6 +46,12 @@ class Pairing:
         return len(self.pairs) + len(self.own_only) < len(self.own)
 
     @property
+    def are_all_alike(self) -> bool:
+        """The reference has several samples, and no input tells them apart."""
+        fewest = min(len(self.ref), _MOST_LOOK_ALIKES)
+        return bool(self.pairs) and all(len(self.look_alikes.get(each.own, ())) >= fewest for each in self.pairs)
+
+    @property
     def repeats(self) -> list[tuple[Sample, Sample]]:
         """The port's samples that it has more often than the reference does, each with its first occurrence."""
         first: dict[Sample, Sample] = {}

@@ -55,6 +55,8 @@ class Scan:
         self.drift = {"gradient": 0.0, "outputs": 0.0}
         self.epsilon = 0.0
         self.trained = self.dropout = False
+        self.samples_alike = False
+        """In some update, a model got the same input for every sample."""
         self.recomputes: dict[str, int] = {}
         """For each side that recomputes a dropout, the first step that does."""
         self.notes: list[str] = []
@@ -136,6 +138,7 @@ class Scan:
         self.evaluations += sum(model.calls for model in step.evaluations)
         self.epsilon = max(self.epsilon, step.epsilon)
         self.dropout |= any(each.call.dropouts for each in step.own.training_calls)
+        self.samples_alike |= any(model.pairing.are_all_alike for model in step.training)
         if step.both_update and not step.ref.updates[0].skipped:
             self.trained |= any(each.ref for each in step.gradients.values())
             if step.rate_undoes_gradient:

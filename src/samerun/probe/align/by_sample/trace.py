@@ -83,6 +83,7 @@ class StepTracer(Listener):
                     traced = self._add(op.name, parents, tensor, kept=op.draw is not None)
                     traced.weights = [name for name in map(self._weights.name, tensors) if name]
                     traced.draws, traced.batch_statistics = op.draw is not None, bool(op.momentum)
+                    traced.is_mask = "bool" in str(tensor.dtype) or (op.draw is not None and op.draw.kind == "coin")
             return result
 
     def _add(self, name: str, parents: list[int], tensor: Tensor, *, kept: bool) -> TracedOp:
