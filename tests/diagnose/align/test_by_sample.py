@@ -81,6 +81,7 @@ RIGHT = [
     Case("accumulate", "the random numbers drawn at", both="noise"),
     Case("accumulate", "the random numbers drawn at", both="noisy-inputs"),
     Case("accumulate", "the random numbers drawn at", both="noisy-words"),
+    Case("ranks", "the random numbers drawn at", both="weighs even"),
     Case("checkpoint reentrant", "recomputed masks"),
     Case("compile"),
     Case("scaler accumulate"),
@@ -250,6 +251,7 @@ def test_evaluations_that_cannot_be_compared_are_inconclusive(tmp_path):
 def test_no_pass_rests_on_equal_draws_that_hide_how_the_samples_are_weighted(tmp_path):
     cases = [
         Case("accumulate", "other random numbers", both="hides-words even", ref="ranks"),
+        Case("ranks", "other random numbers", both="weighs normalized even"),
         Case("ranks", "other random numbers", both="picks"),
         Case("ranks", "all samples of an update the same", both="noisy-words made-up even"),
     ]

@@ -126,6 +126,13 @@ def masked_loss(model, ids):
     return F.cross_entropy(model(ids.masked_fill(hidden, 1)).mT, (ids % 5).masked_fill(~hidden, -100)) / ACCUMULATE
 
 
+def weighted_loss(model, ids):
+    """The random weights of each micro-batch are made to sum to 1, and not those of the whole update."""
+    weights = torch.rand(len(ids))
+    losses = F.cross_entropy(model(ids).mT, ids % 5, reduction="none").mean(1)
+    return (weights * losses).sum() / (weights.sum() if ON("normalized") else len(ids)) / ACCUMULATE
+
+
 def by_hand(model):
     for parameter in model.parameters():
         dist.all_reduce(parameter.grad)  # blame: summed
@@ -203,8 +210,8 @@ for epoch in range(2):
         for ids in group:
             if ON("picks"):
                 ids = collate(sentences(999, 2))[torch.randint(999, (len(ids),))]
-            if ON("hides-words"):
-                masked_loss(model, ids).backward()
+            if ON("hides-words") or ON("weighs"):
+                (weighted_loss if ON("weighs") else masked_loss)(model, ids).backward()
                 continue
             with model.no_sync() if ON("no-sync") else contextlib.nullcontext():
                 with torch.autocast("cpu", torch.bfloat16, enabled=ON("bf16")):

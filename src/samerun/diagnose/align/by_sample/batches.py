@@ -102,28 +102,33 @@ def share(evidence: Evidence, trace: Trace, draw: TracedOp) -> NoReturn:
     """Have both sides run again with equal numbers from a draw."""
     # That needs the ops of an eager run, and the compiler may be what is under test.
     compiles = evidence.step.own.compiles or evidence.step.ref.compiles
-    # Under one mask, every micro-batch would count as many positions. That would hide a mean taken for each of them.
-    raise OtherDraws(draw, can_be_shared=not (compiles or first_op.masks_the_loss(trace, draw)))
+    # Equal numbers would also give every micro-batch the same divisor, which hides a mean taken for each of them.
+    raise OtherDraws(draw, can_be_shared=not (compiles or first_op.may_set_divisor(trace, draw)))
 
 
 def _all_numbers(traced: Traced, draw: TracedOp) -> Array:
     return numpy.sort(numpy.concatenate([numpy.empty(0), *(each.ravel() for each in traced.alike(draw, 0))]))
 
 
+def unequal_draws(evidence: Evidence, trace: Trace, draws: list[TracedOp], stage: Stage) -> PortCause | None:
+    """Share the first draw that gives the reference other numbers. If the port repeats its own, that is the cause."""
+    port = evidence.traced("port")
+    for draw in draws:
+        ours, theirs = _all_numbers(port, draw), _all_numbers(evidence.traced("ref"), draw)
+        if theirs.size and not numpy.array_equal(ours, theirs):
+            may_repeat_by_chance = not (ours % 1).any()
+            cause = None if may_repeat_by_chance else same_noise(evidence, port, draw, stage)
+            return cause or share(evidence, trace, draw)
+    return None
+
+
 def _altered_at_random(evidence: Evidence, sample: Sample) -> PortCause | None:
     """The step may put random numbers into what its loader has read. Each split draws others, which is no fault."""
     if evidence.line(Line.TRAINING_LOADER) is None:  # the draws may be what picks the samples
         return None
-    port = evidence.traced("port")
-    if (trace := port.ranks.get(sample.call.rank)) is None:
+    if (trace := evidence.traced("port").ranks.get(sample.call.rank)) is None:
         return None
-    for draw in first_op.draws_into(trace, sample.call.number):
-        ours, theirs = _all_numbers(port, draw), _all_numbers(evidence.traced("ref"), draw)
-        if theirs.size and not numpy.array_equal(ours, theirs):
-            may_repeat_by_chance = not (ours % 1).any()
-            cause = None if may_repeat_by_chance else same_noise(evidence, port, draw, Stage.DATA)
-            return cause or share(evidence, trace, draw)
-    return None
+    return unequal_draws(evidence, trace, first_op.draws_into(trace, sample.call.number), Stage.DATA)
 
 
 def in_training(evidence: Evidence, pairing: Pairing) -> PortCause:

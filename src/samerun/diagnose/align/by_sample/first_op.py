@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
@@ -196,17 +197,40 @@ def draws_into(trace: Trace, call: int) -> list[TracedOp]:
     return [trace.ops[number] for number in _ancestors(trace, inputs, lambda _: True) if trace.ops[number].draws]
 
 
-def masks_the_loss(trace: Trace, draw: TracedOp) -> bool:
-    """Whether a draw becomes a mask that reaches the loss past the weights, as the labels of a masked LM do."""
+def _ops_of_loss(trace: Trace) -> list[int]:
+    """The ops whose results reach the loss without meeting a weight on the way, as labels do."""
     from_inputs, use_weights = flowing(trace), set[int]()
     for number, op in enumerate(trace.ops):
         if op.weights or any(each in use_weights and each not in from_inputs for each in op.parents):
             use_weights.add(number)  # an op may get a weight that was transposed or cast before
+    return _ancestors(trace, trace.losses, lambda number: number not in use_weights)
+
+
+def draws_of_loss(trace: Trace) -> list[TracedOp]:
+    """The random draws that the loss itself uses, such as a random weight for each sample."""
+    return [trace.ops[number] for number in _ops_of_loss(trace) if trace.ops[number].draws]
+
+
+def _is_total(op: TracedOp, source: TracedOp) -> bool:
+    """Whether an op makes one number of a whole tensor, as a sum or a maximum does."""
+    return math.prod(op.shape) == 1 and (math.prod(source.shape) > 1 or len(source.shape) > len(op.shape))
+
+
+def may_set_divisor(trace: Trace, draw: TracedOp) -> bool:
+    """Whether a draw can decide what the loss is divided by: as a mask of what counts, or through a total of it."""
+    from_weights: set[int] = set()
+    for number, op in enumerate(trace.ops):
+        if op.weights or not from_weights.isdisjoint(op.parents):
+            from_weights.add(number)
     from_draw: set[int] = set()
-    for number in _ancestors(trace, trace.losses, lambda number: number not in use_weights):
-        if trace.ops[number] is draw or not from_draw.isdisjoint(trace.ops[number].parents):
+    for number in _ops_of_loss(trace):
+        op = trace.ops[number]
+        sources = [trace.ops[each] for each in op.parents if each in from_draw]
+        if op is draw or sources:
             from_draw.add(number)
-    return any(trace.ops[number].is_mask for number in from_draw)
+            if op.is_mask or (number not in from_weights and any(_is_total(op, each) for each in sources)):
+                return True
+    return False
 
 
 def batch_origin(trace: Trace, call: int, rows: int) -> TracedOp | None:

@@ -8,9 +8,9 @@ from collections import defaultdict
 import numpy
 
 from samerun.diagnose.align.blame import PortCause, listed
-from samerun.diagnose.align.by_sample import forward
+from samerun.diagnose.align.by_sample import batches, forward
 from samerun.diagnose.align.by_sample.evidence import Evidence, times
-from samerun.diagnose.align.by_sample.first_op import Search
+from samerun.diagnose.align.by_sample.first_op import Search, draws_of_loss
 from samerun.diagnose.align.by_sample.outputs import factor
 from samerun.diagnose.align.by_sample.samples import LoadedCall, Pair
 from samerun.findings import Stage
@@ -97,5 +97,8 @@ def cause(evidence: Evidence) -> PortCause | None:
         if ratio is not None:
             by_call[pair.own.call].append(ratio * len(step.ref.ranks) / len(step.own.ranks))
     if uneven := _uneven(evidence, by_call):
+        trace = evidence.traced("port").first
+        if repeated := batches.unequal_draws(evidence, trace, draws_of_loss(trace), Stage.FORWARD):
+            return repeated
         return PortCause(Stage.FORWARD, uneven, _BY_WHOLE_COUNT, evidence.loss_line, evidence.ref_backward)
     return None
